@@ -1,0 +1,1 @@
+"""Run commands on a copy of a tree, in a sandbox that is used once."""

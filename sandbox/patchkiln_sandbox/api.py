@@ -1,0 +1,146 @@
+"""The interface that every sandbox backend offers.
+
+A sandbox sees a read-only image, a writable home and /tmp, and one writable copy at ROOT, which is a private
+copy-on-write view of a stack of layers. It is used once.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Literal, Protocol
+
+ROOT = "/kiln"
+REPO = "repo"  # folders under ROOT
+ENV = "env"
+HOME = "/home/kiln"
+UID = 1000
+
+
+class SandboxError(Exception):
+    """The backend failed. The command and its files are not the cause."""
+
+
+class SandboxUnavailable(SandboxError):
+    """The backend, image or runtime is not there, so trying again will not help. The message says how to mend it."""
+
+
+class DiskFull(Exception):
+    """The files do not fit within the sandbox's disk limit."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_bytes: int = 2 << 30
+    cpus: float = 2.0  # capped at what the host has
+    processes: int = 1024
+    disk_bytes: int = 2 << 30
+    output_bytes: int = 256 << 10  # kept for each command: its head and its tail
+
+
+@dataclass(frozen=True)
+class Egress:
+    """A way out, through a filtering proxy alone."""
+
+    domains: tuple[str, ...] = ()  # empty: any public host
+    private: tuple[str, ...] = ()  # loopback, private or link-local addresses, networks or hosts to allow
+    ca_file: str | None = None
+    upstream: str | None = field(default=None, repr=False)  # may hold a password
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that is fixed when a sandbox starts. Equal specs may be served by the same pool."""
+
+    image: str  # from Backend.pin
+    layers: tuple[str, ...] = ()  # keys of built layers, lowest first
+    limits: Limits = Limits()
+    runtime: str | None = None
+    egress: Egress | None = None  # None: loopback alone
+
+
+@dataclass(frozen=True)
+class Command:
+    script: str  # for `sh -c`
+    cwd: str = REPO  # relative to ROOT
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    path: tuple[str, ...] = ()  # absolute folders to put before the image's PATH
+    timeout: float = 600.0
+    on_output: Callable[[bytes], None] | None = None  # live output, up to the output limit
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # "aborted": ended because a command beside it timed out.
+    ending: Literal["exited", "timed_out", "out_of_memory", "aborted"]
+    exit_code: int | None
+    log: str
+    duration_ms: int
+
+    @property
+    def ok(self) -> bool:
+        return self.ending == "exited" and self.exit_code == 0
+
+
+class Sandbox(Protocol):
+    """One throwaway sandbox. Paths are relative to ROOT unless they are absolute."""
+
+    warm: bool  # it was started ahead
+
+    def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
+        """Remove the `delete` paths with all below them, then unpack the seekable `tar` at ROOT, keeping its times."""
+
+    def run(self, commands: Sequence[Command]) -> list[Outcome]:
+        """Run the commands side by side. A time-out kills every process in the sandbox; its files stay."""
+
+    def start(self, command: Command) -> Callable[[], str]:
+        """Start a command that lives as long as the sandbox. Returns a function that reads its log so far."""
+
+    def changed(self) -> set[str]:
+        """Paths that may differ from what the layers and `write` put there. Never too few, perhaps too many.
+
+        A path may be a folder that was removed, renamed or replaced: everything below it is then in doubt.
+        """
+
+    def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
+        """The `st_mode` and content (a link's target) of those paths that are files or links. Links are not followed.
+
+        Content is cut after `limit + 1` bytes, so that the caller can tell that a file is too large.
+        """
+
+    def kill(self) -> None:
+        """End every process now. Safe from any thread; calls under way raise SandboxError."""
+
+    def close(self) -> None:
+        """Kill the sandbox and have it removed, off the caller's path."""
+
+
+class Backend(Protocol):
+    """Makes sandboxes and keeps their layers. Safe across threads, and across processes with one data folder."""
+
+    name: Literal["docker", "bubblewrap"]
+
+    def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
+        """An id for the image (None: the default) with these Debian packages. It changes when the image does."""
+
+    def open(self, spec: Spec) -> Sandbox:
+        """A fresh sandbox: one started ahead if there is one. Demand refills the pool, if the backend keeps one."""
+
+    def has_layer(self, key: str) -> bool: ...
+
+    def build_layer(self, key: str, spec: Spec, build: Callable[[Sandbox], None]) -> None:
+        """Unless the layer exists, run `build` in a sandbox and keep what it wrote under ROOT as layer `key`.
+
+        Callers that arrive together share one build. If `build` raises, nothing is kept. The new layer is only ever
+        used directly on top of `spec.layers`.
+        """
+
+    def drop_layer(self, key: str) -> None:
+        """Remove the layer, once no sandbox uses it."""
+
+    def retire(self, spec: Spec) -> None:
+        """Remove the sandboxes started ahead for a spec that has been superseded."""
+
+    def sweep(self, cache_bytes: int) -> None:
+        """Remove what dead owners of this data folder left, then the least used layers beyond `cache_bytes`."""
+
+    def close(self) -> None:
+        """Remove every sandbox of this process, and wait for that. Layers stay."""

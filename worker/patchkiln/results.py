@@ -1,0 +1,125 @@
+"""What a caller gets back: a job's result and its live events."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Status = Literal[
+    "queued",
+    "running",
+    "awaiting_approval",
+    "committed",
+    "verified",  # checked, not landed
+    "staged",  # kept in a draft
+    "unchanged",
+    "rejected",
+    "cancelled",
+    "error",  # not the patch's fault
+]
+OPEN: tuple[Status, ...] = ("queued", "running", "awaiting_approval")
+KEPT: tuple[Status, ...] = ("committed", "verified", "staged", "unchanged")
+
+Reason = Literal[
+    "invalid_request", "patch_failed", "setup_failed", "checks_failed", "conflict", "policy", "denied", "push_refused"
+]
+CallState = Literal[
+    "applied",
+    "failed",  # this call is at fault
+    "rolled_back",  # it was fine, but the batch was not kept
+    "skipped",  # it depends on a failed call
+]
+CheckStatus = Literal["passed", "failed", "timed_out", "out_of_memory", "skipped"]
+
+
+class Model(BaseModel):
+    # Schemas are built on first use, so a short command pays only for the models that it touches.
+    model_config = ConfigDict(defer_build=True)
+
+
+class CallResult(Model):
+    call_id: str
+    state: CallState
+    paths: list[str] = Field(default_factory=list)
+
+
+class Failure(Model):
+    """A failed test, or a linter's finding."""
+
+    id: str  # the test's id, or the rule's
+    message: str = ""
+    file: str | None = None
+    line: int | None = None
+
+
+class CheckResult(Model):
+    name: str
+    status: CheckStatus
+    exit_code: int | None = None
+    duration_ms: int = 0
+    log: str = ""
+    failures: list[Failure] = Field(default_factory=list)  # those that count against the batch
+    already_failing: list[str] = Field(default_factory=list)
+    fixed: list[str] = Field(default_factory=list)
+    vanished: list[str] = Field(default_factory=list)  # passed before; now gone or skipped
+    flaky: bool = False  # passed on a retry
+    reused: bool = False  # passed earlier on the same tree, environment and policy
+
+
+class DiffStat(Model):
+    files: int = 0
+    insertions: int = 0
+    deletions: int = 0
+
+
+class Approval(Model):
+    """Why a person is asked and, once they have answered, who they were."""
+
+    candidate: str
+    reasons: list[str]
+    approved: bool | None = None
+    by: str | None = None
+    note: str = ""
+
+
+class JobResult(Model):
+    job_id: str
+    status: Status
+    reason: Reason | None = None
+    summary: str = ""
+    repo: str = ""
+    base: str | None = None
+    candidate: str | None = None
+    commit: str | None = None
+    branch: str | None = None
+    outputs: list[dict[str, Any]] = Field(default_factory=list)
+    calls: list[CallResult] = Field(default_factory=list)
+    checks: list[CheckResult] = Field(default_factory=list)
+    diffstat: DiffStat = Field(default_factory=DiffStat)
+    touched_tests: list[str] = Field(default_factory=list)  # test and runner-config files that the batch changed
+    approval: Approval | None = None
+    sandbox: str | None = None  # "docker" or "bubblewrap", when one ran
+    warm: bool | None = None  # whether that sandbox was started ahead
+    text: str | None = None  # a draft's answer to read, ls, grep, diff or exec
+    attempts: int = 1
+    timings: dict[str, float] = Field(default_factory=dict)  # milliseconds by stage
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def final(self) -> bool:
+        return self.status not in OPEN
+
+    @property
+    def ok(self) -> bool:
+        """Whether the batch was kept."""
+        return self.status in KEPT
+
+
+class Event(Model):
+    """One step in a job's life.
+
+    `status` has `status`; `stage` has `stage`; `log` has `check` and `text`; `check` has `name` and `status`.
+    """
+
+    id: str = ""
+    type: Literal["status", "stage", "log", "check"]
+    data: dict[str, Any]

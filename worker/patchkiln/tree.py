@@ -1,0 +1,42 @@
+"""A repository's files as values, shared by the patch engine, git and the checks.
+
+Paths are relative and use `/`. Bytes that are not UTF-8 appear as surrogate escapes, as `os.fsdecode` gives them.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+REGULAR = 0o100644
+EXECUTABLE = 0o100755
+LINK = 0o120000
+FOLDER = 0o040000
+SUBMODULE = 0o160000
+
+
+class Entry(NamedTuple):
+    mode: int
+    oid: str
+
+
+class File(NamedTuple):
+    """A blob and its mode. A link's data is its target; a submodule's is its commit id in hex."""
+
+    mode: int
+    data: bytes
+
+
+# New contents by path; None deletes.
+Changes = dict[str, File | None]
+
+
+class Tree(Protocol):
+    """The files of one commit, read on demand."""
+
+    def entry(self, path: str) -> Entry | None:
+        """What is at `path`, or None. Links are never followed."""
+
+    def read(self, path: str) -> bytes:
+        """The blob of the file or link at `path`."""
+
+    def list(self, folder: str) -> Mapping[str, Entry]:
+        """A folder's children by name. The root is ""; what is not a folder has none."""
