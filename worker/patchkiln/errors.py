@@ -62,6 +62,10 @@ class StillOpen(PatchkilnError, TimeoutError):
 class Fault(PatchkilnError):
     """Something of ours failed: the engine, the network, Redis or the disk. The patch is not the cause."""
 
+    def __init__(self, message: str, lasting: bool = False) -> None:
+        super().__init__(message)
+        self.lasting = lasting  # trying again cannot help until a person mends something
+
 
 def explain(error: ValidationError) -> str:
     """Name each bad field and its cause, without echoing the input, which may be huge or secret."""

@@ -1,0 +1,1 @@
+"""Running a candidate's checks in a sandbox, on a cached environment and snapshot."""
