@@ -1,0 +1,1 @@
+"""Reading, writing and landing commits with the git CLI."""
