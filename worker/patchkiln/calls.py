@@ -1,0 +1,126 @@
+"""A tool call as Patchkiln keeps it: one operation, and enough about its carrier to answer it."""
+
+from base64 import b64decode
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+# The item type that a call came in. `tool_call` is Chat Completions; input with no carrier counts as the first.
+Carrier = Literal["apply_patch_call", "custom_tool_call", "function_call", "tool_call"]
+
+
+class _Value(BaseModel):
+    # An unknown key is refused: a misspelt `move_to` would otherwise be dropped without a word. `min_length` has
+    # pydantic look inside each string, which is when it refuses lone surrogates, since they have no UTF-8.
+    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid", str_min_length=0)
+
+
+class CreateFile(_Value):
+    type: Literal["create_file"] = "create_file"
+    path: str
+    diff: str
+
+
+class UpdateFile(_Value):
+    type: Literal["update_file"] = "update_file"
+    path: str
+    diff: str = ""
+    move_to: str | None = None
+
+
+class DeleteFile(_Value):
+    type: Literal["delete_file"] = "delete_file"
+    path: str
+
+
+class Envelope(_Value):
+    """V4A text from `*** Begin Patch` to `*** End Patch`."""
+
+    type: Literal["envelope"] = "envelope"
+    patch: str
+
+
+class WriteFile(_Value):
+    """A whole file. With no mode, a new file is not executable and an old one keeps its mode."""
+
+    type: Literal["write_file"] = "write_file"
+    path: str
+    content: str | None = None
+    base64: str | None = None
+    mode: Literal["100644", "100755", "644", "755"] | None = None
+
+    @property
+    def data(self) -> bytes:
+        return _text_or_base64("content", self.content, self.base64)
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        _text_or_base64("content", self.content, self.base64)
+        return self
+
+
+class UnifiedDiff(_Value):
+    """A diff for `git apply`. One that is not UTF-8 travels as base64."""
+
+    type: Literal["unified_diff"] = "unified_diff"
+    diff: str | None = None
+    base64: str | None = None
+
+    @property
+    def data(self) -> bytes:
+        return _text_or_base64("diff", self.diff, self.base64)
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        _text_or_base64("diff", self.diff, self.base64)
+        return self
+
+
+class Malformed(_Value):
+    """What stands in for an operation that could not be read, so that its call still gets an answer."""
+
+    type: Literal["malformed"] = "malformed"
+    problem: str
+    paths: tuple[str, ...] = ()
+
+
+Operation = Annotated[
+    CreateFile | UpdateFile | DeleteFile | Envelope | WriteFile | UnifiedDiff | Malformed, Field(discriminator="type")
+]
+
+
+class Call(_Value):
+    """One tool call. It holds nothing volatile, so equal requests dump equally."""
+
+    call_id: str = Field(min_length=1, max_length=64)
+    carrier: Carrier = "apply_patch_call"
+    operation: Operation
+    caller: dict[str, str] | None = None
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether this is a whole-file write, which needs an explicit base to replace a file."""
+        return isinstance(self.operation, WriteFile)
+
+    def output(self, kept: bool, text: str) -> dict[str, Any]:
+        """The reply for the API that the call came from."""
+        reply: dict[str, Any] = {"type": f"{self.carrier}_output", "call_id": self.call_id}
+        if self.carrier == "apply_patch_call":
+            reply["status"] = "completed" if kept else "failed"
+        else:
+            # These replies have no field for failure, so the text must say it.
+            text = f"{'Completed' if kept else 'Failed'}: {text}"
+        if self.carrier == "tool_call":
+            return {"role": "tool", "tool_call_id": self.call_id, "content": text}
+        return reply | {"output": text} | ({"caller": self.caller} if self.caller else {})
+
+
+def _text_or_base64(field: str, text: str | None, encoded: str | None) -> bytes:
+    if text is not None and encoded is None:
+        return text.encode()
+    if text is None and encoded is not None:
+        try:
+            return b64decode("".join(encoded.split()), validate=True)  # `base64` wraps its lines
+        except ValueError as error:
+            raise ValueError(f"base64 is not valid: {error}") from None
+    raise ValueError(f"give exactly one of {field} and base64")
