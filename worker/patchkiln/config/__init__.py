@@ -1,0 +1,1 @@
+"""The operator's file, a repository's policy, and how the two merge."""

@@ -1,0 +1,38 @@
+"""Path patterns, as in a .gitignore file."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+
+from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
+
+
+def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """A test of whether a path, or a folder above it, is named. The last pattern that fits decides."""
+    return _compile(tuple(patterns))
+
+
+def check_pattern(pattern: str) -> str:
+    """Refuse a pattern that would silently match nothing."""
+    if {".", ".."} & set(pattern.removeprefix("!").split("/")):
+        raise ValueError(f"{pattern!r} can match nothing: write /x for a path at the root, with no . or ..")
+    if re.search(r"\\[\w.]", pattern):
+        raise ValueError(f"{pattern!r} holds a backslash: separate folders with /")
+    if GitIgnoreBasicPattern(pattern).include is None:
+        raise ValueError(f"{pattern!r} can match nothing")
+    return pattern
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
+    translated = map(GitIgnoreBasicPattern.pattern_to_regex, reversed(patterns))
+    # DOTALL: a folder with a newline in its name must not hide what is below it.
+    rules = [(re.compile(regex, re.DOTALL).search, bool(include)) for regex, include in translated if regex]
+
+    def matches(path: str) -> bool:
+        for search, include in rules:
+            if search(path):
+                return include
+        return False
+
+    return matches

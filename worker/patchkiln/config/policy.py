@@ -1,0 +1,133 @@
+"""The keys of a policy: as one file gives them, and once merged."""
+
+import functools
+import hashlib
+import posixpath
+from typing import Annotated, Literal
+
+from pydantic import ByteSize, Field, field_validator
+
+from patchkiln.config.schema import (
+    Amount,
+    Count,
+    Flag,
+    Patterns,
+    Positive,
+    Size,
+    Table,
+    Text,
+    VariableName,
+    read_toml,
+    validate,
+)
+from patchkiln.errors import ConfigError
+
+POLICY_FILE = "patchkiln.toml"
+OPERATOR_ONLY = ("allow_no_checks", "allow_exec")
+
+Name = Annotated[str, Field(pattern=r"^\w[\w.:-]*$", max_length=64)]
+Package = Annotated[str, Field(pattern=r"^[a-z0-9][A-Za-z0-9+.:=~-]+$")]
+Environment = dict[VariableName, Annotated[str, Field(pattern=r"^[^\x00]*$")]]
+ReportKind = Literal["junit", "sarif"]
+
+
+class Check(Table):
+    run: Text
+    report: ReportKind | None = None
+    timeout: Amount | None = None
+    env: Environment = {}
+    cwd: Text = "."
+    paths: Patterns = []  # empty: every change concerns it
+    retries: Annotated[Count, Field(le=10)] = 0
+
+    @field_validator("cwd")
+    @classmethod
+    def _stay_inside(cls, cwd: str) -> str:
+        cwd = posixpath.normpath(cwd)
+        if cwd.split("/")[0] in ("", "..") or "\\" in cwd:
+            raise ValueError("should be a folder inside the repository, relative to its root and written with /")
+        return cwd
+
+
+class Service(Table):
+    run: Text
+    ready: Text | None = None
+    timeout: Amount = 60
+    env: Environment = {}
+
+
+class Limits(Table):
+    memory: Size = ByteSize(2 << 30)
+    cpus: Amount = 2.0
+    processes: Positive = 1024
+    disk: Size = ByteSize(2 << 30)
+    output: Size = ByteSize(256 << 10)
+    timeout: Amount = 900.0  # for any one command
+
+    @field_validator("memory")
+    @classmethod
+    def _enough_to_start(cls, memory: ByteSize) -> ByteSize:
+        if memory < 6 << 20:
+            raise ValueError('should be at least "6MiB"; a bare number is in bytes')
+        return memory
+
+
+class _Keys(Table):
+    image: Text | None = None
+    runtime: Name | None = None
+    system_packages: list[Package] = []
+    setup_files: Patterns = []
+    setup: list[Text] = []
+    prepare: list[Text] = []
+    build: list[Text] = []
+    warm: list[Text] | None = None  # None: the built-in warming
+    fix: list[Text] = []
+    fix_paths: Patterns = []
+    lock: list[Text] = []
+    lock_paths: Patterns = []
+    env: Environment = {}
+    checks: dict[Name, Check] = {}
+    services: dict[Name, Service] = {}
+    parallel: Flag = False
+    gate: Literal["all_pass", "no_new_failures"] = "all_pass"
+    vanished_tests: Literal["reject", "approve", "report"] = "reject"
+    ambiguous: Literal["refuse", "first"] = "refuse"
+    max_changed_files: Positive = 100_000
+    max_changed_lines: Positive | None = None
+    max_changed_bytes: Size = ByteSize(256 << 20)
+    require_approval: Flag = False
+    limits: Limits = Field(default_factory=Limits)
+    allow_no_checks: Flag = False
+    allow_exec: Flag = False
+
+
+class PolicyLayer(_Keys):
+    """One file's or one entry's say. Only the keys in `given()` take part in the merge."""
+
+    protected_paths: Patterns = []
+    allowed_paths: Patterns | None = None
+
+
+class Policy(_Keys):
+    """The merged policy that a job is judged by. Every check has a timeout."""
+
+    # Each layer's patterns stay a list of their own, so that one layer's `!` cannot undo another's pattern.
+    protected_paths: list[list[str]] = []  # protected if any list matches
+    allowed_paths: list[list[str]] = []  # allowed if every list matches
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def parse_policy(data: bytes) -> PolicyLayer:
+    """Read a repository's policy file."""
+    layer = validate(PolicyLayer, read_toml(data, POLICY_FILE), POLICY_FILE)
+    for key in OPERATOR_ONLY:
+        if key in layer.model_fields_set:
+            raise ConfigError(f"{POLICY_FILE}: {key}: only the operator may set this")
+    # Any other runtime that the engine has may be weaker than its default.
+    if layer.runtime not in (None, "runsc"):
+        raise ConfigError(f'{POLICY_FILE}: runtime: only the operator may choose a runtime other than "runsc"')
+    return layer
