@@ -1,0 +1,102 @@
+"""SARIF 2.1: the few fields that name a finding."""
+
+from typing import Annotated, TypeVar
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from patchkiln.errors import explain
+from patchkiln.gate.report import Place, Report, Unreadable, gist
+from patchkiln.gate.text import clip, plain
+from patchkiln.results import Failure
+
+T = TypeVar("T")
+Many = Annotated[list[T], FailFast()]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, defer_build=True)
+
+
+class _Artifact(_Object):
+    uri: str = ""
+
+
+class _Region(_Object):
+    start_line: int | None = None
+
+
+class _PhysicalLocation(_Object):
+    artifact_location: _Artifact = Field(default_factory=_Artifact)
+    region: _Region | None = None
+
+
+class _Location(_Object):
+    physical_location: _PhysicalLocation = Field(default_factory=_PhysicalLocation)
+
+
+class _Message(_Object):
+    text: str = ""
+
+
+class _Rule(_Object):
+    id: str = "finding"
+
+
+class _Suppression(_Object):
+    status: str = "accepted"
+
+
+class _Result(_Object):
+    rule_id: str | None = None
+    rule: _Rule = Field(default_factory=_Rule)
+    kind: str = "fail"
+    baseline_state: str | None = None
+    message: _Message = Field(default_factory=_Message)
+    locations: Many[_Location] | None = None
+    suppressions: Many[_Suppression] | None = None
+
+    @property
+    def stands(self) -> bool:
+        suppressed = any(suppression.status == "accepted" for suppression in self.suppressions or ())
+        return self.kind == "fail" and self.baseline_state != "absent" and not suppressed
+
+
+class _Invocation(_Object):
+    execution_successful: bool = True
+
+
+class _Run(_Object):
+    results: Many[_Result] | None = None  # absent when the tool could not look, as opposed to finding nothing
+    invocations: Many[_Invocation] = Field(default_factory=list)
+
+
+class _Log(_Object):
+    runs: Many[_Run]
+
+
+def parse(text: str, place: Place) -> Report:
+    try:
+        runs = _Log.model_validate_json(text).runs
+    except ValidationError as error:
+        raise Unreadable(f"not valid SARIF ({clip(explain(error), 200)})") from None
+    finished = bool(runs) and all(
+        run.results is not None and all(invocation.execution_successful for invocation in run.invocations)
+        for run in runs
+    )
+    return Report(
+        kind="sarif",
+        problem=None if finished else "its report says that the tool did not finish",
+        failures=[_finding(result, place) for run in runs for result in run.results or () if result.stands],
+    )
+
+
+def _finding(result: _Result, place: Place) -> Failure:
+    finding = Failure(id=plain(result.rule_id or result.rule.id), message=gist(result.message.text))
+    if result.locations:
+        where = result.locations[0].physical_location
+        path = plain(unquote(where.artifact_location.uri.removeprefix("file://")))
+        finding.file = place.locate(path) if path else None
+        finding.line = where.region.start_line if where.region else None
+    return finding
