@@ -36,6 +36,6 @@ def _names(test: str, cwd: str) -> Iterator[str]:
 
 
 def _spelling(name: str) -> str:
-    """One spelling for `tests/test_a.py::B::c` and `tests.test_a.B.c`, since a report does not say which is a folder."""
+    """One spelling for `tests/test_a.py::B::c` and `tests.test_a.B.c`: a report may not say where the file ends."""
     function, bracket, parameters = name.removeprefix("./").partition("[")
     return re.sub(r"\.py::|::| > |/", ".", function.removesuffix(".py")) + bracket + parameters

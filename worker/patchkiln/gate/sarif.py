@@ -3,7 +3,7 @@
 from typing import Annotated, TypeVar
 from urllib.parse import unquote
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from patchkiln.errors import explain
@@ -12,7 +12,7 @@ from patchkiln.gate.text import clip, plain
 from patchkiln.results import Failure
 
 T = TypeVar("T")
-Many = Annotated[list[T], FailFast()]
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class _Object(BaseModel):
