@@ -1,0 +1,120 @@
+"""Our private git dir for one repository. It may be deleted or damaged at any moment, and is then built again."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from patchkiln.errors import Fault
+from patchkiln.git.process import Coprocess, Git, GitFailed, os_errors_as_faults
+
+ROOT = "git"  # under the data dir
+MARKER = "patchkiln-source"  # holds the repository's address; written last, so it also says "complete"
+USED = "patchkiln-used"
+LOCK_TIMEOUT = 600.0
+DAMAGE = re.compile(
+    r"^(error|fatal): .*(is corrupt|is empty|not a git repository|unable to read|bad tree|bad object refs/)", re.M
+)
+SMALL_MEMORY = {"core.packedGitWindowSize": "1m", "core.packedGitLimit": "16m", "core.deltaBaseCacheLimit": "8m"}
+
+
+def cache_path(data_dir: Path, address: str) -> Path:
+    return data_dir.absolute() / ROOT / hashlib.sha256(os.fsencode(address)).hexdigest()[:24]
+
+
+@contextmanager
+def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
+    """The sole right, among threads and processes, to build or remove the cache at `path` and to write its refs."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    deadline = time.monotonic() + timeout
+    with path.with_suffix(".lock").open("a") as lock:
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise Fault(f"another process holds {lock.name}") from None
+                time.sleep(0.005)
+        yield
+
+
+def remove(path: Path) -> None:
+    (path / MARKER).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path)
+
+
+class Cache:
+    def __init__(self, data_dir: Path, address: str, fill: Callable[[], None]) -> None:
+        """`fill` calls `init` and adds the objects. It runs with the lock held."""
+        self.path = cache_path(data_dir, address)
+        self._address, self._fill = address, fill
+        self._marker = self.path / MARKER
+        self._git = Git(self.path)
+        self._coprocesses: list[Coprocess] = []
+        self._build: tuple[int, int] | None = None
+
+    def init(self, object_format: str) -> None:
+        self._git("init", "--quiet", "--bare", "--template=", f"--object-format={object_format}")
+        (self.path / "info").mkdir(exist_ok=True)
+        # A repository's own attributes must not choose how its patches are merged or counted.
+        (self.path / "info/attributes").write_text("* !diff !merge\n")
+
+    def ready(self) -> Git:
+        """Git on a complete cache."""
+        build = self._current_build()
+        if build is None:
+            with os_errors_as_faults(), locked(self.path):
+                if not self._marker.exists():
+                    remove(self.path)
+                    self._fill()
+                    (self.path / USED).touch()
+                    self._marker.write_bytes(os.fsencode(self._address))
+            build = self._current_build()
+        if build != self._build:
+            self.close()  # they hold the last build's packs open
+            self._build = build
+        return self._git
+
+    def git(self, *args: str, input: bytes | None = None, env: Mapping[str, str] | None = None) -> bytes:
+        with self.watching():
+            return self.ready()(*args, input=input, env=env)
+
+    def coprocess(self, *args: str, max_requests: int = 100_000) -> Coprocess:
+        self._coprocesses.append(Coprocess(Git(self.path, settings=SMALL_MEMORY), *args, max_requests=max_requests))
+        return self._coprocesses[-1]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Discard the cache if git finds it damaged, so that the next attempt succeeds."""
+        try:
+            yield
+        except GitFailed as error:
+            if DAMAGE.search(error.detail):
+                self.discard()
+            raise
+
+    def discard(self) -> None:
+        with os_errors_as_faults():
+            self._marker.unlink(missing_ok=True)
+
+    def mark_used(self) -> None:
+        with suppress(OSError):
+            (self.path / USED).touch()
+
+    def close(self) -> None:
+        for coprocess in self._coprocesses:
+            coprocess.close()
+
+    def _current_build(self) -> tuple[int, int] | None:
+        try:
+            status = self._marker.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns

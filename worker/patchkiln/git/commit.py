@@ -1,0 +1,34 @@
+"""The text of a commit object."""
+
+import re
+from typing import NamedTuple
+
+from patchkiln.git.candidate import COMMITTER, TRAILER, Signature
+
+
+class Commit(NamedTuple):
+    tree: str
+    parents: tuple[str, ...]
+    by_patchkiln: bool
+
+
+def parse_commit(data: bytes) -> Commit:
+    head, _, message = data.decode(errors="replace").partition("\n\n")
+    return Commit(
+        tree=head.partition("\n")[0].removeprefix("tree "),
+        parents=tuple(re.findall(r"^parent (\w+)$", head, re.M)),
+        by_patchkiln="\ncommitter {} <{}> ".format(*COMMITTER) in head and f"\n{TRAILER}: " in message,
+    )
+
+
+def format_commit(tree: str, parent: str | None, author: Signature, committer: Signature, message: str) -> bytes:
+    head = [f"tree {tree}", *([f"parent {parent}"] if parent else [])]
+    head += [f"author {_identity(author)}", f"committer {_identity(committer)}"]
+    body = message.replace("\0", "").removesuffix("\n")
+    return "\n".join([*head, "", body, ""]).encode(errors="replace")
+
+
+def _identity(who: Signature) -> str:
+    """Drop what would end a field or begin another header."""
+    name, email = (re.sub(r"[<>\x00-\x1f]", "", text).strip() for text in (who.name, who.email))
+    return f"{name or COMMITTER[0]} <{email}> {max(who.time, 0)} +0000"

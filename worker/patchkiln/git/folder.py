@@ -1,0 +1,84 @@
+"""One tree object. Its records stay as git stores them, so a lookup or an edit does not pay for every entry."""
+
+import os
+import re
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Mapping
+from typing import Self
+
+from patchkiln.tree import EXECUTABLE, FOLDER, REGULAR, Entry
+
+# By the length of an id in hex. A record is "MODE NAME\0" and the raw id.
+RECORD = {length: re.compile(rb"[^\0]+\0.{%d}" % (length // 2), re.DOTALL) for length in (40, 64)}
+
+
+class Folder(Mapping[str, Entry]):
+    def __init__(self, records: list[bytes]) -> None:
+        self._records = records
+
+    @classmethod
+    def parse(cls, data: bytes, oid: str) -> Self:
+        return cls(RECORD[len(oid)].findall(data))
+
+    def to_bytes(self) -> bytes:
+        return b"".join(self._records)
+
+    def __getitem__(self, name: str) -> Entry:
+        index = self._find(name)
+        if index is None:
+            raise KeyError(name)
+        return _entry(self._records[index])
+
+    def __iter__(self) -> Iterator[str]:
+        return map(_name, self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def edited(self, edits: Mapping[str, Entry | None]) -> "Folder":
+        folder = Folder(self._records.copy())
+        for name, entry in edits.items():
+            if (index := folder._find(name)) is not None:
+                del folder._records[index]
+            if entry:
+                record = b"%o %s\0%s" % (entry.mode, os.fsencode(name), bytes.fromhex(entry.oid))
+                insort(folder._records, record, key=_order)
+        return folder
+
+    def without(self, other: "Folder") -> dict[str, Entry]:
+        """The entries that `other` lacks or has differently."""
+        return {_name(record): _entry(record) for record in set(self._records).difference(other._records)}
+
+    def _find(self, name: str) -> int | None:
+        for key in (os.fsencode(name), os.fsencode(name + "/")):
+            index = bisect_left(self._records, key, key=_order)
+            if index < len(self._records) and _order(self._records[index]) == key:
+                return index
+        return None
+
+
+def _raw_name(record: bytes) -> bytes:
+    return record[record.index(32) + 1 : record.index(0)]
+
+
+def _name(record: bytes) -> str:
+    return _raw_name(record).decode(errors="surrogateescape")
+
+
+def _order(record: bytes) -> bytes:
+    """Git sorts a folder as if its name ended in a slash."""
+    return _raw_name(record) + b"/" if record.startswith((b"4", b"04")) else _raw_name(record)
+
+
+def _entry(record: bytes) -> Entry:
+    mode = int(record[: record.index(32)], 8)
+    if mode & 0o170000 == 0o100000:  # early versions of git stored other permissions too
+        mode = EXECUTABLE if mode & 0o100 else REGULAR
+    return Entry(mode, record[record.index(0) + 1 :].hex())
+
+
+EMPTY = Folder([])
+
+
+def is_folder(entry: Entry | None) -> bool:
+    return entry is not None and entry.mode == FOLDER

@@ -1,0 +1,121 @@
+"""Every object of one repository, candidates included, read through one long-lived `git cat-file`."""
+
+import re
+import threading
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from cachetools import LRUCache
+
+from patchkiln.errors import Fault
+from patchkiln.git.cache import Cache
+from patchkiln.git.commit import Commit, parse_commit
+from patchkiln.git.folder import Folder
+from patchkiln.git.loose import GitObject, loose_path, write_loose
+from patchkiln.git.process import GitFailed, read_line
+
+OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+MEMORY_BYTES = 12 * 2**20  # for all the repositories of a process
+SHORT_WALK = 40  # commits; about what a new git process costs
+
+
+def _weight(value: Folder | Commit) -> int:
+    """Roughly the bytes that it takes in memory."""
+    return 600 + 110 * len(value)
+
+
+_parsed: LRUCache[tuple[Path, str], Folder | Commit] = LRUCache(MEMORY_BYTES, _weight)
+_parsed_lock = threading.Lock()
+
+
+class Objects:
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._reader = cache.coprocess("cat-file", "--batch-command")
+
+    def has_commit(self, oid: str) -> bool:
+        """Asks the disk, not our memory: other git processes are about to look there."""
+        return self._fetch("commit", oid) is not None
+
+    def read(self, kind: str, oid: str) -> bytes:
+        data = self._fetch(kind, oid)
+        if data is None:
+            if kind != "commit":
+                self.cache.discard()  # it may hold a commit without the rest
+            raise Fault(f"the repository has no {kind} {oid}")
+        return data
+
+    def commit(self, oid: str) -> Commit:
+        commit = self._recall(oid)
+        if not isinstance(commit, Commit):
+            commit = parse_commit(self.read("commit", oid))
+            self.remember(oid, commit)
+        return commit
+
+    def folder(self, oid: str) -> Folder:
+        folder = self._recall(oid)
+        if not isinstance(folder, Folder):
+            folder = Folder.parse(self.read("tree", oid), oid)
+            self.remember(oid, folder)
+        return folder
+
+    def parents(self, oid: str) -> tuple[str, ...]:
+        """None at the edge of a shallow history."""
+        parents = self.commit(oid).parents
+        with suppress(FileNotFoundError):
+            if oid in (self.cache.path / "shallow").read_text():
+                return ()
+        return parents
+
+    def is_ancestor(self, ancestor: str, commit: str) -> bool:
+        # Nothing at or below the ancestor's parents can lead to it, which settles the usual cases in a step or two.
+        seen = set(self.commit(ancestor).parents)
+        queue = deque([commit])
+        while queue and len(seen) < SHORT_WALK:
+            current = queue.popleft()
+            if current == ancestor:
+                return True
+            if current not in seen:
+                seen.add(current)
+                queue += self.parents(current)
+        if not queue:
+            return False
+        done = self.cache.ready().run("merge-base", "--is-ancestor", ancestor, commit)
+        if done.returncode not in (0, 1) or done.stderr:  # a commit that it cannot read is also a "no" to git
+            raise GitFailed("merge-base", done.stderr)
+        return done.returncode == 0
+
+    def write(self, objects: Iterable[GitObject]) -> None:
+        self.cache.ready()
+        write_loose(self.cache.path, objects, durable=False)
+
+    def remember(self, oid: str, value: Folder | Commit) -> None:
+        with _parsed_lock, suppress(ValueError):  # one value may be past the whole bound
+            _parsed[self.cache.path, oid] = value
+
+    def _recall(self, oid: str) -> Folder | Commit | None:
+        with _parsed_lock:
+            return _parsed.get((self.cache.path, oid))
+
+    def _fetch(self, kind: str, oid: str) -> bytes | None:
+        if not OBJECT_ID.fullmatch(oid):
+            return None
+        self.cache.ready()
+        request = f"contents {oid}\n".encode()
+        with self.cache.watching():
+            found = self._reader.ask(request, _read_object)
+            if not found and loose_path(self.cache.path, oid).exists() and not self._reader.ask(request, _read_object):
+                self.cache.discard()  # a power cut has emptied the file, and it hides any good copy
+        return found.data if found and found.kind == kind and found.oid == oid else None
+
+
+def _read_object(stream: IO[bytes]) -> GitObject | None:
+    oid, kind, *size = read_line(stream).decode().split()
+    if not size:
+        return None
+    data = stream.read(int(size[0]))
+    read_line(stream)
+    return GitObject(kind, data, oid)

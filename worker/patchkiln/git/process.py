@@ -1,0 +1,186 @@
+"""Running git so that nothing in the environment or a repository changes what it does."""
+
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from patchkiln.errors import Fault
+from patchkiln.git.candidate import COMMITTER
+
+T = TypeVar("T")
+
+SETTINGS = {
+    "core.hooksPath": os.devnull,
+    "core.fsmonitor": "false",
+    "core.fsync": "committed,reference",
+    "core.quotePath": "false",
+    "gc.autoDetach": "false",
+    "maintenance.auto": "false",
+    "submodule.recurse": "false",
+}
+ENVIRONMENT = {
+    "LC_ALL": "C.UTF-8",  # git's messages are matched as text
+    "LANGUAGE": "",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_COMMITTER_NAME": COMMITTER[0],  # for reflogs
+    "GIT_COMMITTER_EMAIL": COMMITTER[1],
+}
+NO_USER_CONFIG = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ATTR_NOSYSTEM": "1",
+    "XDG_CONFIG_HOME": os.devnull,
+}
+# Ends git and all that it started when our end of stdin closes, which even SIGKILL brings about.
+LEASH = """
+exec 3<&0
+{ read -r _ <&3; kill 0; } >/dev/null 2>&1 &
+"$@" </dev/null 3<&-
+status=$?
+kill $!; wait $! 2>/dev/null
+exit $status
+"""
+
+
+class GitFailed(Fault):
+    def __init__(self, command: str, stderr: bytes) -> None:
+        self.detail = stderr.decode(errors="replace").strip()[-4000:]
+        super().__init__(f"git {command} failed: {self.detail or 'it ended with no message'}")
+
+
+@contextmanager
+def os_errors_as_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Fault(f"git storage failed: {error}") from error
+
+
+class Git:
+    """The git command on one git dir. Naming the dir outright also spares it the `safe.directory` test."""
+
+    def __init__(
+        self,
+        git_dir: Path,
+        *,
+        settings: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | None = None,
+        user_config: bool = False,
+        **popen: Any,
+    ) -> None:
+        self._popen = {"cwd": "/", "start_new_session": True, **popen}
+        self._env = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("GIT_")},
+            **ENVIRONMENT,
+            **({} if user_config else NO_USER_CONFIG),
+            **(env or {}),
+            "GIT_DIR": str(git_dir),
+        }
+        # Unlike `-c`, the environment is not in the list of processes.
+        for index, (key, value) in enumerate({**SETTINGS, **(settings or {})}.items()):
+            self._env[f"GIT_CONFIG_KEY_{index}"], self._env[f"GIT_CONFIG_VALUE_{index}"] = key, value
+            self._env["GIT_CONFIG_COUNT"] = str(index + 1)
+
+    def __call__(self, *args: str, input: bytes | None = None, env: Mapping[str, str] | None = None) -> bytes:
+        """The output of a command that must succeed."""
+        done = self.run(*args, input=input, env=env)
+        if done.returncode:
+            raise GitFailed(args[0], done.stderr)
+        return done.stdout
+
+    def run(
+        self, *args: str, input: bytes | None = None, env: Mapping[str, str] | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        pipe = subprocess.PIPE
+        with self.start(*args, env=env, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+            stdout, stderr = process.communicate(input)
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def run_leashed(self, *args: str, timeout: float) -> subprocess.CompletedProcess[bytes]:
+        """For a command that may take long: it ends at the time-out, and with this process."""
+        theirs, ours = os.pipe()
+        with os.fdopen(theirs, "rb") as stdin, os.fdopen(ours, "wb") as leash:
+            pipe = subprocess.PIPE
+            with self._spawn(["sh", "-c", LEASH, "sh", "git", *args], stdin=stdin, stdout=pipe, stderr=pipe) as process:
+                try:
+                    stdout, stderr = process.communicate(timeout=timeout)
+                except subprocess.TimeoutExpired:
+                    raise Fault(f"git {args[0]} did not finish within {timeout:g} s") from None
+                finally:
+                    leash.close()
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def start(self, *args: str, **popen: Any) -> subprocess.Popen[bytes]:
+        return self._spawn(["git", *args], **{"stdin": subprocess.DEVNULL, **popen})
+
+    def _spawn(self, command: list[str], env: Mapping[str, str] | None = None, **popen: Any) -> subprocess.Popen[bytes]:
+        try:
+            return subprocess.Popen(command, env={**self._env, **(env or {})}, **{**self._popen, **popen})
+        except OSError as error:
+            raise Fault(f"git cannot be started: {error}") from error
+
+
+class Coprocess:
+    """A git command that answers request after request. It starts on first use, and again after it ends."""
+
+    def __init__(self, git: Git, *args: str, max_requests: int = 100_000, lifetime: float | None = 120.0) -> None:
+        """The two limits bound the memory that git gathers, and leave an idle repository with no process."""
+        self._git, self._args, self._max_requests, self._lifetime = git, args, max_requests, lifetime
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, request: bytes, read: Callable[[IO[bytes]], T]) -> T:
+        """Send a request and read its whole answer. `read` raises EOFError if that is cut short."""
+        with self._lock, os_errors_as_faults():
+            if self._process and (self._requests >= self._max_requests or self._process.poll() is not None):
+                self.close()
+            process = self._process or self._start()
+            assert process.stdin and process.stdout
+            self._requests += 1
+            try:
+                process.stdin.write(request)
+                process.stdin.flush()
+                return read(process.stdout)
+            except (EOFError, BrokenPipeError):
+                raise GitFailed(self._args[0], self.close()) from None
+            except BaseException:
+                self.close()  # the rest of this answer would pass for the next one
+                raise
+
+    def close(self) -> bytes:
+        """End the process, and return its complaints."""
+        with self._lock:
+            process, self._process = self._process, None
+            if not process:
+                return b""
+            self._timer.cancel()
+            process.terminate()  # on SIGTERM git removes its lock files
+            with suppress(BrokenPipeError), process:
+                pass
+            process.wait()
+            with self._stderr:
+                self._stderr.seek(0)
+                return self._stderr.read()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._requests: int = 0
+        self._timer = threading.Timer(self._lifetime or threading.TIMEOUT_MAX, self.close)
+        self._timer.daemon = True
+        self._process = self._git.start(*self._args, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr)
+        self._timer.start()
+        return self._process
+
+
+def read_line(stream: IO[bytes]) -> bytes:
+    line = stream.readline()
+    if not line.endswith(b"\n"):
+        raise EOFError
+    return line[:-1]

@@ -1,0 +1,139 @@
+"""A repository on a server, seen through a mirror."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from patchkiln.errors import BadRequest, Fault
+from patchkiln.git.cache import Cache, locked
+from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, landed_or_moved
+from patchkiln.git.objects import Objects
+from patchkiln.git.process import Git, GitFailed
+from patchkiln.git.refs import HEADS, SYMBOLIC, Refs
+from patchkiln.git.source import Source
+from patchkiln.git.transport import Transport
+from patchkiln.git.upkeep import compact_mirror, remove_ref_locks
+
+LIST_TIMEOUT = 60.0
+PUSH_TIMEOUT = 600.0
+FETCH_TIMEOUT = 3600.0
+MIRRORED = (HEADS, "refs/tags/")
+NOT_THERE = re.compile(r"repository .*not found|does not appear to be a git repository", re.I)
+# A server may turn a push away before it hears which branch is meant.
+NO_WRITE_ACCESS = re.compile(r"error: 4(0[13]|13)|HTTP 4(0[13]|13)|Authentication failed|denied|read.only|not allowed")
+# Someone else is moving the branch just now, perhaps to this same commit.
+CONTENDED = re.compile(r"cannot lock ref|failed to lock")
+
+
+class Remote:
+    def __init__(self, source: Source, data_dir: Path) -> None:
+        self.address = source.public_url
+        self.cache = Cache(data_dir, self.address, self._fill)
+        self.objects = Objects(self.cache)
+        self.git_dir = self.cache.path
+        self.git = Git(self.git_dir)
+        self.refs = Refs(self.git_dir)
+        self._transport = Transport(source, self.git_dir)
+
+    def refresh(self) -> None:
+        self._sync()
+
+    def checked_out(self, branch: str) -> bool:
+        return False
+
+    def uncommitted(self, paths: Sequence[str]) -> list[str]:
+        return []
+
+    def land(self, branch: str, old: str | None, commit: str) -> Landing:
+        ref = HEADS + branch
+        options = ("--porcelain", "--no-follow-tags", "--no-signed", f"--force-with-lease={ref}:{old or ''}")
+        try:
+            done = self._transport.run("push", *options, "--", self.address, f"{commit}:{ref}", timeout=PUSH_TIMEOUT)
+        except Fault as error:
+            failure, rejected = error, False
+        else:
+            if done.returncode == 0:
+                self._record(ref, old, commit)
+                return Landed()
+            verdicts = re.findall(rb"^!\t\S+\t(.*)$", done.stdout, re.M)
+            failure = GitFailed("push", b"\n".join([*verdicts, re.sub(rb" +\n", b"\n", done.stderr)]))
+            rejected = b"[remote rejected]" in done.stdout
+
+        # Whatever was said, or lost on the way, the branch itself has the truth.
+        tip = self._sync().get(ref)
+        if tip != old:
+            return landed_or_moved(self.objects, commit, tip)
+        if isinstance(failure, GitFailed):
+            text = failure.detail
+            if IMPOSSIBLE_NAME.search(text) or (
+                not CONTENDED.search(text) if rejected else NO_WRITE_ACCESS.search(text)
+            ):
+                return Refused(text)
+        raise failure
+
+    def maintain(self) -> None:
+        compact_mirror(self.git_dir)
+
+    def close(self) -> None:
+        self.cache.close()
+
+    def _fill(self) -> None:
+        try:
+            head, refs = self._list()
+        except GitFailed as error:
+            if NOT_THERE.search(error.detail):
+                raise BadRequest(f"{self.address} is not a git repository: {error.detail}") from None
+            raise
+        if not refs:
+            raise BadRequest(f"{self.address} has no commits")
+        self.cache.init("sha1" if len(next(iter(refs.values()))) == 40 else "sha256")
+        self._fetch(head)
+        self.git("pack-refs", "--all")
+
+    def _sync(self) -> dict[str, str]:
+        """Bring the mirror up to date, and return the refs that the remote listed."""
+        self.cache.ready()
+        with self.cache.watching():
+            head, refs = listed = self._list()
+            if not self._matches(*listed):
+                with locked(self.git_dir):
+                    if not self._matches(*listed):
+                        remove_ref_locks(self.git_dir)
+                        self._fetch(head)
+        return refs
+
+    def _list(self) -> tuple[str | None, dict[str, str]]:
+        """The branch that the remote's HEAD names, and its branches and tags."""
+        head, refs = None, {}
+        for line in self._talk("ls-remote", "--symref", "--", self.address, timeout=LIST_TIMEOUT).splitlines():
+            value, name = os.fsdecode(line).split("\t")
+            if value.startswith(SYMBOLIC):
+                head = value.removeprefix(SYMBOLIC) if name == "HEAD" else head
+            elif name.startswith(MIRRORED) and not name.endswith("^{}"):
+                refs[name] = value
+        return head, refs
+
+    def _matches(self, head: str | None, refs: dict[str, str]) -> bool:
+        lines = self.git("for-each-ref", "--format=%(refname) %(objectname)").splitlines()
+        mirrored = dict(os.fsdecode(line).split(" ") for line in lines)
+        return mirrored == refs and head in (None, self.refs.follow("HEAD")[0])
+
+    def _fetch(self, head: str | None) -> None:
+        options = ("--quiet", "--prune", "--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--update-shallow")
+        refspecs = (f"+{prefix}*:{prefix}*" for prefix in MIRRORED)
+        self._talk("fetch", *options, "--", self.address, *refspecs, timeout=FETCH_TIMEOUT)
+        if head and head != self.refs.follow("HEAD")[0]:
+            self.git("symbolic-ref", "--", "HEAD", head)
+
+    def _record(self, ref: str, old: str | None, commit: str) -> None:
+        """Save the next refresh a fetch. The commit has landed whether or not this works."""
+        with suppress(Fault, OSError), locked(self.git_dir, timeout=5):
+            self.git("update-ref", ref, commit, old or "")
+
+    def _talk(self, *args: str, timeout: float) -> bytes:
+        done = self._transport.run(*args, timeout=timeout)
+        if done.returncode:
+            raise GitFailed(args[0], done.stderr)
+        return done.stdout

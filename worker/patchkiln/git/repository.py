@@ -1,0 +1,211 @@
+"""One repository, local or remote, as the rest of Patchkiln sees it.
+
+Candidates are written to a private git dir, so the real repository changes only in `land`.
+Threads may share an instance, and processes a data dir. Our own failures raise `Fault`.
+"""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from patchkiln.errors import BadRequest
+from patchkiln.git import merging, trees
+from patchkiln.git.candidate import Candidate
+from patchkiln.git.commit import format_commit
+from patchkiln.git.landing import Landing, Refused
+from patchkiln.git.local import Local
+from patchkiln.git.loose import new_object
+from patchkiln.git.objects import OBJECT_ID, Objects
+from patchkiln.git.process import os_errors_as_faults
+from patchkiln.git.refs import HEADS, is_branch_name
+from patchkiln.git.remote import Remote
+from patchkiln.git.source import Source
+from patchkiln.git.upkeep import prune_candidates
+from patchkiln.git.views import Views
+from patchkiln.results import DiffStat
+from patchkiln.tree import Changes, Tree
+
+DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
+MAX_REVISION_LENGTH = 1000
+
+
+class Repository:
+    @os_errors_as_faults()
+    def __init__(self, source: Source, data_dir: Path, *, own_hand: bool = False) -> None:
+        """`own_hand` is for `patchkiln run`, which may move a checked-out branch along with its files."""
+        self.source, self._own_hand = source, own_hand
+        self._origin = Local(source.path, data_dir, own_hand=own_hand) if source.path else Remote(source, data_dir)
+        self._cache = self._origin.cache
+        self._objects: Objects = self._origin.objects
+        self._views = Views(self._objects)
+        self._last_branch = DETACHED
+        self.default_branch()
+
+    @property
+    def git_dir(self) -> Path:
+        """Our private git dir, which sees every object."""
+        self._cache.ready()
+        return self._cache.path
+
+    def git(self, *args: str, input: bytes | None = None, env: Mapping[str, str] | None = None) -> bytes:
+        return self._cache.git(*args, input=input, env=env)
+
+    def git_process(self, *args: str, **popen: Any) -> subprocess.Popen[bytes]:
+        return self._cache.ready().start(*args, **popen)
+
+    @os_errors_as_faults()
+    def refresh(self) -> None:
+        """Learn a remote's branches and tags as they are now."""
+        self._origin.refresh()
+        self._cache.mark_used()
+
+    def default_branch(self) -> str:
+        """The branch that HEAD names. Failing that: main, master, a detached HEAD, or the first by name."""
+        self._cache.ready()
+        name, commit = self._origin.refs.follow("HEAD", self._origin.git_dir)
+        if commit and (name.startswith(HEADS) or self._own_hand):
+            return name.removeprefix(HEADS)
+        for branch in ("main", "master", DETACHED):
+            if self._tip(branch):
+                return branch
+        if first := self._origin.git("for-each-ref", "--count=1", "--format=%(refname:strip=2)", HEADS):
+            return os.fsdecode(first[:-1])
+        raise BadRequest(f"{self._origin.address} has no commits on any branch")
+
+    def tip(self, branch: str) -> str | None:
+        """Live for a local repository; for a remote, as of the last refresh or landing."""
+        if tip := self._tip(branch):
+            self._last_branch = branch
+        return tip
+
+    def resolve(self, revision: str) -> str | None:
+        """The commit that a branch, tag, id or expression such as `main~2` names."""
+        if OBJECT_ID.fullmatch(revision) and self.has(revision):
+            return revision
+        if not revision.isprintable() or len(revision) > MAX_REVISION_LENGTH:
+            return None
+        if tip := self.tip(revision):
+            return tip
+        done = self._origin.git.run("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        commit = done.stdout.decode(errors="replace").strip()
+        return commit if done.returncode == 0 and OBJECT_ID.fullmatch(commit) else None
+
+    def tags(self) -> dict[str, str]:
+        self._cache.ready()
+        lines = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags").splitlines()
+        return dict(os.fsdecode(line).split(" ") for line in lines)
+
+    def has(self, commit: str) -> bool:
+        return self._objects.has_commit(commit)
+
+    def is_published(self, commit: str) -> bool:
+        """Whether a branch or tag of the real repository reaches it."""
+        if not self.has(commit):
+            return False
+        likely = [tip for branch in (self._last_branch, self.default_branch()) if (tip := self._tip(branch))]
+        if commit in likely or any(self._objects.is_ancestor(commit, tip) for tip in likely):
+            return True
+        # This fails when only the cache has the commit.
+        done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", "--branches", "--tags", "--")
+        return done.returncode == 0 and not done.stdout
+
+    def is_ancestor(self, ancestor: str, commit: str) -> bool:
+        return ancestor == commit or (self.has(ancestor) and self._objects.is_ancestor(ancestor, commit))
+
+    def made_by_patchkiln(self, tip: str, keep: str) -> bool:
+        """Whether every commit of `keep..tip` has our committer and trailer."""
+        dropped = self.git("rev-list", "--end-of-options", tip, f"^{keep}", "--").decode().split()
+        return all(self._objects.commit(oid).by_patchkiln for oid in dropped)
+
+    def tree(self, commit: str) -> Tree:
+        return trees.CommitTree(self._objects, commit)
+
+    def tree_id(self, commit: str) -> str:
+        return self._objects.commit(commit).tree
+
+    def parent(self, commit: str) -> str | None:
+        return next(iter(self._objects.parents(commit)), None)
+
+    def blob(self, oid: str) -> bytes:
+        return self._objects.read("blob", oid)
+
+    def write(self, candidate: Candidate) -> str:
+        """Store a candidate privately. Its id is the same on any machine."""
+        parent = candidate.parent
+        self._objects.read("commit", parent)  # our memory of it may have outlived the cache
+        made = trees.edit_tree(self._objects, self.tree_id(parent), candidate.changes)
+        text = format_commit(made[-1].oid, parent, candidate.author, candidate.committer, candidate.message)
+        commit = new_object("commit", text, like=parent)
+        self._objects.write([*made, commit])
+        return commit.oid
+
+    def compare(self, old: str, new: str) -> trees.Differences:
+        """The files that differ between two commits, as they are in each."""
+        return trees.compare(self._objects, self.tree_id(old), self.tree_id(new))
+
+    def changes(self, old: str, new: str) -> Changes:
+        return trees.as_changes(self._objects, self.compare(old, new))
+
+    def merge(self, base: str, commit: str, onto: str) -> Changes:
+        """`base..commit` replayed three ways, as changes to `onto`. Raises `MergeConflict`."""
+        return merging.merge(self._objects, base, commit, onto)
+
+    def diffstat(self, old: str, new: str) -> DiffStat:
+        """A move counts as a deletion and an addition."""
+        return self._views.diffstat(old, new)
+
+    @os_errors_as_faults()
+    def diff(self, old: str, new: str, *, paths: Sequence[str] = (), limit: int) -> str:
+        return self._views.diff(old, new, paths, limit)
+
+    @os_errors_as_faults()
+    def grep(
+        self,
+        commit: str,
+        pattern: str,
+        *,
+        paths: Sequence[str] = (),
+        fixed: bool = False,
+        ignore_case: bool = False,
+        limit: int,
+    ) -> str:
+        """Lines of `path:line:text` that match a Perl-style regular expression."""
+        return self._views.grep(commit, pattern, paths, fixed, ignore_case, limit)
+
+    def uncommitted(self, paths: Iterable[str]) -> list[str]:
+        """Those of `paths` that have uncommitted changes in the work tree, if there is one."""
+        return self._origin.uncommitted(list(paths))
+
+    @os_errors_as_faults()
+    def checked_out(self, branch: str) -> bool:
+        return is_branch_name(branch) and self._origin.checked_out(branch)
+
+    @os_errors_as_faults()
+    def land(self, branch: str, old: str | None, commit: str, *, parent_is_old: bool = True) -> Landing:
+        """Move `branch` from `old` (None: create it) to `commit`, durably. Safe to repeat.
+
+        `Landed` also when the commit is on the branch already. Raises `Fault` when the outcome is not known.
+        """
+        if not is_branch_name(branch):
+            return Refused(f"{branch!r} is not a valid branch name")
+        self._objects.read("commit", commit)
+        if parent_is_old and old and self.parent(commit) != old:
+            return Refused(f"{commit} does not follow {old}, so landing it would drop commits")
+        return self._origin.land(branch, old, commit)
+
+    @os_errors_as_faults()
+    def maintain(self) -> None:
+        """Drop old candidates and dead processes' locks, and pack what has piled up."""
+        prune_candidates(self.git_dir)
+        self._origin.maintain()
+
+    def close(self) -> None:
+        self._origin.close()
+
+    def _tip(self, branch: str) -> str | None:
+        self._cache.ready()
+        if branch == DETACHED:
+            return self._origin.refs.follow("HEAD", self._origin.git_dir)[1]
+        return self._origin.refs.follow(HEADS + branch)[1] if is_branch_name(branch) else None

@@ -1,0 +1,74 @@
+"""Git commands that talk to a remote. Credentials travel in the environment alone, and never come back in text."""
+
+import os
+import shlex
+from pathlib import Path
+from subprocess import CompletedProcess
+from urllib.parse import unquote, urlsplit
+
+from patchkiln.errors import BadRequest
+from patchkiln.git.process import Git
+from patchkiln.git.source import Source
+
+STALL = 60  # seconds of silence that end a transfer
+# Git puts a helper's text on a command line, so the real text waits in a variable. Its complaints could quote it.
+HELPER = '!eval 2>/dev/null "$PATCHKILN_HELPER"'
+FROM_URL = 'answer() { printf "username=%s\\npassword=%s\\n" "$PATCHKILN_USER" "$PATCHKILN_PASSWORD"; }; answer'
+
+
+class Transport:
+    def __init__(self, source: Source, git_dir: Path) -> None:
+        settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL), "fetch.unpackLimit": "100"}
+        env = {"GIT_ALLOW_PROTOCOL": "https:http:ssh:git", "GIT_SSH_COMMAND": _ssh(source), "GIT_SSH_VARIANT": "ssh"}
+        env |= {"GIT_ASKPASS": "", "SSH_ASKPASS": ""}
+        if source.ca_file:
+            env["GIT_SSL_CAINFO"] = _absolute(source.ca_file)
+
+        self._secrets: list[str] = []
+        if source.url.startswith(("https://", "http://")):
+            try:
+                url = urlsplit(source.url)
+                _ = url.port
+            except ValueError:
+                raise BadRequest("the repository's URL is not valid; percent-encode any password in it") from None
+            if secret := url.password or url.username:  # a token may stand alone
+                self._secrets = [secret, unquote(secret)]
+            if url.username:
+                settings["credential.username"] = unquote(url.username)
+            if url.password or source.credential_helper:
+                settings["credential.helper"] = ""  # or the user's own helpers would be told the password
+            if secret or source.credential_helper:
+                # For this host alone, wherever it redirects to.
+                settings[f"credential.{url.scheme}://{url.netloc.rpartition('@')[2]}.helper"] = HELPER
+                helper = None if url.password else source.credential_helper
+                env["PATCHKILN_HELPER"] = _helper_command(helper) if helper else FROM_URL
+                env["PATCHKILN_USER"] = unquote(url.username or "")
+                env["PATCHKILN_PASSWORD"] = unquote(url.password or "")
+        # The operator's own configuration may hold the proxy, the CA or the helper that this remote needs.
+        self._git = Git(git_dir, settings=settings, env=env, user_config=True)
+
+    def run(self, *args: str, timeout: float) -> CompletedProcess[bytes]:
+        done = self._git.run_leashed(*args, timeout=timeout)
+        for secret in self._secrets:
+            done.stderr = done.stderr.replace(os.fsencode(secret), b"***")
+        return done
+
+
+def _helper_command(helper: str) -> str:
+    """The three forms of gitcredentials(7)."""
+    if helper.startswith("!"):
+        return helper[1:]
+    return helper if helper.startswith("/") else f"git credential-{helper}"
+
+
+def _ssh(source: Source) -> str:
+    options = ["BatchMode=yes", "ConnectTimeout=20", f"ServerAliveInterval={STALL // 3}", "ServerAliveCountMax=3"]
+    if source.ssh_key:
+        options += [f'IdentityFile="{_absolute(source.ssh_key)}"', "IdentitiesOnly=yes"]
+    if source.known_hosts:
+        options += [f'UserKnownHostsFile="{_absolute(source.known_hosts)}"', "StrictHostKeyChecking=yes"]
+    return shlex.join(["ssh", *(f"-o{option}" for option in options)])
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

@@ -1,0 +1,90 @@
+"""Diffs, their sizes, and searches, with output of a bounded size."""
+
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import IO
+
+from patchkiln.errors import BadRequest, Fault
+from patchkiln.git.objects import Objects
+from patchkiln.git.process import GitFailed, read_line
+from patchkiln.results import DiffStat
+
+TIMEOUT = 60.0
+MATCH_BYTES = 1000  # of one matching line, so that a minified file does not fill the answer
+MAX_ARGUMENT_BYTES = 100_000
+END = b"end"  # `diff-tree --stdin` echoes a line that names no object
+BAD_ARGUMENT = re.compile(r"-e option|pathspec|outside repository|pcre2|Invalid path", re.I)
+
+
+class Views:
+    def __init__(self, objects: Objects) -> None:
+        self._objects, self._cache = objects, objects.cache
+        # It keeps every root tree that it has seen.
+        self._counter = self._cache.coprocess("diff-tree", "--stdin", "-r", "--numstat", max_requests=200)
+
+    def diffstat(self, old: str, new: str) -> DiffStat:
+        trees = " ".join(self._objects.commit(oid).tree for oid in (old, new)).encode()
+        self._cache.ready()
+        with self._cache.watching():
+            lines = self._counter.ask(b"%s\n%s\n" % (trees, END), lambda out: list(iter(lambda: read_line(out), END)))
+        if lines[:1] != [trees]:
+            raise Fault(f"the repository lacks the tree of {old} or {new}")
+        counts = [line.split(b"\t") for line in lines[1:] if not line.startswith(b"-")]  # "-" is a binary file's count
+        insertions, deletions = (sum(int(count[column]) for count in counts) for column in (0, 1))
+        return DiffStat(files=len(lines) - 1, insertions=insertions, deletions=deletions)
+
+    def diff(self, old: str, new: str, paths: Sequence[str], limit: int) -> str:
+        trees = (self._objects.commit(oid).tree for oid in (old, new))
+        return self._bounded(["diff-tree", "-r", "-p", "-M", *trees], paths, limit, width=limit + 1)
+
+    def grep(self, commit: str, pattern: str, paths: Sequence[str], fixed: bool, ignore_case: bool, limit: int) -> str:
+        tree = self._objects.commit(commit).tree
+        options = ["-F" if fixed else "-P", *(["-i"] if ignore_case else [])]
+        command = ["grep", "-I", "-n", *options, "-e", pattern, tree]
+        return self._bounded(command, paths, limit, width=MATCH_BYTES, prefix=f"{tree}:".encode())
+
+    def _bounded(self, command: list[str], paths: Sequence[str], limit: int, width: int, prefix: bytes = b"") -> str:
+        args = [*command, "--", *filter(None, paths)]
+        if re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", "".join(args)):
+            raise BadRequest("a pattern or path holds a NUL or is not valid Unicode")
+        if len("".join(args).encode(errors="replace")) > MAX_ARGUMENT_BYTES:
+            raise BadRequest(f"the pattern and paths are past {MAX_ARGUMENT_BYTES} bytes")
+        git = self._cache.ready()
+        with tempfile.TemporaryFile() as stderr, git.start(*args, stdout=subprocess.PIPE, stderr=stderr) as process:
+            assert process.stdout
+            timer = threading.Timer(TIMEOUT, process.terminate)
+            timer.start()
+            try:
+                output = _read_lines(process.stdout, limit, width, prefix)
+                if len(output) > limit:
+                    process.terminate()
+                    kept = output[: output.rfind(b"\n", 0, limit) + 1 or limit].decode(errors="replace")
+                    return kept.removesuffix("\n") + f"\n[cut at {limit} bytes; name paths to see the rest]\n"
+                status = process.wait()
+            finally:
+                timer.cancel()
+            stderr.seek(0)
+            failure = GitFailed(command[0], stderr.read())
+        if status < 0:
+            raise Fault(f"git {command[0]} was stopped; it may take {TIMEOUT:g} s at most")
+        if status > 1 and BAD_ARGUMENT.search(failure.detail):
+            raise BadRequest(f"bad pattern or path: {failure.detail.replace(str(self._cache.path), '.')}")
+        if status > 1 or "error: " in failure.detail:  # 1 is "no match", even when a file could not be read
+            with self._cache.watching():
+                raise failure
+        return output.decode(errors="replace")
+
+
+def _read_lines(stream: IO[bytes], limit: int, width: int, prefix: bytes) -> bytearray:
+    """Read until there is more than `limit`, with each line cut to `width`."""
+    output = bytearray()
+    while len(output) <= limit and (line := stream.readline(len(prefix) + width)):
+        output += line.removeprefix(prefix)
+        if not line.endswith(b"\n") and len(output) <= limit:
+            output += b" [line cut]\n"
+            while (rest := stream.readline(2**16)) and not rest.endswith(b"\n"):
+                pass
+    return output
