@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
-from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
@@ -18,14 +18,14 @@ def check_pattern(pattern: str) -> str:
         raise ValueError(f"{pattern!r} can match nothing: write /x for a path at the root, with no . or ..")
     if re.search(r"\\[\w.]", pattern):
         raise ValueError(f"{pattern!r} holds a backslash: separate folders with /")
-    if GitIgnoreBasicPattern(pattern).include is None:
+    if GitIgnoreSpecPattern(pattern).include is None:
         raise ValueError(f"{pattern!r} can match nothing")
     return pattern
 
 
 @functools.lru_cache(maxsize=1024)
 def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
-    translated = map(GitIgnoreBasicPattern.pattern_to_regex, reversed(patterns))
+    translated = map(GitIgnoreSpecPattern.pattern_to_regex, reversed(patterns))
     # DOTALL: a folder with a newline in its name must not hide what is below it.
     rules = [(re.compile(regex, re.DOTALL).search, bool(include)) for regex, include in translated if regex]
 
