@@ -1,0 +1,55 @@
+"""Make sure that Python checks load the copy, and not an installed package of the same name."""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from patchkiln.tree import Tree
+from patchkiln_sandbox.api import REPO, ROOT
+
+COPY = f"{ROOT}/{REPO}"
+_NOT_THE_PRODUCT = re.compile(
+    r"tests?|testing|test_.*|.*_tests?|docs?|examples?|scripts|tools|benchmarks?|conftest|setup|noxfile|manage|__.*"
+)
+# The working folder goes last: `pytest` does not put it on the path, so an installed package would win there.
+_PROBE = f"""\
+import importlib.util, sys
+sys.path.append(sys.path.pop(0))
+for name in sys.argv[1:]:
+    spec = importlib.util.find_spec(name)
+    found = spec and (spec.origin or [*spec.submodule_search_locations][0])
+    if not (found or "").startswith("{COPY}/"):
+        sys.exit("checks would load %s from %s, not from the copy" % (name, found or "nowhere"))
+"""
+
+
+def top_level_modules(source: Path | Tree) -> list[str]:
+    """The names that a project's own Python code is imported by."""
+    return next(filter(None, (modules_in(source, folder) for folder in ("src", "", "lib"))), [])
+
+
+def modules_in(source: Path | Tree, folder: str) -> list[str]:
+    """A folder's packages, or else its single modules. None if the folder is itself a package."""
+    children = _children(source, folder)
+    if folder and "__init__.py" in children:
+        return []
+    packages = [name for name in children if "__init__.py" in _children(source, f"{folder}/{name}".lstrip("/"))]
+    modules = [name.removesuffix(".py") for name in children if name.endswith(".py")]
+    return sorted(filter(_is_product, packages)) or sorted(filter(_is_product, modules))
+
+
+def import_probe(modules: Iterable[str]) -> str:
+    """A shell command that fails unless each module resolves inside the copy. It imports none of them."""
+    return shlex.join(["python", "-c", _PROBE, *modules])
+
+
+def _is_product(name: str) -> bool:
+    return name.isidentifier() and name not in sys.stdlib_module_names and not _NOT_THE_PRODUCT.fullmatch(name)
+
+
+def _children(source: Path | Tree, folder: str) -> list[str]:
+    if isinstance(source, Path):
+        return [child.name for child in (source / folder).glob("*")]
+    return list(source.list(folder))
