@@ -23,6 +23,10 @@ class SandboxUnavailable(SandboxError):
     """The backend, image or runtime is not there, so trying again will not help. The message says how to mend it."""
 
 
+class UnknownPackage(Exception):
+    """A system package that was asked for does not exist or cannot be installed. The registry did answer."""
+
+
 class DiskFull(Exception):
     """The files do not fit within the sandbox's disk limit."""
 
