@@ -1,0 +1,123 @@
+"""Making a snapshot's layers: the source with what `prepare` makes of it, and warm caches above that."""
+
+import io
+import tempfile
+import time
+import uuid
+from dataclasses import replace
+
+from patchkiln.checks.archive import EMPTY_FOLDER, archive
+from patchkiln.checks.environment import Environment, build_layer, replace_stand_ins
+from patchkiln.checks.index import Index, Snapshot
+from patchkiln.checks.products import bytecode_tags, origins
+from patchkiln.checks.steps import Rejection, Steps
+from patchkiln.checks.storage import digest
+from patchkiln.checks.tracked import TrackedFiles
+from patchkiln.checks.trial import Trial
+from patchkiln.errors import Fault
+from patchkiln.git.checkout import delta, write_snapshot
+from patchkiln.results import Event
+from patchkiln_sandbox.api import ENV, REPO, Backend, Sandbox, Spec
+
+# -I keeps the repository's own modules out of the compiler. Git is told to ignore what it leaves.
+_COMPILE = (
+    "command -v python3 || exit 0; mkdir -p .git/info; echo __pycache__/ >> .git/info/exclude;"
+    ' python3 -I -m compileall -qq . "$PATCHKILN_ENV"'
+)
+_GENERATIONS = 8
+_NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
+
+
+def family_of(trial: Trial, environment: Environment) -> str:
+    return digest(environment.key, trial.policy.prepare, trial.policy.warm)
+
+
+class Builder:
+    def __init__(self, backend: Backend, index: Index) -> None:
+        self._backend, self._index = backend, index
+
+    def shared(self, trial: Trial, environment: Environment) -> Snapshot:
+        """A snapshot of the trial's published commit, for any job to use."""
+        trial = trial.at(trial.published)
+        family, policy, repository = family_of(trial, environment), trial.policy, trial.repository
+        self._index.forget_evicted(time.time() - _NOTES_KEPT)
+
+        def on_default_branch() -> bool:
+            tip = repository.tip(repository.default_branch())
+            return tip is not None and repository.is_ancestor(trial.commit, tip)
+
+        def build(sandbox: Sandbox) -> None:
+            products = _prepare(trial, sandbox)
+            trusted = not (policy.prepare or policy.warm) or on_default_branch()
+            made = Snapshot(family, trial.commit, (key,), time.time(), trusted, origins(products))
+            self._index.add(replace(made, bytecode=_beside_source(products)))
+
+        # A layer whose note is lost cannot be used, so all who want one go on to the same next name.
+        for generation in range(_GENERATIONS):
+            key = digest(family, trial.commit, generation)
+            build_layer(self._backend, trial, key, environment.spec, build)
+            for snapshot in self._index.list(family):
+                if snapshot.commit == trial.commit:
+                    return snapshot
+            self._backend.drop_layer(key)
+        raise Fault("snapshots vanish as soon as they are built: raise cache_size, or see what is deleting data_dir")
+
+    def private(self, trial: Trial, environment: Environment) -> str:
+        """A layer prepared from the candidate itself. The caller drops it."""
+        key = uuid.uuid4().hex
+        build_layer(self._backend, trial, key, environment.spec, lambda sandbox: _prepare(trial, sandbox))
+        return key
+
+    def warm(self, trial: Trial, environment: Environment, snapshot: Snapshot, budget: float | None = None) -> None:
+        """Add a layer of caches. Built-in warming stops after `budget` seconds, and keeps what it has by then."""
+        trial = replace(trial.at(snapshot.commit), emit=lambda _: None)
+        scripts = trial.policy.warm
+        key = digest(snapshot.layers, snapshot.finished)
+
+        def build(sandbox: Sandbox) -> None:
+            steps = Steps(trial, sandbox, TrackedFiles(trial))
+            if scripts is None:
+                sandbox.run([steps.command(None, _COMPILE, timeout=budget)])
+            for script in scripts or ():
+                # A linter that finds faults has still filled its cache, but one that was killed may have torn it.
+                if sandbox.run([steps.command(None, script)])[0].ending != "exited":
+                    raise Rejection("setup_failed", f"warm did not finish: {script}")
+            steps.guard("warm", "setup_failed")
+            products = sandbox.changed()
+            bytecode = snapshot.bytecode | _beside_source(products)
+            layers = (*snapshot.layers, key)
+            self._index.add(
+                replace(snapshot, layers=layers, finished=time.time(), warmed=origins(products), bytecode=bytecode)
+            )
+
+        build_layer(self._backend, trial, key, stacked(environment, snapshot.layers), build)
+
+
+def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:
+    return replace(environment.spec, layers=environment.spec.layers + layers)
+
+
+def _prepare(trial: Trial, sandbox: Sandbox) -> set[str]:
+    """Write the commit's files, with HEAD at its parent, and run `prepare`. Returns the paths that it made."""
+    repository = trial.repository
+    trial.emit(Event(type="stage", data={"stage": "snapshot"}))
+    with tempfile.TemporaryFile() as tar:
+        write_snapshot(repository, trial.parent, tar)
+        tar.seek(0)
+        sandbox.write(tar)
+    sandbox.write(archive({ENV: EMPTY_FOLDER}))
+    if trial.commit != trial.parent:
+        change = delta(repository, trial.parent, trial.parent, trial.commit, newer_than=time.time() - 1)
+        sandbox.write(io.BytesIO(change.tar), change.delete)
+    if trial.policy.setup:
+        replace_stand_ins(trial, sandbox)
+    if not trial.policy.prepare:
+        return set()
+    steps = Steps(trial, sandbox, TrackedFiles(trial))
+    steps.run("prepare", trial.policy.prepare, "setup_failed")
+    steps.guard("prepare", "setup_failed")
+    return sandbox.changed()
+
+
+def _beside_source(products: set[str]) -> frozenset[str]:
+    return bytecode_tags(path for path in products if path.startswith(f"{REPO}/"))

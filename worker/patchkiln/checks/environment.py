@@ -1,0 +1,164 @@
+"""The lowest layer: what `setup` installs, with a network but without the source."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from patchkiln.checks.archive import EMPTY_FOLDER, archive
+from patchkiln.checks.credentials import Credentials
+from patchkiln.checks.finder import Finder
+from patchkiln.checks.products import is_installed
+from patchkiln.checks.steps import Rejection, Steps
+from patchkiln.checks.storage import digest
+from patchkiln.checks.tracked import TrackedFiles, written_in_copy
+from patchkiln.checks.trial import Trial
+from patchkiln.errors import Fault
+from patchkiln.git.checkout import checked_out
+from patchkiln.interrupt import Interrupt
+from patchkiln.tree import REGULAR, File
+from patchkiln_sandbox.api import ENV, REPO, Backend, Egress, Limits, Sandbox, Spec
+
+T = TypeVar("T")
+_STAND_INS = "written-by-setup"
+_INIT = "init=/usr/local/bin/patchkiln-env-init; [ ! -x $init ] || $init"
+# How pip, uv, npm, cargo, go, curl and git say that they got no answer. A 403 or a 404 is an answer.
+_UNREACHABLE = re.compile(
+    r"could ?n[o']t (resolve|connect)|temporary failure|name or service not known|no such host|dns error"
+    r"|connection (refused|reset|timed out)|network is unreachable|failed to (connect|establish)|read timed out"
+    r"|i/o timeout|operation timed out|tcp connect error|tunnel error"
+    r"|\bE(AI_AGAIN|NOTFOUND|CONNRE\w+|TIMEDOUT|50[234])\b"
+    r"|bad gateway|service unavailable|gateway time-?out|too many requests|(error|got|response|many):? (429|50[234])\b",
+    re.IGNORECASE,
+)
+
+
+class Environment(NamedTuple):
+    key: str  # names all that went into it, even when there is nothing to set up
+    spec: Spec  # with its layer, if it has one
+    files: list[str]  # the setup files
+
+
+class Environments:
+    def __init__(self, backend: Backend, finder: Finder) -> None:
+        self._backend, self._finder = backend, finder
+
+    def describe(self, trial: Trial) -> Environment:
+        """The environment that the trial's commit needs, built or not."""
+        policy, config, tree = trial.policy, trial.config, trial.repository.tree(trial.commit)
+        if policy.system_packages:
+            image = waiting(
+                trial.interrupt, lambda: self._backend.pin(policy.image, policy.system_packages, egress(trial))
+            )
+        else:
+            image = self._backend.pin(policy.image)
+        has_layer = bool(policy.setup or policy.prepare)
+        files = self._finder.matching(trial, policy.setup_files) if has_layer else []
+        inputs = (
+            has_layer,
+            policy.setup,
+            policy.env,
+            sorted(config.setup_secrets),
+            [(p, tree.entry(p)) for p in files],
+        )
+        key = digest(self._backend.name, config.name, config.url, image, inputs)
+        given = policy.limits
+        limits = Limits(given.memory, given.cpus, given.processes, given.disk, given.output)
+        return Environment(key, Spec(image, (key,) if has_layer else (), limits, policy.runtime), files)
+
+    def build(self, trial: Trial, environment: Environment) -> None:
+        """Build it unless it is there. Its key covers all that setup sees, so one from an unlanded commit is shared."""
+        if not environment.spec.layers or self._backend.has_layer(environment.key):
+            return
+        setup = trial.policy.setup
+
+        def set_up(sandbox: Sandbox) -> None:
+            credentials = Credentials(trial.config.setup_secrets if setup else {})
+            steps = without_source(trial, sandbox, environment.files, credentials)
+            initialise(steps)
+            run_online(steps, "setup", setup)
+            steps.guard("setup", "setup_failed")
+            credentials.scrub(sandbox, {f"{REPO}/{path}" for path in environment.files}, trial.policy.limits.disk)
+            _note_stand_ins(sandbox, environment.files)
+
+        bare = replace(environment.spec, layers=())
+        build_layer(self._backend, trial, environment.key, online(trial, bare) if setup else bare, set_up)
+
+
+def _note_stand_ins(sandbox: Sandbox, setup_files: list[str]) -> None:
+    paths = [path for path in set(written_in_copy(sandbox)).difference(setup_files) if not is_installed(path)]
+    sandbox.write(archive({_STAND_INS: File(REGULAR, os.fsencode("\0".join(paths)))}))
+
+
+def replace_stand_ins(trial: Trial, sandbox: Sandbox) -> None:
+    """Setup may compile a dummy src/main.rs to get the dependencies built. The real one must look newer than that."""
+    _, listing = sandbox.read([_STAND_INS], trial.policy.limits.disk).get(_STAND_INS, (0, b""))
+    if files := _files(trial, filter(None, os.fsdecode(listing).split("\0"))):
+        sandbox.write(archive(files, mtime=time.time() + 1))
+
+
+def _files(trial: Trial, paths: Iterable[str]) -> dict[str, File]:
+    return {f"{REPO}/{path}": file for path in paths if (file := checked_out(trial.repository, trial.commit, path))}
+
+
+def egress(trial: Trial) -> Egress:
+    network = trial.config.network
+    return Egress(network.domains, network.private, network.ca_file, network.upstream_proxy)
+
+
+def online(trial: Trial, spec: Spec) -> Spec:
+    return replace(spec, egress=egress(trial))
+
+
+def without_source(trial: Trial, sandbox: Sandbox, paths: list[str], credentials: Credentials) -> Steps:
+    """Put these files of the commit, and no others, into the sandbox."""
+    sandbox.write(archive({REPO: EMPTY_FOLDER, ENV: EMPTY_FOLDER, **_files(trial, paths)}))
+    return Steps(trial, sandbox, TrackedFiles(trial, only=paths), credentials)
+
+
+def initialise(steps: Steps) -> None:
+    """Let the image fill $PATCHKILN_ENV."""
+    [outcome] = steps.sandbox.run([steps.command("setup", _INIT)])
+    if not outcome.ok:
+        raise Fault(f"the image's patchkiln-env-init failed:\n{outcome.log}", lasting=True)
+
+
+def run_online(steps: Steps, name: str, scripts: list[str]) -> None:
+    try:
+        steps.run(name, scripts, "setup_failed")
+    except Rejection as rejection:
+        if _UNREACHABLE.search(rejection.verdict.summary):
+            raise Fault(f"a registry did not answer, and {rejection}") from None
+        raise
+
+
+def build_layer(backend: Backend, trial: Trial, key: str, spec: Spec, build: Callable[[Sandbox], object]) -> None:
+    """Build a layer, or wait for whoever is building it, until the trial is interrupted."""
+
+    def until_interrupted(sandbox: Sandbox) -> None:
+        with trial.interrupt.ending(sandbox.kill):
+            build(sandbox)
+
+    waiting(trial.interrupt, lambda: backend.build_layer(key, spec, until_interrupted))
+
+
+def waiting(interrupt: Interrupt, work: Callable[[], T]) -> T:
+    """Do work that may block on another job, in a thread, so that an interrupt need not wait for it."""
+    future: Future[T] = Future()
+    over = threading.Event()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        over.set()
+
+    with interrupt.ending(over.set):
+        threading.Thread(target=run, name="patchkiln-layer", daemon=True).start()
+        over.wait()
+    return future.result()

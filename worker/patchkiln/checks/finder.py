@@ -1,0 +1,79 @@
+"""Finding files in a commit at a cost that follows the change: one full search, then differences alone."""
+
+import os
+import subprocess
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from patchkiln.checks.storage import digest, load, save
+from patchkiln.checks.trial import Trial
+from patchkiln.config.paths import matcher
+from patchkiln.errors import Fault
+from patchkiln.tree import SUBMODULE, Entry
+
+SAVE_AFTER = 200  # files of difference, so that a new process starts from a recent answer
+
+
+class _Answer(NamedTuple):
+    commit: str
+    paths: frozenset[str]
+    unsaved: int = 0
+
+
+class Finder:
+    def __init__(self, data_dir: Path) -> None:
+        self._folder = data_dir / "found"
+        self._answers: dict[str, _Answer] = {}
+
+    def matching(self, trial: Trial, patterns: list[str]) -> list[str]:
+        """The files of the trial's commit that the patterns name."""
+        if not patterns:
+            return []
+        matches = matcher(patterns)
+
+        def search(commit: str) -> Iterable[str]:
+            listing = os.fsdecode(trial.repository.git("ls-tree", "-rz", commit)).split("\0")[:-1]
+            paths = (line.partition("\t")[2] for line in listing if not line.startswith(f"{SUBMODULE:o}"))
+            return filter(matches, paths)
+
+        return self._find(trial, patterns, search, lambda path, _: matches(path))
+
+    def holding(self, trial: Trial, text: str) -> list[str]:
+        """The files of the trial's commit that hold the text."""
+        repository = trial.repository
+
+        def search(commit: str) -> Iterable[str]:
+            with repository.git_process("grep", "-lzF", "-e", text, commit, stdout=subprocess.PIPE) as grep:
+                listing = os.fsdecode(grep.communicate()[0])
+            if grep.returncode not in (0, 1):  # 1: nothing holds it
+                raise Fault(f"git grep exited with status {grep.returncode}")
+            return [name.removeprefix(f"{commit}:") for name in listing.split("\0")[:-1]]
+
+        return self._find(trial, text, search, lambda _, entry: text.encode() in repository.blob(entry.oid))
+
+    def _find(
+        self,
+        trial: Trial,
+        question: object,
+        search: Callable[[str], Iterable[str]],
+        fits: Callable[[str, Entry], bool],
+    ) -> list[str]:
+        def carry(answer: _Answer, commit: str) -> _Answer:
+            differences = trial.repository.compare(answer.commit, commit) if commit != answer.commit else {}
+            found = {p for p, (_, new) in differences.items() if new and new.mode != SUBMODULE and fits(p, new)}
+            return _Answer(commit, answer.paths.difference(differences) | found, answer.unsaved + len(differences))
+
+        key = digest(trial.config.url, question)
+        note = self._folder / f"{key}.json"
+        answer = self._answers.get(key)
+        if answer is None and (saved := load(note)):
+            answer = _Answer(saved[0], frozenset(saved[1]))
+        if answer is None or not trial.repository.has(answer.commit):
+            answer = _Answer(trial.published, frozenset(search(trial.published)), SAVE_AFTER)
+        answer = carry(answer, trial.published)
+        if answer.unsaved >= SAVE_AFTER:
+            save(note, [answer.commit, answer.paths])
+            answer = answer._replace(unsaved=0)
+        self._answers[key] = answer
+        return sorted(carry(answer, trial.commit).paths)

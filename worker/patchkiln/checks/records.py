@@ -1,0 +1,75 @@
+"""Finished runs, remembered by tree, environment and policy: the next job's baseline, and a draft's passes."""
+
+import zlib
+from functools import cached_property
+
+from pydantic import ValidationError
+
+from patchkiln.checks.runner import Planned
+from patchkiln.checks.storage import digest
+from patchkiln.checks.trial import Trial
+from patchkiln.gate.reports import Report
+from patchkiln.gate.verdict import CheckRun, needs_baseline
+from patchkiln.results import Model
+
+_FORMAT = 1
+_LOG_KEPT = 2000  # characters
+
+
+class Remembered(Model):
+    run: CheckRun
+    changed: str  # the name of its $PATCHKILN_CHANGED
+    passed: bool
+
+
+class _Record(Model):
+    checks: dict[str, Remembered]
+
+
+class Records:
+    """What is remembered of one commit. A run with extra arguments is neither read nor written."""
+
+    def __init__(self, trial: Trial, environment_key: str) -> None:
+        self._trial, self._environment_key = trial, environment_key
+        self._cache = None if trial.extra_args else trial.cache
+        self._new: dict[str, Remembered] = {}
+
+    @cached_property
+    def _key(self) -> str:
+        trial = self._trial
+        return digest(_FORMAT, trial.repository.tree_id(trial.commit), self._environment_key, trial.policy.fingerprint)
+
+    @cached_property
+    def known(self) -> dict[str, Remembered]:
+        if self._cache is None or (data := self._cache.get(self._key)) is None:
+            return {}
+        try:
+            return _Record.model_validate_json(zlib.decompress(data)).checks
+        except (zlib.error, ValidationError):
+            return {}  # another version's
+
+    def passed(self, planned: Planned) -> CheckRun | None:
+        """The run in which this check passed, if it can stand in for a new one."""
+        known, trial = self.known.get(planned.name), self._trial
+        if not known or not known.passed or known.changed != planned.changed.name:
+            return None
+        if trial.must_pass and planned.check.report == "junit" and not needs_baseline(trial.policy, planned.check):
+            return None  # the names of its tests were not kept
+        return known.run.model_copy(update={"result": known.run.result.model_copy(update={"reused": True})})
+
+    def add(self, planned: Planned, run: CheckRun, *, passed: bool) -> None:
+        if self._cache is not None:
+            result = run.result.model_copy(update={"log": run.result.log[-_LOG_KEPT:]})
+            report = (
+                run.report
+                if needs_baseline(self._trial.policy, planned.check)
+                else run.report and Report(kind=run.report.kind)
+            )
+            kept = CheckRun(result=result, report=report)
+            self._new[planned.name] = Remembered(run=kept, changed=planned.changed.name, passed=passed)
+
+    def save(self) -> None:
+        if self._cache is not None and self._new:
+            complete = len(self._new) == len(self._trial.policy.checks)
+            record = _Record(checks=self._new if complete else self.known | self._new)
+            self._cache.put(self._key, zlib.compress(record.model_dump_json().encode(), 1))

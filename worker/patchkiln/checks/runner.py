@@ -1,0 +1,93 @@
+"""One run of a commit's checks in one sandbox."""
+
+import shlex
+import stat
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from patchkiln.checks.changed import ChangedList, changed_list
+from patchkiln.checks.services import Services
+from patchkiln.checks.steps import Steps, result_of
+from patchkiln.config.policy import Check
+from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
+from patchkiln.gate.verdict import CheckRun, decide
+from patchkiln.results import CheckResult, Event
+from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome
+
+
+class Planned(NamedTuple):
+    name: str
+    check: Check
+    changed: ChangedList
+
+
+def plan(name: str, check: Check, changed: Iterable[str]) -> Planned:
+    return Planned(name, check, changed_list(changed, check.paths, check.cwd))
+
+
+def start_up(steps: Steps) -> Services:
+    """What comes before any check: `build`, then the services."""
+    if build := steps.trial.policy.build:
+        steps.run("build", build, "checks_failed")
+        steps.guard("build", "checks_failed")
+    services = Services(steps)
+    services.start()
+    return services
+
+
+class Runner:
+    """Runs checks, and tries again those that the gate, given the `baseline`, would hold against the commit."""
+
+    def __init__(self, steps: Steps, baseline: Mapping[str, CheckRun]) -> None:
+        self._steps, self._baseline = steps, baseline
+        self._tries: Counter[str] = Counter()
+        self._results: dict[str, CheckResult] = {}
+        self.runs: dict[str, CheckRun] = {}
+
+    def run(self, planned: list[Planned]) -> None:
+        steps, trial = self._steps, self._steps.trial
+        services = start_up(steps)
+        trial.emit(Event(type="stage", data={"stage": "checks"}))
+        waiting = planned
+        while waiting:
+            together = waiting if trial.policy.parallel else waiting[:1]
+            commands = [self._command(one) for one in together]
+            outcomes = steps.sandbox.run(commands)
+            again = [step[0] for step in zip(together, commands, outcomes, strict=True) if not self._settled(*step)]
+            waiting = again + waiting[len(together) :]
+            steps.guard(" or ".join(f"check {one.name}" for one in together), "checks_failed", self._results.values())
+            if waiting and any(outcome.ending == "timed_out" for outcome in outcomes):
+                services.start()  # the time-out killed them too
+        statuses = {result.status for result in self._results.values()}
+        if "failed" in statuses and "out_of_memory" not in statuses:
+            services.check_alive()
+
+    def _command(self, planned: Planned) -> Command:
+        check, extra_args = planned.check, self._steps.trial.extra_args
+        script = f"{check.run.rstrip()} {shlex.join(extra_args)}" if extra_args else check.run
+        # No earlier step can guess the name, and so leave a report there.
+        report = f"/tmp/report-{uuid.uuid4().hex}.{'sarif' if check.report == 'sarif' else 'xml'}"
+        env = {**check.env, "PATCHKILN_REPORT": report, **planned.changed.env}
+        return self._steps.command(planned.name, script, env=env, cwd=check.cwd, timeout=check.timeout)
+
+    def _settled(self, planned: Planned, command: Command, outcome: Outcome) -> bool:
+        if outcome.ending == "aborted":
+            return False
+        name, check = planned.name, planned.check
+        run = CheckRun(result=result_of(name, outcome))
+        if check.report:
+            path = command.env["PATCHKILN_REPORT"]
+            mode, data = self._steps.sandbox.read([path], MAX_REPORT_BYTES).get(path, (0, b""))
+            written = data if stat.S_ISREG(mode) else None
+            run.report = parse_report(check.report, written, root=f"{ROOT}/{REPO}", cwd=check.cwd)
+        self.runs[name] = run
+        [result] = decide(self._steps.trial.policy, [run], self._baseline).checks
+        self._results[name] = result
+        self._tries[name] += 1
+        if result.status != "passed" and self._tries[name] <= check.retries:
+            return False
+        run.result.flaky = result.flaky = result.status == "passed" and self._tries[name] > 1
+        self._steps.trial.emit(Event(type="check", data={"name": name, "status": result.status}))
+        return True

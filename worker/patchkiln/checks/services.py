@@ -1,0 +1,54 @@
+"""Databases and the like, on a sandbox's loopback. Their failure is never blamed on the batch."""
+
+import shlex
+import time
+from collections.abc import Callable
+
+from patchkiln.checks.steps import Steps
+from patchkiln.config.policy import Service
+from patchkiln.errors import Fault
+from patchkiln.gate.text import tail
+from patchkiln.results import Event
+
+_DIED = "patchkiln: the service exited with status"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between tries of `ready`
+
+
+class Services:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._logs: dict[str, Callable[[], str]] = {}
+
+    def start(self) -> None:
+        """Start them in order, each once the one before it is ready."""
+        steps = self._steps
+        if not steps.trial.policy.services:
+            return
+        steps.trial.emit(Event(type="stage", data={"stage": "services"}))
+        self._logs = {}
+        for name, service in steps.trial.policy.services.items():
+            script = f"sh -c {shlex.quote(service.run)} || echo {_DIED} $?"
+            self._logs[name] = steps.sandbox.start(steps.command(None, script, env=service.env))
+            self._wait_for(name, service)
+        steps.guard("a service", "checks_failed")
+
+    def check_alive(self) -> None:
+        for name, read_log in self._logs.items():
+            if _DIED in (log := read_log()):
+                raise Fault(f"service {name} failed:\n{tail(log)}", lasting=True)
+
+    def _wait_for(self, name: str, service: Service) -> None:
+        deadline, pause = time.monotonic() + service.timeout, _FIRST_PAUSE
+        while service.ready:
+            left = max(deadline - time.monotonic(), _LONGEST_PAUSE)
+            [outcome] = self._steps.sandbox.run(
+                [self._steps.command(None, service.ready, env=service.env, timeout=left)]
+            )
+            if outcome.ok:
+                return
+            self.check_alive()
+            if outcome.ending != "exited" or time.monotonic() > deadline:
+                logs = f"{tail(self._logs[name]())}\n{tail(outcome.log)}"
+                raise Fault(f"service {name} was not ready within {service.timeout:g} s:\n{logs}")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)

@@ -1,0 +1,105 @@
+"""Telling which tracked files a sandbox has changed, at a cost that follows what it wrote."""
+
+import difflib
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from patchkiln.checks.trial import Trial
+from patchkiln.git.checkout import checked_out
+from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Entry, File
+from patchkiln_sandbox.api import REPO, Sandbox
+
+_FILES_AT_ONCE = 256
+_SHOWN_BYTES, _SHOWN_FILES, _SHOWN_LINES = 128 << 10, 10, 40
+
+
+class Alteration(NamedTuple):
+    expected: File | None
+    found: File | None  # perhaps cut short
+
+
+class TrackedFiles:
+    """The files that a copy of the trial's commit should hold, and those that the batch has removed."""
+
+    def __init__(self, trial: Trial, only: Collection[str] | None = None) -> None:
+        self._repository, self._commit = trial.repository, trial.commit
+        self._tree = trial.repository.tree(trial.commit)
+        self._listings: dict[str, Mapping[str, Entry]] = {}
+        self._absent = {path for path, (_, new) in trial.differences.items() if new is None}
+        self._only = None if only is None else set(only)
+
+    def altered(self, sandbox: Sandbox) -> dict[str, Alteration]:
+        written = written_in_copy(sandbox)
+        suspects = {path for top in written for path in self._at_or_below(top)}
+        paths = sorted(suspects | self._absent.intersection(written) if self._only is None else suspects & self._only)
+        altered: dict[str, Alteration] = {}
+        for start in range(0, len(paths), _FILES_AT_ONCE):
+            expected = {path: self._expected(path) for path in paths[start : start + _FILES_AT_ONCE]}
+            limit = max(_SHOWN_BYTES, *(len(file.data) for file in expected.values() if file), 0)
+            found = read_copy(sandbox, expected, limit)
+            altered |= {p: Alteration(file, found.get(p)) for p, file in expected.items() if file != found.get(p)}
+        return altered
+
+    def _expected(self, path: str) -> File | None:
+        entry = self._entry(path)
+        if entry and entry.mode in (FOLDER, SUBMODULE):
+            return None  # a folder reads as nothing, unless a file or a link has taken its place
+        return checked_out(self._repository, self._commit, path) if entry else None
+
+    def _at_or_below(self, path: str) -> Iterator[str]:
+        if entry := self._entry(path) if path else Entry(FOLDER, ""):
+            if path:
+                yield path
+            for name in self._list(path) if entry.mode == FOLDER else ():
+                yield from self._at_or_below(f"{path}/{name}" if path else name)
+
+    def _entry(self, path: str) -> Entry | None:
+        folder, _, name = path.rpartition("/")
+        return self._list(folder).get(name)
+
+    def _list(self, folder: str) -> Mapping[str, Entry]:
+        if folder not in self._listings:
+            self._listings[folder] = self._tree.list(folder) if not folder or self._entry(folder) else {}
+        return self._listings[folder]
+
+
+def written_in_copy(sandbox: Sandbox) -> list[str]:
+    """What may have changed in the repository's copy, named from its root, which is ""."""
+    return [path[len(REPO) + 1 :] for path in sandbox.changed() if path == REPO or path.startswith(f"{REPO}/")]
+
+
+def read_copy(sandbox: Sandbox, paths: Iterable[str], limit: int) -> dict[str, File]:
+    found = sandbox.read([f"{REPO}/{path}" for path in paths], limit)
+    return {path.removeprefix(f"{REPO}/"): File(_git_mode(mode), data) for path, (mode, data) in found.items()}
+
+
+def describe(altered: Mapping[str, Alteration]) -> str:
+    """A diff of the alterations, short enough for a model to read."""
+    lines = []
+    for path in sorted(altered)[:_SHOWN_FILES]:
+        expected, found = altered[path]
+        if found is None:
+            lines.append(f"{path}: deleted")
+        elif expected is None:
+            lines.append(f"{path}: created, but the commit has no such file")
+        elif expected.mode != found.mode:
+            lines.append(f"{path}: mode changed from {expected.mode:o} to {found.mode:o}")
+        elif b"\0" in expected.data + found.data or max(len(expected.data), len(found.data)) > _SHOWN_BYTES:
+            lines.append(f"{path}: changed (binary, or too large to show)")
+        else:
+            old, new = (file.data.decode(errors="replace").split("\n") for file in (expected, found))
+            diff = [line[:200] for line in difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm="")]
+            lines += diff[:_SHOWN_LINES] + ["[the rest of this diff is cut]"] * (len(diff) > _SHOWN_LINES)
+    if len(altered) > _SHOWN_FILES:
+        lines.append(f"and {len(altered) - _SHOWN_FILES} more files")
+    return printable("\n".join(lines))
+
+
+def printable(text: str) -> str:
+    """A path that is not UTF-8 holds surrogates, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _git_mode(mode: int) -> int:
+    return LINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR

@@ -1,0 +1,133 @@
+"""A fresh sandbox that holds a candidate, on the right environment and snapshot."""
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from patchkiln.checks.archive import archive
+from patchkiln.checks.changed import ChangedList
+from patchkiln.checks.environment import Environment, Environments
+from patchkiln.checks.finder import Finder
+from patchkiln.checks.index import Snapshot
+from patchkiln.checks.snapshots import Snapshots
+from patchkiln.checks.steps import Rejection, Steps
+from patchkiln.checks.tracked import TrackedFiles
+from patchkiln.checks.trial import Trial
+from patchkiln.errors import Fault
+from patchkiln.git.checkout import delta
+from patchkiln.tree import REGULAR, File
+from patchkiln_sandbox.api import REPO, Backend, DiskFull, Sandbox, SandboxError
+
+
+class AlreadyBroken(Fault):
+    def __init__(self, rejection: Rejection) -> None:
+        super().__init__(f"the environment is broken without the batch too: {rejection}", lasting=True)
+
+
+class _Evicted(SandboxError):
+    """A layer went between our finding it and our opening it."""
+
+
+class Workspaces:
+    def __init__(self, backend: Backend, finder: Finder, data_dir: Path, background: bool) -> None:
+        self.backend = backend
+        self.environments = Environments(backend, finder)
+        self.snapshots = Snapshots(backend, data_dir, background)
+
+    @contextmanager
+    def open(self, trial: Trial, environment: Environment, lists: Iterable[ChangedList] = ()) -> Iterator[Steps]:
+        """The candidate's copy, with `lists` beside it. Raises Rejection if the batch broke setup or prepare."""
+        with ExitStack() as stack:
+            try:
+                sandbox, snapshot = self._start(trial, environment, stack)
+            except _Evicted:
+                sandbox, snapshot = self._start(trial, environment, stack)
+            stack.enter_context(closing(sandbox))
+            with trial.interrupt.ending(sandbox.kill):
+                _write(trial, sandbox, snapshot, dict(lists))
+                yield Steps(trial, sandbox, TrackedFiles(trial))
+        if snapshot and self.snapshots.needs_tending(trial, snapshot) and self._is_published(trial, environment):
+            self.snapshots.tend(trial, environment, snapshot)
+
+    def set_up(self, trial: Trial, environment: Environment) -> None:
+        """Build the environment. A failure counts against the batch only if setup works without it."""
+        try:
+            self.environments.build(trial, environment)
+        except Rejection as rejection:
+            parent = trial.at(trial.parent)
+            before = self.environments.describe(parent)
+            if before.key == environment.key or not _succeeds(lambda: self.environments.build(parent, before)):
+                raise AlreadyBroken(rejection) from None
+            raise
+
+    def _start(self, trial: Trial, environment: Environment, stack: ExitStack) -> tuple[Sandbox, Snapshot | None]:
+        self.set_up(trial, environment)
+        snapshot, broken_before = self.snapshots.find(trial, environment), False
+        if snapshot is None and self._is_published(trial, environment):
+            try:
+                self.snapshots.make(trial, environment)
+            except Rejection as rejection:
+                if trial.commit == trial.published:
+                    raise AlreadyBroken(rejection) from None
+                broken_before = True  # the batch may be the one that mends it
+            snapshot = self.snapshots.find(trial, environment)
+        if snapshot:
+            spec = self.snapshots.spec(trial, environment, snapshot)
+        else:
+            try:
+                spec = stack.enter_context(self.snapshots.private(trial, environment))
+            except Rejection as rejection:
+                if broken_before:
+                    raise AlreadyBroken(rejection) from None
+                raise
+        try:
+            return self.backend.open(spec), snapshot
+        except SandboxError as error:
+            if all(map(self.backend.has_layer, spec.layers)):
+                raise
+            raise _Evicted(str(error)) from error
+
+    def _is_published(self, trial: Trial, environment: Environment) -> bool:
+        """Whether the published commit has this environment too."""
+        if not environment.spec.layers:
+            return True
+        return self.environments.describe(trial.at(trial.published)).key == environment.key
+
+
+def _write(trial: Trial, sandbox: Sandbox, snapshot: Snapshot | None, extra: Mapping[str, File]) -> None:
+    try:
+        if snapshot is None:
+            sandbox.write(archive(extra))
+            return
+        change = delta(trial.repository, snapshot.commit, trial.parent, trial.commit, newer_than=snapshot.finished)
+        emptied, removed = _stale_bytecode(trial, snapshot)
+        sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
+    except DiskFull:
+        raise Rejection("policy", "The batch's files do not fit within limits.disk.") from None
+
+
+def _stale_bytecode(trial: Trial, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:
+    """Python would notice that it is stale, but `grep -r` would find the old text in it."""
+    emptied, removed = {}, []
+    tree = trial.repository.tree(trial.commit)
+    differences = trial.repository.compare(snapshot.commit, trial.commit) if snapshot.bytecode else {}
+    for path, (old, new) in differences.items():
+        folder, name = posixpath.split(path)
+        cache = posixpath.join(folder, "__pycache__")
+        if old and name.endswith(".py") and not tree.entry(cache):
+            for tag in snapshot.bytecode:
+                bytecode = f"{REPO}/{cache}/{name.removesuffix('.py')}.{tag}.pyc"
+                if new:
+                    emptied[bytecode] = File(REGULAR, b"")  # cheaper than starting `rm`
+                elif tree.list(folder):
+                    removed.append(bytecode)
+    return emptied, removed
+
+
+def _succeeds(step: Callable[[], None]) -> bool:
+    try:
+        step()
+    except Rejection:
+        return False
+    return True
