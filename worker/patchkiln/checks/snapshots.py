@@ -13,7 +13,7 @@ from patchkiln.checks.environment import Environment
 from patchkiln.checks.index import Index, Snapshot
 from patchkiln.checks.products import feeds
 from patchkiln.checks.trial import Trial
-from patchkiln.git.checkout.history import commits_beyond
+from patchkiln.git.repository import Repository
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln_sandbox.api import Backend, Spec
 
@@ -173,7 +173,17 @@ def _has_drifted(trial: Trial, snapshot: Snapshot) -> bool:
     repository, commit = trial.repository, trial.published
     if len(repository.compare(snapshot.commit, commit)) > RENEW_AFTER:
         return True
-    return len(commits_beyond(repository, snapshot.commit, commit)[0]) > RENEW_AFTER
+    if snapshot.commit in _recent_history(repository, commit):
+        return False
+    return set(_recent_history(repository, snapshot.commit)).isdisjoint(_recent_history(repository, commit))
+
+
+def _recent_history(repository: Repository, commit: str | None) -> Iterator[str]:
+    for _ in range(RENEW_AFTER + 1):
+        if commit is None or not repository.has(commit):  # a shallow repository lacks its oldest commit's parent
+            return
+        yield commit
+        commit = repository.parent(commit)
 
 
 @contextmanager

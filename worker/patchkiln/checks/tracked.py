@@ -1,12 +1,17 @@
 """Telling which tracked files a sandbox has changed, at a cost that follows what it wrote."""
 
 import difflib
+import posixpath
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import accumulate
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from patchkiln.checks.trial import Trial
 from patchkiln.git.checkout import checked_out
+from patchkiln.git.checkout.submodules import open_submodule
+from patchkiln.git.repository import Repository
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Entry, File
 from patchkiln_sandbox.api import REPO, Sandbox
 
@@ -23,29 +28,64 @@ class TrackedFiles:
     """The files that a copy of the trial's commit should hold, and those that the batch has removed."""
 
     def __init__(self, trial: Trial, only: Collection[str] | None = None) -> None:
-        self._repository, self._commit = trial.repository, trial.commit
-        self._tree = trial.repository.tree(trial.commit)
-        self._listings: dict[str, Mapping[str, Entry]] = {}
-        self._absent = {path for path, (_, new) in trial.differences.items() if new is None}
-        self._only = None if only is None else set(only)
+        self._checkout = _Checkout(trial.repository, trial.commit)
+        self._removed = {path for path, (_, new) in trial.differences.items() if new is None}
+        self._only = only
 
     def altered(self, sandbox: Sandbox) -> dict[str, Alteration]:
         written = written_in_copy(sandbox)
-        suspects = {path for top in written for path in self._at_or_below(top)}
-        paths = sorted(suspects | self._absent.intersection(written) if self._only is None else suspects & self._only)
-        altered: dict[str, Alteration] = {}
+        suspects = self._checkout.suspects(written)
+        if self._only is not None:
+            return self._checkout.compare(sandbox, suspects.intersection(self._only))
+        suspects |= self._removed.intersection(written)
+        return self._checkout.compare(sandbox, suspects) | self._checkout.in_submodules(sandbox, written)
+
+
+class _Checkout:
+    """A commit's files, which lie in the copy's folder `prefix`."""
+
+    def __init__(self, repository: Repository, commit: str, prefix: str = "") -> None:
+        self._repository, self._commit, self._prefix = repository, commit, prefix
+        self._tree = repository.tree(commit)
+        self._listings: dict[str, Mapping[str, Entry]] = {}
+
+    def suspects(self, written: Iterable[str]) -> set[str]:
+        return {path for top in written for path in self._at_or_below(top)}
+
+    def compare(self, sandbox: Sandbox, suspects: set[str]) -> dict[str, Alteration]:
+        paths, altered = sorted(suspects), {}
         for start in range(0, len(paths), _FILES_AT_ONCE):
-            expected = {path: self._expected(path) for path in paths[start : start + _FILES_AT_ONCE]}
-            limit = max(_SHOWN_BYTES, *(len(file.data) for file in expected.values() if file), 0)
+            # A folder is expected to read as nothing, which fails if a file or a link has taken its place.
+            chunk = paths[start : start + _FILES_AT_ONCE]
+            expected = {self._prefix + path: checked_out(self._repository, self._commit, path) for path in chunk}
+            limit = max([_SHOWN_BYTES, *(len(file.data) for file in expected.values() if file)])
             found = read_copy(sandbox, expected, limit)
-            altered |= {p: Alteration(file, found.get(p)) for p, file in expected.items() if file != found.get(p)}
+            for path, file in expected.items():
+                if file != found.get(path):
+                    altered[path] = Alteration(file, found.get(path))
         return altered
 
-    def _expected(self, path: str) -> File | None:
-        entry = self._entry(path)
-        if entry and entry.mode in (FOLDER, SUBMODULE):
-            return None  # a folder reads as nothing, unless a file or a link has taken its place
-        return checked_out(self._repository, self._commit, path) if entry else None
+    def in_submodules(self, sandbox: Sandbox, written: list[str]) -> dict[str, Alteration]:
+        altered: dict[str, Alteration] = {}
+        for folder, oid in self._submodules(written).items():
+            inside = [path[len(folder) + 1 :] for path in written if path.startswith(f"{folder}/")]
+            if not {"", folder, *map(str, PurePosixPath(folder).parents)}.isdisjoint(written):
+                inside = [""]
+            with open_submodule(self._repository, self._commit, folder, oid) as module:
+                if module:
+                    checkout = _Checkout(module, oid, f"{self._prefix}{folder}/")
+                    altered |= checkout.compare(sandbox, checkout.suspects(inside))
+                    altered |= checkout.in_submodules(sandbox, inside)
+        return altered
+
+    def _submodules(self, written: list[str]) -> dict[str, str]:
+        """The commits, by folder, of the submodules that these paths bear on."""
+        if not self._entry(".gitmodules"):
+            return {}
+        near = self.suspects(written)
+        for folder in {posixpath.dirname(path) for path in written if not path.endswith(".pyc")}:
+            near.update(accumulate(folder.split("/"), posixpath.join))
+        return {path: entry.oid for path in near if (entry := self._entry(path)) and entry.mode == SUBMODULE}
 
     def _at_or_below(self, path: str) -> Iterator[str]:
         if entry := self._entry(path) if path else Entry(FOLDER, ""):
