@@ -15,6 +15,7 @@ _REMARKS = {
     "setup": "With a network, without the source.",
     "prepare": "With the source, without a network.",
     "build": "For every batch, before the checks.",
+    "warm": "Fills the compiler's cache, which later batches share.",
     "lock": "Brings the lock file into step with a batch that changes a dependency.",
 }
 
@@ -26,6 +27,7 @@ class Plan:
     setup: list[str] = field(default_factory=list)
     prepare: list[str] = field(default_factory=list)
     build: list[str] = field(default_factory=list)
+    warm: list[str] = field(default_factory=list)
     lock: list[str] = field(default_factory=list)
     lock_paths: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Plan:
         lines = ["# How Patchkiln checks a batch before it lands. It is read from the branch, so commit it."]
         lines += [f"# TODO: {item}" for item in self.todo]
         lines += ["", f"image = {_quote(self.image)}", f'gate = "no_new_failures"  # {_REMARKS["gate"]}']
-        for key in ("setup_files", "setup", "prepare", "build", "lock", "lock_paths"):
+        for key in ("setup_files", "setup", "prepare", "build", "warm", "lock", "lock_paths"):
             if values := getattr(self, key):
                 lines += ["", f"# {_REMARKS[key]}"] if key in _REMARKS else []
                 lines.append(f"{key} = {_array(values)}")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from patchkiln.config.policy import POLICY_FILE
 from patchkiln.errors import BadRequest
-from patchkiln.starter import python
+from patchkiln.starter import go, node, python, rust
 from patchkiln.starter.project import Project
 
-_LANGUAGES = ((python.MARKERS, python.plan),)
+_LANGUAGES = (python, rust, go, node)
 
 
 def propose(folder: Path) -> str:
@@ -15,7 +15,7 @@ def propose(folder: Path) -> str:
     if not folder.is_dir():
         raise BadRequest(f"{folder} is not a folder")
     project = Project(folder)
-    plans = [plan(project) for markers, plan in _LANGUAGES if project.find(*markers)]
+    plans = [language.plan(project) for language in _LANGUAGES if project.find(*language.MARKERS)]
     if not plans and project.find("*.py"):
         plans = [python.plan(project)]
     if not plans:

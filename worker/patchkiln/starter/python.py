@@ -68,6 +68,7 @@ def _add_setup(policy: Plan, project: Project, pyproject: dict[str, Any], chosen
         # Neither --frozen nor --locked: a batch that bumps a dependency is tested against the new one.
         options += ["--all-packages"] if _members(project, pyproject) else []
         policy.setup.append(" ".join([f"{IN_A_COPY} && uv sync --no-install-workspace --no-default-groups", *options]))
+        policy.lock, policy.lock_paths = ["uv lock"], ["/uv.lock"]
         options, chosen = [], []
     elif dig(pyproject, "tool", "poetry", "dependencies"):
         files += project.find("/poetry.lock")

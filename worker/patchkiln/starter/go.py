@@ -1,0 +1,20 @@
+"""A policy for a Go module."""
+
+from patchkiln.config.policy import Check
+from patchkiln.starter.plan import REPORT, Plan
+from patchkiln.starter.project import Project
+
+MARKERS = ("/go.mod",)
+
+
+def plan(project: Project) -> Plan:
+    policy = Plan("patchkiln/go")
+    if not project.has("vendor/modules.txt"):
+        policy.setup_files = ["go.mod", "go.sum", *(f"/{name}" for name in project.find("/go.work", "/go.work.sum"))]
+        policy.setup = ["go mod download"]
+        policy.lock, policy.lock_paths = ["go mod download all"], ["/go.sum"]
+    policy.warm = ["go vet ./...", "go test -run '^$' ./..."]
+    policy.checks["vet"] = Check(run="go vet ./...")
+    if project.find("*_test.go"):
+        policy.checks["tests"] = Check(run=f"gotestsum --junitfile {REPORT} -- ./...", report="junit")
+    return policy
