@@ -23,6 +23,10 @@ DAMAGE = re.compile(
 SMALL_MEMORY = {"core.packedGitWindowSize": "1m", "core.packedGitLimit": "16m", "core.deltaBaseCacheLimit": "8m"}
 
 
+class Busy(Fault):
+    """Another process kept the cache's lock."""
+
+
 def cache_path(data_dir: Path, address: str) -> Path:
     return data_dir.absolute() / ROOT / hashlib.sha256(os.fsencode(address)).hexdigest()[:24]
 
@@ -39,7 +43,7 @@ def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
                 break
             except BlockingIOError:
                 if time.monotonic() >= deadline:
-                    raise Fault(f"another process holds {lock.name}") from None
+                    raise Busy(f"another process holds {lock.name}") from None
                 time.sleep(0.005)
         yield
 

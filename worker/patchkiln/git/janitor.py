@@ -7,7 +7,7 @@ from pathlib import Path
 import structlog
 
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.git.cache import MARKER, ROOT, USED, locked, remove
+from patchkiln.git.cache import MARKER, ROOT, USED, Busy, locked, remove
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
 from patchkiln.git.source import Source
@@ -39,7 +39,7 @@ def _caches(data_dir: Path) -> list[Path]:
 def _maintain(path: Path, data_dir: Path) -> None:
     address = read_text(path / MARKER)
     if not address:
-        with suppress(Fault), locked(path, timeout=0):  # whoever is building it holds the lock
+        with suppress(Busy), locked(path, timeout=0):  # whoever is building it holds the lock
             if not read_text(path / MARKER):
                 remove(path)
         return
@@ -53,7 +53,7 @@ def _maintain(path: Path, data_dir: Path) -> None:
 
 
 def _evict(path: Path) -> None:
-    with suppress(Fault, OSError), locked(path, timeout=0):
+    with suppress(Busy, OSError), locked(path, timeout=0):
         remove(path)
 
 

@@ -1,18 +1,19 @@
 """A repository on this machine. Its objects are borrowed, and nothing is written to it before a landing."""
 
+import errno
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git import worktrees
 from patchkiln.git.cache import Cache
 from patchkiln.git.folder import is_folder
 from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, landed_or_moved
-from patchkiln.git.loose import GitObject, loose_path, new_object, sync, write_loose
+from patchkiln.git.loose import GitObject, is_loose, new_object, remove_loose, sync, write_loose
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Coprocess, Git, GitFailed, read_line
 from patchkiln.git.ref_locks import clear_stale_locks, noted, ref_locks
@@ -75,13 +76,14 @@ class Local:
                 return landed_or_moved(self.objects, commit, tip)
             if failure and (refusal := self._weigh(failure, ref, commit, deadline)):
                 return refusal
-            with noted(self._common_dir, ref, commit):
-                try:
-                    return self._move(branch, old, commit)
-                except GitFailed as error:
-                    if not error.detail:  # it was killed
-                        raise
-                    failure = error
+            try:
+                return self._move(branch, old, commit)
+            except GitFailed as error:
+                failure = error
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+                    return Refused(f"{self.address} cannot be written to: {error}")
+                raise
 
     def maintain(self) -> None:
         clear_stale_locks(self._common_dir)
@@ -135,16 +137,16 @@ class Local:
         copied: list[str] = []
         write_loose(self._common_dir, self._unpublished(old, commit, copied), durable=True)
         update = os.fsencode(f"start\nupdate {ref} {commit} {old or '0' * len(commit)}\n")
-        if not holders or not old:
-            self._updater.ask(update + b"commit\n", lambda answer: (read_line(answer), read_line(answer)))
-        elif problem := self._move_with_files(holders[0], update, old, commit):
-            return Refused(f"{branch} is checked out in {holders[0].folder}, which cannot follow it: {problem}")
+        with noted(self._common_dir, ref, commit):
+            if not holders or not old:
+                self._updater.ask(update + b"commit\n", _two_lines)
+            elif problem := self._move_with_files(holders[0], update, old, commit):
+                return Refused(f"{branch} is checked out in {holders[0].folder}, which cannot follow it: {problem}")
 
         # Git syncs the ref's contents, but not the rename that makes it count.
         with suppress(FileNotFoundError, NotADirectoryError):
             sync(self._common_dir / "reftable" if self.refs.reftable else (self._common_dir / ref).parent)
-        for oid in copied:
-            loose_path(self.cache.path, oid).unlink(missing_ok=True)
+        remove_loose(self.cache.path, copied)
         return Landed()
 
     def _can_move(self, tree: WorkTree, ref: str) -> bool:
@@ -155,7 +157,7 @@ class Local:
         git = tree.git(self._account)
         files = compare(self.objects, self.objects.commit(old).tree, self.objects.commit(commit).tree)
         with worktrees.signals_held(), closing(Coprocess(git, *UPDATE_REF, lifetime=None)) as transaction:
-            transaction.ask(update + b"prepare\n", lambda answer: (read_line(answer), read_line(answer)))
+            transaction.ask(update + b"prepare\n", _two_lines)
             problem = worktrees.obstacle(git, tree, old, commit, files) or worktrees.switch(
                 git, tree, old, commit, files
             )
@@ -165,15 +167,14 @@ class Local:
     def _unpublished(self, old: str | None, commit: str, copied: list[str]) -> Iterator[GitObject]:
         """What the repository needs in order to hold `commit`, each object after those that it names."""
         wanted: list[tuple[str, str]] = []
-        while parents := self.objects.parents(commit):
+        while commit != old and is_loose(self.cache.path, commit):
             wanted.append(("commit", commit))
-            trees = (self.objects.commit(oid).tree for oid in (parents[0], commit))
-            for _, _, entry in differences(self.objects, *trees):
+            tree, (commit,), _ = self.objects.commit(commit)
+            for _, _, entry in differences(self.objects, self.objects.commit(commit).tree, tree):
                 if entry and entry.mode != SUBMODULE:
                     wanted.append(("tree" if is_folder(entry) else "blob", entry.oid))
-            commit = parents[0]
-            if commit == old or not loose_path(self.cache.path, commit).exists():
-                break
+        if commit != old:
+            self.objects.read("commit", commit)  # it is in the repository, and not just gone from the cache
         for kind, oid in reversed(wanted):
             item = new_object(kind, self.objects.read(kind, oid), like=oid)
             if item.oid != oid:
@@ -181,6 +182,12 @@ class Local:
                 raise Fault(f"the cached copy of {kind} {oid} is damaged")
             copied.append(oid)
             yield item
+
+
+def _two_lines(answer: IO[bytes]) -> None:
+    """`update-ref` acknowledges a transaction's start, and then its last step."""
+    read_line(answer)
+    read_line(answer)
 
 
 def _describe(git_dir: Path) -> tuple[Path, Path, str, bool]:

@@ -4,12 +4,10 @@ import hashlib
 import os
 import stat
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
-
-from patchkiln.git.process import os_errors_as_faults
 
 
 class GitObject(NamedTuple):
@@ -25,37 +23,47 @@ def new_object(kind: str, data: bytes, *, like: str) -> GitObject:
     return GitObject(kind, data, digest.hexdigest())
 
 
-def loose_path(git_dir: Path, oid: str) -> Path:
-    return git_dir.joinpath("objects", oid[:2], oid[2:])
+def is_loose(git_dir: Path, oid: str) -> bool:
+    return (git_dir / "objects" / _name(oid)).exists()
 
 
 def write_loose(git_dir: Path, objects: Iterable[GitObject], *, durable: bool) -> None:
     """Put the objects in place in order, each whole or not at all, owned and shared as the objects folder is."""
-    pending: dict[Path, Path] = {}
-    with os_errors_as_faults():
-        model = (git_dir / "objects").stat()
+    pending: dict[str, str] = {}
+    with _opened(git_dir / "objects") as store:
+        model = os.fstat(store)
         try:
             for item in objects:
-                path = loose_path(git_dir, item.oid)
-                if path not in pending:
+                name = _name(item.oid)
+                if name not in pending and not (durable and _freshen(store, name)):
                     # `git prune` knows this prefix, should we be killed before the rename.
-                    pending[path] = path.with_name(f"tmp_obj_{os.urandom(8).hex()}")
-                    _write(pending[path], item, model, durable)
+                    pending[name] = f"{item.oid[:2]}/tmp_obj_{os.urandom(8).hex()}"
+                    _write(store, pending[name], item, model, durable)
             if durable:
                 for temporary in pending.values():
-                    sync(temporary)
-            for path, temporary in pending.items():
-                temporary.replace(path)
+                    sync(temporary, store)
+            for name, temporary in pending.items():
+                os.rename(temporary, name, src_dir_fd=store, dst_dir_fd=store)
         except BaseException:
-            for temporary in pending.values():
-                temporary.unlink(missing_ok=True)
+            _unlink(store, pending.values())
             raise
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+def remove_loose(git_dir: Path, oids: Iterable[str]) -> None:
+    with suppress(FileNotFoundError), _opened(git_dir / "objects") as store:
+        _unlink(store, map(_name, oids))
+
+
+def sync(path: Path | str, folder: int | None = None) -> None:
+    with _opened(path, folder) as descriptor:
         os.fsync(descriptor)
+
+
+@contextmanager
+def _opened(path: Path | str, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY, dir_fd=folder)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)
 
@@ -64,17 +72,33 @@ def _header(kind: str, data: bytes) -> bytes:
     return f"{kind} {len(data)}\0".encode()
 
 
-def _write(path: Path, item: GitObject, model: os.stat_result, durable: bool) -> None:
+def _name(oid: str) -> str:
+    return f"{oid[:2]}/{oid[2:]}"
+
+
+def _freshen(store: int, name: str) -> bool:
+    """As git does, keep an object that is there already, and save it from the next prune."""
     try:
-        file = path.open("xb")
-    except FileNotFoundError:
-        with suppress(FileExistsError):
-            path.parent.mkdir()
-            _inherit(path.parent, model, stat.S_IMODE(model.st_mode))
-        file = path.open("xb")
-    with file:
-        # A tree is mostly hashes, which do not compress, and the cache's copies are short-lived.
-        level = 1 if durable and item.kind != "tree" else 0
+        os.utime(name, dir_fd=store)
+    except OSError:
+        return False
+    return True
+
+
+def _unlink(store: int, names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(OSError):
+            os.unlink(name, dir_fd=store)
+
+
+def _write(store: int, name: str, item: GitObject, model: os.stat_result, durable: bool) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(name[:2], dir_fd=store)
+        with _opened(name[:2], store) as folder:
+            _inherit(folder, model, stat.S_IMODE(model.st_mode))
+    # A tree is mostly hashes, which do not compress, and the cache's copies are short-lived.
+    level = 1 if durable and item.kind != "tree" else 0
+    with os.fdopen(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=store), "wb") as file:
         file.write(zlib.compress(_header(item.kind, item.data) + item.data, level))
         file.flush()
         _inherit(file.fileno(), model, model.st_mode & 0o444)
@@ -83,8 +107,8 @@ def _write(path: Path, item: GitObject, model: os.stat_result, durable: bool) ->
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _inherit(target: Path | int, model: os.stat_result, mode: int) -> None:
+def _inherit(descriptor: int, model: os.stat_result, mode: int) -> None:
     with suppress(PermissionError):
-        os.chown(target, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+        os.fchown(descriptor, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
     with suppress(PermissionError):
-        os.chmod(target, mode)
+        os.fchmod(descriptor, mode)

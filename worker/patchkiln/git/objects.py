@@ -14,8 +14,8 @@ from patchkiln.errors import Fault
 from patchkiln.git.cache import Cache
 from patchkiln.git.commit import Commit, parse_commit
 from patchkiln.git.folder import Folder
-from patchkiln.git.loose import GitObject, loose_path, write_loose
-from patchkiln.git.process import GitFailed, read_line
+from patchkiln.git.loose import GitObject, is_loose, write_loose
+from patchkiln.git.process import GitFailed, os_errors_as_faults, read_line
 
 OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 MEMORY_BYTES = 12 * 2**20  # for all the repositories of a process
@@ -90,7 +90,8 @@ class Objects:
 
     def write(self, objects: Iterable[GitObject]) -> None:
         self.cache.ready()
-        write_loose(self.cache.path, objects, durable=False)
+        with os_errors_as_faults():
+            write_loose(self.cache.path, objects, durable=False)
 
     def remember(self, oid: str, value: Folder | Commit) -> None:
         with _parsed_lock, suppress(ValueError):  # one value may be past the whole bound
@@ -106,8 +107,8 @@ class Objects:
         self.cache.ready()
         request = f"contents {oid}\n".encode()
         with self.cache.watching():
-            found = self._reader.ask(request, _read_object)
-            if not found and loose_path(self.cache.path, oid).exists() and not self._reader.ask(request, _read_object):
+            found = self._reader.query(request, _read_object)
+            if not found and is_loose(self.cache.path, oid) and not self._reader.query(request, _read_object):
                 self.cache.discard()  # a power cut has emptied the file, and it hides any good copy
         return found.data if found and found.kind == kind and found.oid == oid else None
 

@@ -53,6 +53,7 @@ class GitFailed(Fault):
     def __init__(self, command: str, stderr: bytes) -> None:
         self.detail = stderr.decode(errors="replace").strip()[-4000:]
         super().__init__(f"git {command} failed: {self.detail or 'it ended with no message'}")
+        self.killed = "fatal: " not in self.detail  # git says so when it gives up by itself
 
 
 @contextmanager
@@ -153,6 +154,15 @@ class Coprocess:
             except BaseException:
                 self.close()  # the rest of this answer would pass for the next one
                 raise
+
+    def query(self, request: bytes, read: Callable[[IO[bytes]], T]) -> T:
+        """`ask`, for a request that changes nothing and so can be put again to a killed process's successor."""
+        try:
+            return self.ask(request, read)
+        except GitFailed as error:
+            if not error.killed:
+                raise
+        return self.ask(request, read)
 
     def close(self) -> bytes:
         """End the process, and return its complaints."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from patchkiln.git.process import GitFailed
 from patchkiln.git.refs import read_text
 
 NOTE = "patchkiln-landing-"
@@ -28,12 +29,17 @@ def ref_locks(common_dir: Path, ref: str) -> list[Path]:
 
 @contextmanager
 def noted(common_dir: Path, ref: str, commit: str) -> Iterator[None]:
-    """If the block raises, git may have been killed, so the note stays."""
+    """The note stays if git may have been killed."""
     path = common_dir / f"{NOTE}{os.urandom(8).hex()}"
     with path.open("xb", buffering=0) as note:
         fcntl.flock(note, fcntl.LOCK_EX)
         note.write(os.fsencode(f"{ref} {commit}"))
-        yield
+        try:
+            yield
+        except GitFailed as error:
+            if not error.killed:
+                path.unlink(missing_ok=True)
+            raise
         path.unlink(missing_ok=True)
 
 

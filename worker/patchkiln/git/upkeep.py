@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from patchkiln.git.cache import locked
+from patchkiln.git.cache import Busy, locked
 from patchkiln.git.process import Git, GitFailed
 
 TIMEOUT = 3600.0
@@ -41,7 +41,7 @@ def compact_mirror(cache_dir: Path) -> None:
     }
     git = Git(cache_dir, settings=settings)
     _run(git, "gc", "--auto", "--quiet")
-    with locked(cache_dir):
+    with suppress(Busy), locked(cache_dir, timeout=0):
         remove_ref_locks(cache_dir)
         git("pack-refs", "--all")
 

@@ -29,7 +29,7 @@ class Views:
         trees = " ".join(self._objects.commit(oid).tree for oid in (old, new)).encode()
         self._cache.ready()
         with self._cache.watching():
-            lines = self._counter.ask(b"%s\n%s\n" % (trees, END), lambda out: list(iter(lambda: read_line(out), END)))
+            lines = self._counter.query(b"%s\n%s\n" % (trees, END), lambda out: list(iter(lambda: read_line(out), END)))
         if lines[:1] != [trees]:
             raise Fault(f"the repository lacks the tree of {old} or {new}")
         counts = [line.split(b"\t") for line in lines[1:] if not line.startswith(b"-")]  # "-" is a binary file's count

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from patchkiln.git.trees import Differences, is_storable
 RETURNS_TO = ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")
 UNFINISHED = (*RETURNS_TO, "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-apply")
 PATHS_AT_ONCE = 200
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class WorkTree(NamedTuple):
@@ -83,11 +85,17 @@ def switch(git: Git, tree: WorkTree, old: str, new: str, files: Differences) -> 
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    """Put off the signals that end a program. A mask would not do: another thread would take them."""
+    held: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in numbers}
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in held:
+            signal.raise_signal(caught)
 
 
 def _in_the_way(folder: Path, path: str) -> Iterator[str]:
