@@ -1,5 +1,6 @@
 """Path patterns, as in a .gitignore file."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable
@@ -18,9 +19,10 @@ def check_pattern(pattern: str) -> str:
         raise ValueError(f"{pattern!r} can match nothing: write /x for a path at the root, with no . or ..")
     if re.search(r"\\[\w.]", pattern):
         raise ValueError(f"{pattern!r} holds a backslash: separate folders with /")
-    if GitIgnoreSpecPattern(pattern).include is None:
-        raise ValueError(f"{pattern!r} can match nothing")
-    return pattern
+    with contextlib.suppress(ValueError, re.error):
+        if GitIgnoreSpecPattern(pattern).include is not None:
+            return pattern
+    raise ValueError(f"{pattern!r} can match nothing")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -31,7 +31,16 @@ Environment = dict[VariableName, Annotated[str, Field(pattern=r"^[^\x00]*$")]]
 ReportKind = Literal["junit", "sarif"]
 
 
-class Check(Table):
+class _Subtable(Table):
+    @classmethod
+    def _describe_unknown(cls, key: str) -> str:
+        # A line added at the end of a file falls into the last table.
+        if key in PolicyLayer.model_fields:
+            return f"unknown key {key!r} (it belongs above the [table] headers)"
+        return super()._describe_unknown(key)
+
+
+class Check(_Subtable):
     run: Text
     report: ReportKind | None = None
     timeout: Amount | None = None
@@ -49,14 +58,14 @@ class Check(Table):
         return cwd
 
 
-class Service(Table):
+class Service(_Subtable):
     run: Text
     ready: Text | None = None
     timeout: Amount = 60
     env: Environment = {}
 
 
-class Limits(Table):
+class Limits(_Subtable):
     memory: Size = ByteSize(2 << 30)
     cpus: Amount = 2.0
     processes: Positive = 1024

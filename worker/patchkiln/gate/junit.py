@@ -102,6 +102,7 @@ def _failure(test: str, case: Element, fault: Element, place: Place, from_pytest
         if (file := place.locate(path)) and not _INSTALLED.search(file):
             # Go gives a bare file name, in a folder that the report does not name.
             bare = "/" not in path and path.endswith(".go")
+            message = message.removeprefix(f"{path}:{line}: ")
             return Failure(id=test, message=gist(message), file=path if bare else file, line=int(line))
     named = test.partition("::")[0] if from_pytest else case.get("file")
     return Failure(id=test, message=gist(message), file=place.locate(named) if named else None)

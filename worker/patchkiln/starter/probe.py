@@ -1,5 +1,6 @@
 """Make sure that Python checks load the copy, and not an installed package of the same name."""
 
+import posixpath
 import re
 import shlex
 import sys
@@ -27,17 +28,21 @@ for name in sys.argv[1:]:
 
 def top_level_modules(source: Path | Tree) -> list[str]:
     """The names that a project's own Python code is imported by."""
-    return next(filter(None, (modules_in(source, folder) for folder in ("src", "", "lib"))), [])
+    return find_code(source)[1]
 
 
-def modules_in(source: Path | Tree, folder: str) -> list[str]:
-    """A folder's packages, or else its single modules. None if the folder is itself a package."""
-    children = _children(source, folder)
-    if folder and "__init__.py" in children:
-        return []
-    packages = [name for name in children if "__init__.py" in _children(source, f"{folder}/{name}".lstrip("/"))]
-    modules = [name.removesuffix(".py") for name in children if name.endswith(".py")]
-    return sorted(filter(_is_product, packages)) or sorted(filter(_is_product, modules))
+def find_code(source: Path | Tree) -> tuple[str, list[str]]:
+    """The folder that belongs on Python's path, and the packages in it or else its single modules."""
+    folders = [folder for folder in ("src", "", "lib") if not (folder and "__init__.py" in _children(source, folder))]
+    for folder in folders:
+        names = filter(_is_product, _children(source, folder))
+        if packages := [name for name in names if "__init__.py" in _children(source, posixpath.join(folder, name))]:
+            return folder, sorted(packages)
+    for folder in folders:
+        names = (name.removesuffix(".py") for name in _children(source, folder) if name.endswith(".py"))
+        if modules := sorted(filter(_is_product, names)):
+            return folder, modules
+    return "", []
 
 
 def import_probe(modules: Iterable[str]) -> str:

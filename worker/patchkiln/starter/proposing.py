@@ -5,6 +5,7 @@ from pathlib import Path
 from patchkiln.config.policy import POLICY_FILE
 from patchkiln.errors import BadRequest
 from patchkiln.starter import go, node, python, rust
+from patchkiln.starter.plan import Plan
 from patchkiln.starter.project import Project
 
 _LANGUAGES = (python, rust, go, node)
@@ -15,7 +16,7 @@ def propose(folder: Path) -> str:
     if not folder.is_dir():
         raise BadRequest(f"{folder} is not a folder")
     project = Project(folder)
-    plans = [language.plan(project) for language in _LANGUAGES if project.find(*language.MARKERS)]
+    plans: list[Plan] = [language.plan(project) for language in _LANGUAGES if project.find(*language.MARKERS)]
     if not plans and project.find("*.py"):
         plans = [python.plan(project)]
     if not plans:

@@ -6,7 +6,7 @@ from typing import Any
 
 from patchkiln.config.policy import Check
 from patchkiln.starter.plan import IN_A_COPY, REPORT, Plan
-from patchkiln.starter.probe import COPY, import_probe, modules_in, top_level_modules
+from patchkiln.starter.probe import COPY, find_code, import_probe, top_level_modules
 from patchkiln.starter.project import Project, dig
 from patchkiln.starter.requirements import Source, choose, find_sources, install_printed, script_installs, with_includes
 
@@ -26,11 +26,12 @@ def plan(project: Project) -> Plan:
     policy = Plan("patchkiln/python", checks=_checks(project, pyproject, sources))
     commands = " ".join(check.run for check in policy.checks.values())
     _add_setup(policy, project, pyproject, choose(sources, re.findall(r"\b(?:pytest|ruff|mypy)\b", commands)))
+    folder, modules = find_code(project.folder)
     if "build-system" in pyproject or project.has("setup.py"):
         _add_install(policy, project, pyproject)
-    elif folders := [folder for folder in ("src", "", "lib") if modules_in(project.folder, folder)]:
-        policy.env["PYTHONPATH"] = f"{COPY}/{folders[0]}".rstrip("/")
-    if modules := top_level_modules(project.folder):
+    elif modules:
+        policy.env["PYTHONPATH"] = f"{COPY}/{folder}".rstrip("/")
+    if modules:
         policy.prepare.append(import_probe(modules))
     return policy
 

@@ -1,0 +1,195 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from patchkiln.config.policy import Check, Policy
+from patchkiln.gate.reports import Report
+from patchkiln.gate.summary import MAX_SUMMARY
+from patchkiln.gate.verdict import CheckRun, counts_against, decide
+from patchkiln.results import CheckResult, Failure
+
+
+def finished(report, code, status=None, log=""):
+    status = status or ("failed" if code else "passed")
+    return CheckRun(result=CheckResult(name="t", status=status, exit_code=code, log=log), report=report)
+
+
+def ran(passed="", failed="", skipped="", *, problem=None, code=None, **result):
+    failures = [Failure(id=test) for test in failed.split()]
+    report = Report(kind="junit", passed=passed.split(), skipped=skipped.split(), failures=failures, problem=problem)
+    return finished(report, int(bool(failed)) if code is None else code, **result)
+
+
+def linted(*findings, code=1):
+    failures = [Failure(id=rule, file=file, line=line, message=message) for rule, file, line, message in findings]
+    return finished(Report(kind="sarif", failures=failures), code)
+
+
+def judge(before, after, must_pass=(), *, check=None, gate="no_new_failures", **keys):
+    check = check or Check(run="x", report=after.report.kind if after.report else None)
+    policy = Policy(checks={"t": check}, gate=gate, **keys)
+    verdict = decide(policy, [after], {"t": before} if before else {}, must_pass)
+    assert counts_against(policy, after, before) == (verdict.checks[0].status not in ("passed", "skipped"))
+    return verdict
+
+
+def test_new_fixed_and_old_failures_are_told_apart():
+    verdict = judge(ran("a b", "old mended"), ran("a mended", "old b"))
+    [check] = verdict.checks
+    assert (verdict.reason, check.status) == ("checks_failed", "failed")
+    assert ([f.id for f in check.failures], check.already_failing, check.fixed) == (["b"], ["old"], ["mended"])
+
+
+def test_old_failures_block_only_under_all_pass():
+    verdict = judge(ran("a", "old"), ran("a added", "old"))
+    assert (verdict.passed, verdict.checks[0].status, verdict.checks[0].exit_code) == (True, "passed", 1)
+    assert not judge(ran("a", "old"), ran("a", "old"), gate="all_pass").passed
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [
+        (ran("a old", code=1), "its report shows no failure"),
+        (ran("a", "old", code=2), "where the parent commit's was 1"),
+        (ran("a", "old", code=139), "crashed"),
+        (ran("a", "old", status="timed_out"), "timed out"),
+        (ran("a", "old", status="out_of_memory"), "out of memory"),
+        (ran("a", "old", problem="some tests could not be loaded"), "could not be loaded"),
+        (ran("a", "old", log="!!!!!! stopping after 1 failures !!!!!!\n1 failed"), "stopped at a failure"),
+        (ran("a", "old", log="warning: 3/5 tests were not run due to test failure"), "stopped at a failure"),
+        (finished(None, 0), "report is missing"),
+    ],
+)
+def test_an_old_failure_is_no_cover_for_a_run_that_went_wrong(after, cause):
+    verdict = judge(ran("a", "old"), after, check=Check(run="x", report="junit"))
+    assert not verdict.passed
+    assert cause in verdict.summary
+
+
+@pytest.mark.parametrize(("option", "passed"), [("-failfast", False), ("--bail", False), ("--no-fail-fast", True)])
+def test_a_runner_told_to_stop_early_excuses_nothing(option, passed):
+    assert judge(ran("a", "b"), ran("a", "b"), check=Check(run=f"x {option}", report="junit")).passed == passed
+
+
+@pytest.mark.parametrize(
+    "before", [None, finished(None, 1), ran("a", "old", problem="broken"), ran("a", "old", status="timed_out")]
+)
+def test_a_parent_without_complete_results_excuses_nothing(before):
+    assert not judge(before, ran("a", "old")).passed
+    mended = judge(before, ran("a old"))
+    assert mended.passed
+    assert "not compared with the parent" in mended.summary
+
+
+def test_what_a_broken_parent_is_known_to_have_passed_must_stay():
+    assert judge(ran("a b", "c", problem="broken"), ran("a")).checks[0].vanished == ["b"]
+
+
+@pytest.mark.parametrize("gate", ["all_pass", "no_new_failures"])
+def test_under_either_gate(gate):
+    assert not judge(finished(None, 1), finished(None, 1), gate=gate).passed
+    assert not judge(ran("a"), ran("", "a", code=0), gate=gate).passed
+    assert not judge(ran(problem="no tests"), ran(problem="no tests"), gate=gate).passed
+    assert judge(ran("a"), finished(None, None, "skipped"), gate=gate).summary == "Skipped: t."
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "vanished"),
+    [
+        (ran("a b"), ran("a"), ["b"]),
+        (ran("a b"), ran("a", skipped="b"), ["b"]),
+        (ran("a", "red"), ran("a"), ["red"]),
+        (ran("a a"), ran("a"), ["a"]),
+        (ran("p[1] p[2]"), ran("p[3]"), ["p[2]"]),
+        (ran("p[1] p[2]"), ran("p[1] p[3]", skipped="p[2]"), ["p[2]"]),
+        (ran("p[1.0]", "p[x-1.0]"), ran("p[1.1]", "p[x-1.1]"), []),
+        (ran("m::TestA m::TestA/v1"), ran("m::TestA m::TestA/v2"), []),
+        (ran("p"), ran("p[1] p[2]"), []),
+        (ran("a", skipped="b"), ran("a"), []),
+    ],
+)
+def test_a_test_that_no_longer_runs_counts_against_the_batch(before, after, vanished):
+    verdict = judge(before, after)
+    assert (verdict.checks[0].vanished, verdict.passed, verdict.checks[0].fixed) == (vanished, not vanished, [])
+
+
+def test_the_policy_may_ask_about_vanished_tests_or_only_report_them():
+    asked, told = (judge(ran("a gone_one"), ran("a"), vanished_tests=mode) for mode in ("approve", "report"))
+    assert (asked.passed, asked.approval_reasons) == (True, ["1 test of check t no longer ran: gone_one"])
+    assert (told.passed, told.approval_reasons, told.summary) == (True, [], "Passed: t (gone or skipped: gone_one).")
+
+
+def test_mending_one_case_does_not_pay_for_breaking_another():
+    assert [f.id for f in judge(ran("p[1]", "p[2]"), ran("p[2]", "p[1]")).checks[0].failures] == ["p[1]"]
+
+
+OUTCOMES = st.dictionaries(st.sampled_from(["a", "b", "c", "d"]), st.sampled_from("pfs"))
+
+
+@given(OUTCOMES, OUTCOMES)
+def test_a_batch_passes_exactly_when_no_test_got_worse(before, after):
+    def run(outcomes):
+        return ran(*(" ".join(test for test in outcomes if outcomes[test] == kind) for kind in "pfs"))
+
+    changes = {before.get(test, "s") + after.get(test, "s") for test in before | after}
+    assert judge(run(before), run(after)).passed == changes.isdisjoint({"pf", "sf", "ps", "fs"})
+
+
+def test_findings_are_compared_by_count():
+    before = linted(("F401", "a.py", 1, "os"), ("E501", "a.py", 9, "90 > 88"))
+    assert judge(before, linted(("F401", "a.py", 5, "os"), ("E501", "a.py", 20, "95 > 88"))).passed
+    assert judge(before, linted(("F401", "moved.py", 1, "os"))).checks[0].fixed == ["E501 in a.py"]
+    assert not judge(before, linted(("F821", "a.py", 1, "os"))).passed
+    verdict = judge(before, linted(("F401", "a.py", 1, "sys"), ("F401", "a.py", 2, "os")))
+    assert verdict.summary.splitlines()[1:] == ["  F401 at a.py:1: sys"]
+
+
+def test_a_linters_warnings_follow_its_exit_status_under_all_pass():
+    assert judge(None, linted(("W1", "a.py", 1, ""), code=0), gate="all_pass").passed
+
+
+@pytest.mark.parametrize(
+    ("wanted", "why"),
+    [
+        ("tests/test_x.py::TestA::test_b[1.0]", None),
+        ("app/tests/test_x.py::TestA::test_b[1.0]", None),
+        ("tests.test_x.TestA.test_c", None),
+        ("TestA::test_c", None),
+        ("TestGo", None),
+        ("tests/test_x.py::TestA::test_b", "failed"),
+        ("tests/test_x.py", "failed"),
+        ("tests/test_y.py::test_s", "was skipped"),
+        ("tests/test_x.py::TestA::test_b[1/0]", "did not run"),
+        ("tests/test_x.py::TestA::test_", "did not run"),
+        ("test_x.py::TestA::test_c", "did not run"),
+        ("", "did not run"),
+    ],
+)
+def test_must_pass(wanted, why):
+    prefix = "tests/test_x.py::TestA::test_"
+    run = ran(f"{prefix}b[1.0] {prefix}c m/a::TestGo", f"{prefix}b[2]", "tests/test_y.py::test_s")
+    verdict = judge(run, run, [wanted], check=Check(run="x", report="junit", cwd="app"))
+    assert verdict.passed == (why is None)
+    assert why is None or verdict.summary.startswith(f"must_pass: {wanted} {why}.")
+
+
+def test_must_pass_needs_a_report():
+    verdict = judge(None, finished(None, 0), ["a"], gate="all_pass")
+    assert not verdict.passed
+    assert 'no check has report = "junit"' in verdict.summary
+
+
+def test_the_summary_leads_with_failures_and_is_bounded():
+    run = ran(failed=" ".join(f"test_{n}" for n in range(5000)), log="noise\n" * 9999)
+    run.report.failures[0] = Failure(id="tests/a.py::test_a", file="a.py", line=3, message="assert 1 == 2")
+    summary = judge(None, run, gate="all_pass").summary
+    assert summary.startswith("Check t failed: 5,000 failures.\n  tests/a.py::test_a at a.py:3: assert 1 == 2\n")
+    assert summary.endswith("  test_9\n  and 4990 more")
+
+
+def test_without_a_report_the_summary_has_the_logs_clean_tail():
+    log = "noise\n" * 9999 + "x" * 99_999 + "\n10%\r100%\r\n\x1b]0;title\x07\x1b[1;31merror\x1b[0m: no\x00\n\n"
+    summary = judge(None, finished(None, 2, log=log)).summary
+    assert summary.startswith("Check t failed: exit status 2.")
+    assert summary.endswith("x...\n    100%\n    error: no")
+    assert len(summary) < MAX_SUMMARY
