@@ -45,6 +45,7 @@ def load(tmp_path):
         (b"limits.memory=512", "a bare number is in bytes"),
         (b"system_packages=['-o x']", "system_packages.0"),
         (b"protected_paths=['./secrets']", "can match nothing"),
+        ("protected_paths=['db/\u00a0']".encode(), "ends with a space"),
         (b"protected_paths=['#x']", "can match nothing"),
         (b"protected_paths=['[z-a]']", "can match nothing"),
         (b"protected_paths=['db\\schema']", "separate folders with /"),

@@ -37,7 +37,7 @@ def test_another_spelling_cannot_reach_a_repository_through_a_laxer_entry(name):
 
 
 @pytest.mark.parametrize(
-    "patterns", ["a", "/a", "a/", "a/*", "a/**", "**/b/a", "a/**/c.py", "*.py", "[ab]/b", "*.py !c.py"]
+    "patterns", ["a", "/a", "a/", "a/*", "a/**", "**/b/a", "a/**/c.py", "*.py", "[ab]/b", "a/* !a/b"]
 )
 def test_patterns_match_as_they_do_in_git(tmp_path, patterns):
     git(tmp_path, "init", "-q")

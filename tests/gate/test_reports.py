@@ -81,7 +81,8 @@ def test_a_run_that_a_test_ends_with_status_zero_is_not_complete(tmp_path):
 def test_nextest():
     report = read("""<testsuites name="nextest-run"><testsuite name="demo">
         <testcase name="tests::ok" classname="demo"><flakyFailure/></testcase>
-        <testcase name="tests::bad" classname="demo"><failure message="thread 'tests::bad' (1) panicked at src/lib.rs:9:5"
+        <testcase name="tests::bad" classname="demo">
+        <failure message="thread 'tests::bad' (1) panicked at src/lib.rs:9:5"
         >thread 'tests::bad' (1) panicked at src/lib.rs:9:5:\nassertion failed\nstack backtrace:\n 0: x</failure>
         </testcase></testsuite></testsuites>""")
     assert report.passed == ["demo::tests::ok"]
@@ -157,6 +158,8 @@ def test_a_report_that_cannot_be_believed_has_a_problem(kind, text, problem):
 
 def test_an_oversized_report_is_not_parsed():
     assert read(" " * (MAX_REPORT_BYTES + 1)).problem == "its report is larger than 32 MiB"
+    assert read("<testsuite>" + "<a/>" * 500_000).problem == "its report has more than 500,000 parts"
+    assert read("[" + "{}," * 500_001, "sarif").problem == "its report has more than 500,000 parts"
 
 
 @given(st.binary(max_size=30), st.sampled_from(["pytest", "other"]))

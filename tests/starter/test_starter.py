@@ -2,6 +2,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,7 +38,7 @@ def proposed(folder, files):
 
 
 def shell(script, folder, **env):
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     return subprocess.run(["sh", "-c", script], cwd=folder, env={"PATH": path, **env}, capture_output=True, text=True)
 
 

@@ -17,6 +17,8 @@ def check_pattern(pattern: str) -> str:
     """Refuse a pattern that would silently match nothing."""
     if {".", ".."} & set(pattern.removeprefix("!").split("/")):
         raise ValueError(f"{pattern!r} can match nothing: write /x for a path at the root, with no . or ..")
+    if pattern != pattern.strip():
+        raise ValueError(f"{pattern!r} starts or ends with a space")
     if re.search(r"\\[\w.]", pattern):
         raise ValueError(f"{pattern!r} holds a backslash: separate folders with /")
     with contextlib.suppress(ValueError, re.error):

@@ -44,7 +44,7 @@ def parse(text: str, place: Place) -> Report:
         if from_pytest:
             test = _pytest_id(group, name, case.get("file", ""))
         elif from_node:
-            test = " > ".join([*suites, name])
+            test = f"{clip(' > '.join(suites), 300)} > {name}" if suites else name
         else:
             test = "::".join(filter(None, [group or "".join(suites[-1:]), name]))
         fault = next((child for child in case if child.tag in ("failure", "error")), None)

@@ -6,6 +6,7 @@ from patchkiln.gate.report import Place, Report, Unreadable
 __all__ = ["MAX_REPORT_BYTES", "Report", "parse_report"]
 
 MAX_REPORT_BYTES = 32 << 20
+_MAX_PARTS = 500_000  # XML tags or JSON objects: each costs far more memory than its few bytes
 
 
 def parse_report(kind: ReportKind, data: bytes | None, *, root: str, cwd: str) -> Report:
@@ -14,6 +15,8 @@ def parse_report(kind: ReportKind, data: bytes | None, *, root: str, cwd: str) -
         return Report(kind=kind, problem="it wrote no report to $PATCHKILN_REPORT")
     if len(data) > MAX_REPORT_BYTES:
         return Report(kind=kind, problem=f"its report is larger than {MAX_REPORT_BYTES >> 20} MiB")
+    if data.count(b"<" if kind == "junit" else b"{") > _MAX_PARTS:
+        return Report(kind=kind, problem=f"its report has more than {_MAX_PARTS:,} parts")
     # Imported here, so that a job with no report does not load the parsers.
     from patchkiln.gate import junit, sarif
 

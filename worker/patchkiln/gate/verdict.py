@@ -7,12 +7,13 @@ from patchkiln.config.policy import Policy
 from patchkiln.gate.assessing import Assessment, CheckRun, assess, needs_baseline
 from patchkiln.gate.required import unmet
 from patchkiln.gate.summary import summarize
-from patchkiln.gate.text import count, some
+from patchkiln.gate.text import clip, count, some
 from patchkiln.results import CheckResult, Model
 
 __all__ = ["CheckRun", "Verdict", "counts_against", "decide", "needs_baseline"]
 
 MAX_LISTED = 1000  # for each list in a check's result; the summary has the full counts
+MAX_ID = 500  # a parameter can put a whole file into an id
 
 
 class Verdict(Model):
@@ -69,9 +70,15 @@ def _result(assessment: Assessment) -> CheckResult:
     return result.model_copy(
         update={
             "status": status,
-            "failures": difference.new[:MAX_LISTED],
-            "already_failing": difference.already_failing[:MAX_LISTED],
-            "fixed": difference.fixed[:MAX_LISTED],
-            "vanished": difference.vanished[:MAX_LISTED],
+            "failures": [
+                failure.model_copy(update={"id": clip(failure.id, MAX_ID)}) for failure in difference.new[:MAX_LISTED]
+            ],
+            "already_failing": _bounded(difference.already_failing),
+            "fixed": _bounded(difference.fixed),
+            "vanished": _bounded(difference.vanished),
         }
     )
+
+
+def _bounded(tests: list[str]) -> list[str]:
+    return [clip(test, MAX_ID) for test in tests[:MAX_LISTED]]

@@ -39,8 +39,8 @@ def find_code(source: Path | Tree) -> tuple[str, list[str]]:
         if packages := [name for name in names if "__init__.py" in _children(source, posixpath.join(folder, name))]:
             return folder, sorted(packages)
     for folder in folders:
-        names = (name.removesuffix(".py") for name in _children(source, folder) if name.endswith(".py"))
-        if modules := sorted(filter(_is_product, names)):
+        stems = (name.removesuffix(".py") for name in _children(source, folder) if name.endswith(".py"))
+        if modules := sorted(filter(_is_product, stems)):
             return folder, modules
     return "", []
 
