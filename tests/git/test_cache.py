@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from patchkiln.errors import Fault
-from patchkiln.git import janitor, upkeep
+from patchkiln.git import janitor, objects, upkeep
 from patchkiln.git.cache import USED
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.git.landing import Landed
@@ -58,6 +58,7 @@ def test_a_deleted_data_dir_is_built_again(bare, either, tmp_path):
 def test_a_damaged_object_never_lands(bare, shop, damage):
     old, commit = propose(shop)
     loose(shop, shop.tree(commit).entry("lib/a.py").oid).write_bytes(damage)
+    objects._memory.clear()  # as in another process
     with pytest.raises(Fault):
         shop.land("main", old, commit)
     assert_sound(bare)

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.candidate import Candidate, Signature
-from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, File
+from patchkiln.git.folder import EMPTY
+from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, Entry, File
 from tests.git.helpers import FILES, candidate, contents, propose
 from tests.support import commit_files, git
 
@@ -64,6 +65,18 @@ def test_a_message_and_author_stay_text(shop):
 def test_a_harmful_or_impossible_tree_is_refused(shop, files):
     with pytest.raises(BadRequest):
         propose(shop, files)
+
+
+@given(before=st.dictionaries(st.integers(0, 200), st.integers(1, 2), max_size=9), gaps=st.sets(st.integers(0, 200)))
+def test_wide_folders_compare_exactly(before, gaps):
+    def entries(versions):
+        return {f"f{name}": Entry(REGULAR, str(version) * 40) for name, version in versions.items()}
+
+    plain = dict.fromkeys(range(200), 1)
+    old = entries(plain | before)
+    new = entries({name: 1 for name in plain if name not in gaps})
+    gone, come = EMPTY.edited(old).compare(EMPTY.edited(new))
+    assert (gone.items(), come.items()) == (old.items() - new.items(), new.items() - old.items())
 
 
 def test_a_very_deep_path_needs_no_recursion(shop):

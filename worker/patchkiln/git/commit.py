@@ -9,16 +9,16 @@ from patchkiln.git.candidate import COMMITTER, TRAILER, Signature
 class Commit(NamedTuple):
     tree: str
     parents: tuple[str, ...]
-    by_patchkiln: bool
 
 
 def parse_commit(data: bytes) -> Commit:
+    tree, *parents = data[: data.find(b"\nauthor ")].decode(errors="replace").split()[1::2]
+    return Commit(tree, tuple(parents))
+
+
+def is_by_patchkiln(data: bytes) -> bool:
     head, _, message = data.decode(errors="replace").partition("\n\n")
-    return Commit(
-        tree=head.partition("\n")[0].removeprefix("tree "),
-        parents=tuple(re.findall(r"^parent (\w+)$", head, re.M)),
-        by_patchkiln="\ncommitter {} <{}> ".format(*COMMITTER) in head and f"\n{TRAILER}: " in message,
-    )
+    return "\ncommitter {} <{}> ".format(*COMMITTER) in head and f"\n{TRAILER}: " in f"\n{message}"
 
 
 def format_commit(tree: str, parent: str | None, author: Signature, committer: Signature, message: str) -> bytes:

@@ -10,6 +10,7 @@ from patchkiln.tree import EXECUTABLE, FOLDER, REGULAR, Entry
 
 # By the length of an id in hex. A record is "MODE NAME\0" and the raw id.
 RECORD = {length: re.compile(rb"[^\0]+\0.{%d}" % (length // 2), re.DOTALL) for length in (40, 64)}
+RUN = 32  # equal records are passed over this many at a time
 
 
 class Folder(Mapping[str, Entry]):
@@ -45,9 +46,22 @@ class Folder(Mapping[str, Entry]):
                 insort(folder._records, record, key=_order)
         return folder
 
-    def without(self, other: "Folder") -> dict[str, Entry]:
-        """The entries that `other` lacks or has differently."""
-        return {_name(record): _entry(record) for record in set(self._records).difference(other._records)}
+    def compare(self, other: "Folder") -> tuple[dict[str, Entry], dict[str, Entry]]:
+        """The entries that only this folder has, and those that only the other has."""
+        ours, theirs = self._records, other._records
+        gone, come = [], []
+        i = j = 0
+        while i < len(ours) and j < len(theirs):
+            if ours[i] == theirs[j]:
+                run = RUN if ours[i : i + RUN] == theirs[j : j + RUN] else 1
+                i, j = i + run, j + run
+            elif _order(ours[i]) <= _order(theirs[j]):
+                gone.append(ours[i])
+                i += 1
+            else:
+                come.append(theirs[j])
+                j += 1
+        return _entries(gone + ours[i:]), _entries(come + theirs[j:])
 
     def _find(self, name: str) -> int | None:
         for key in (os.fsencode(name), os.fsencode(name + "/")):
@@ -75,6 +89,10 @@ def _entry(record: bytes) -> Entry:
     if mode & 0o170000 == 0o100000:  # early versions of git stored other permissions too
         mode = EXECUTABLE if mode & 0o100 else REGULAR
     return Entry(mode, record[record.index(0) + 1 :].hex())
+
+
+def _entries(records: list[bytes]) -> dict[str, Entry]:
+    return {_name(record): _entry(record) for record in records}
 
 
 EMPTY = Folder([])

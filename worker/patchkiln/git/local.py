@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import BadRequest
 from patchkiln.git import worktrees
 from patchkiln.git.cache import Cache
 from patchkiln.git.folder import is_folder
 from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, landed_or_moved
-from patchkiln.git.loose import GitObject, is_loose, new_object, remove_loose, sync, write_loose
+from patchkiln.git.loose import GitObject, is_loose, remove_loose, sync, write_loose
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Coprocess, Git, GitFailed, read_line
 from patchkiln.git.ref_locks import clear_stale_locks, noted, ref_locks
@@ -169,19 +169,15 @@ class Local:
         wanted: list[tuple[str, str]] = []
         while commit != old and is_loose(self.cache.path, commit):
             wanted.append(("commit", commit))
-            tree, (commit,), _ = self.objects.commit(commit)
+            tree, (commit,) = self.objects.commit(commit)
             for _, _, entry in differences(self.objects, self.objects.commit(commit).tree, tree):
                 if entry and entry.mode != SUBMODULE:
                     wanted.append(("tree" if is_folder(entry) else "blob", entry.oid))
         if commit != old:
-            self.objects.read("commit", commit)  # it is in the repository, and not just gone from the cache
+            self.objects.require_commit(commit)  # it is in the repository, and not just gone from the cache
         for kind, oid in reversed(wanted):
-            item = new_object(kind, self.objects.read(kind, oid), like=oid)
-            if item.oid != oid:
-                self.cache.discard()
-                raise Fault(f"the cached copy of {kind} {oid} is damaged")
             copied.append(oid)
-            yield item
+            yield GitObject(kind, self.objects.read(kind, oid), oid)
 
 
 def _two_lines(answer: IO[bytes]) -> None:

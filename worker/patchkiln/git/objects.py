@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -14,21 +14,22 @@ from patchkiln.errors import Fault
 from patchkiln.git.cache import Cache
 from patchkiln.git.commit import Commit, parse_commit
 from patchkiln.git.folder import Folder
-from patchkiln.git.loose import GitObject, is_loose, write_loose
+from patchkiln.git.loose import GitObject, is_loose, new_object, write_loose
 from patchkiln.git.process import GitFailed, os_errors_as_faults, read_line
 
 OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 MEMORY_BYTES = 12 * 2**20  # for all the repositories of a process
+SMALL_OBJECT = 2**17
 SHORT_WALK = 40  # commits; about what a new git process costs
 
 
-def _weight(value: Folder | Commit) -> int:
+def _weight(value: Folder | bytes) -> int:
     """Roughly the bytes that it takes in memory."""
-    return 600 + 110 * len(value)
+    return 500 + len(value) * (110 if isinstance(value, Folder) else 1)
 
 
-_parsed: LRUCache[tuple[Path, str], Folder | Commit] = LRUCache(MEMORY_BYTES, _weight)
-_parsed_lock = threading.Lock()
+_memory: LRUCache[tuple[Path, str, str], Folder | bytes] = LRUCache(MEMORY_BYTES, _weight)
+_memory_lock = threading.Lock()
 
 
 class Objects:
@@ -40,26 +41,29 @@ class Objects:
         """Asks the disk, not our memory: other git processes are about to look there."""
         return self._fetch("commit", oid) is not None
 
+    def require_commit(self, oid: str) -> None:
+        if not self.has_commit(oid):
+            raise Fault(f"the repository has no commit {oid}")
+
     def read(self, kind: str, oid: str) -> bytes:
-        data = self._fetch(kind, oid)
+        data = self._recall(kind, oid)
         if data is None:
-            if kind != "commit":
-                self.cache.discard()  # it may hold a commit without the rest
-            raise Fault(f"the repository has no {kind} {oid}")
-        return data
+            data = self._fetch(kind, oid)
+            if data is None:
+                if kind != "commit":
+                    self.cache.discard()  # it may hold a commit without the rest
+                raise Fault(f"the repository has no {kind} {oid}")
+            self._remember(GitObject(kind, data, oid))
+        return data.to_bytes() if isinstance(data, Folder) else data
 
     def commit(self, oid: str) -> Commit:
-        commit = self._recall(oid)
-        if not isinstance(commit, Commit):
-            commit = parse_commit(self.read("commit", oid))
-            self.remember(oid, commit)
-        return commit
+        return parse_commit(self.read("commit", oid))
 
     def folder(self, oid: str) -> Folder:
-        folder = self._recall(oid)
+        folder = self._recall("tree", oid)
         if not isinstance(folder, Folder):
             folder = Folder.parse(self.read("tree", oid), oid)
-            self.remember(oid, folder)
+            self.remember_folder(oid, folder)
         return folder
 
     def parents(self, oid: str) -> tuple[str, ...]:
@@ -88,18 +92,25 @@ class Objects:
             raise GitFailed("merge-base", done.stderr)
         return done.returncode == 0
 
-    def write(self, objects: Iterable[GitObject]) -> None:
+    def write(self, objects: Sequence[GitObject]) -> None:
         self.cache.ready()
         with os_errors_as_faults():
             write_loose(self.cache.path, objects, durable=False)
+        for item in objects:
+            self._remember(item)
 
-    def remember(self, oid: str, value: Folder | Commit) -> None:
-        with _parsed_lock, suppress(ValueError):  # one value may be past the whole bound
-            _parsed[self.cache.path, oid] = value
+    def remember_folder(self, oid: str, folder: Folder) -> None:
+        with _memory_lock, suppress(ValueError):  # one folder may be past the whole bound
+            _memory[self.cache.path, "tree", oid] = folder
 
-    def _recall(self, oid: str) -> Folder | Commit | None:
-        with _parsed_lock:
-            return _parsed.get((self.cache.path, oid))
+    def _remember(self, item: GitObject) -> None:
+        if item.kind != "tree" and len(item.data) <= SMALL_OBJECT:
+            with _memory_lock:
+                _memory[self.cache.path, item.kind, item.oid] = item.data
+
+    def _recall(self, kind: str, oid: str) -> Folder | bytes | None:
+        with _memory_lock:
+            return _memory.get((self.cache.path, kind, oid))
 
     def _fetch(self, kind: str, oid: str) -> bytes | None:
         if not OBJECT_ID.fullmatch(oid):
@@ -110,7 +121,13 @@ class Objects:
             found = self._reader.query(request, _read_object)
             if not found and is_loose(self.cache.path, oid) and not self._reader.query(request, _read_object):
                 self.cache.discard()  # a power cut has emptied the file, and it hides any good copy
-        return found.data if found and found.kind == kind and found.oid == oid else None
+        if not found or (found.kind, found.oid) != (kind, oid):
+            return None
+        # `cat-file` does not look, and what we read may go on to be checked and landed.
+        if new_object(kind, found.data, like=oid).oid != oid:
+            self.cache.discard()
+            raise Fault(f"the stored {kind} {oid} is damaged")
+        return found.data
 
 
 def _read_object(stream: IO[bytes]) -> GitObject | None:

@@ -13,7 +13,7 @@ from typing import Any
 from patchkiln.errors import BadRequest
 from patchkiln.git import merging, trees
 from patchkiln.git.candidate import Candidate
-from patchkiln.git.commit import format_commit
+from patchkiln.git.commit import format_commit, is_by_patchkiln
 from patchkiln.git.landing import Landing, Refused
 from patchkiln.git.local import Local
 from patchkiln.git.loose import new_object
@@ -117,7 +117,7 @@ class Repository:
     def made_by_patchkiln(self, tip: str, keep: str) -> bool:
         """Whether every commit of `keep..tip` has our committer and trailer."""
         dropped = self.git("rev-list", "--end-of-options", tip, f"^{keep}", "--").decode().split()
-        return all(self._objects.commit(oid).by_patchkiln for oid in dropped)
+        return all(is_by_patchkiln(self._objects.read("commit", oid)) for oid in dropped)
 
     def tree(self, commit: str) -> Tree:
         return trees.CommitTree(self._objects, commit)
@@ -134,7 +134,7 @@ class Repository:
     def write(self, candidate: Candidate) -> str:
         """Store a candidate privately. Its id is the same on any machine."""
         parent = candidate.parent
-        self._objects.read("commit", parent)  # our memory of it may have outlived the cache
+        self._objects.require_commit(parent)
         made = trees.edit_tree(self._objects, self.tree_id(parent), candidate.changes)
         text = format_commit(made[-1].oid, parent, candidate.author, candidate.committer, candidate.message)
         commit = new_object("commit", text, like=parent)
@@ -190,7 +190,7 @@ class Repository:
         """
         if not is_branch_name(branch):
             return Refused(f"{branch!r} is not a valid branch name")
-        self._objects.read("commit", commit)
+        self._objects.require_commit(commit)
         if parent_is_old and old and self.parent(commit) != old:
             return Refused(f"{commit} does not follow {old}, so landing it would drop commits")
         return self._origin.land(branch, old, commit)

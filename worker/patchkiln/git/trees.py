@@ -51,8 +51,7 @@ def differences(objects: Objects, old: str, new: str) -> Iterator[tuple[str, Ent
         if before == after:
             continue
         yield path, before, after
-        left, right = children(objects, before), children(objects, after)
-        gone, come = left.without(right), right.without(left)
+        gone, come = children(objects, before).compare(children(objects, after))
         for name in sorted(gone.keys() | come.keys(), reverse=True):
             stack.append((f"{path}/{name}" if path else name, gone.get(name), come.get(name)))
 
@@ -107,7 +106,7 @@ def edit_tree(objects: Objects, root: str, changes: Changes) -> list[GitObject]:
         folder = folders[path].edited(edits[path])
         if folder or not path:
             made.append(new_object("tree", folder.to_bytes(), like=root))
-            objects.remember(made[-1].oid, folder)
+            objects.remember_folder(made[-1].oid, folder)
         if path:
             above, _, name = path.rpartition("/")
             standing = edits[above].get(name, folders[above].get(name))
