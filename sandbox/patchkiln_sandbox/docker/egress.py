@@ -1,0 +1,151 @@
+"""The setup network: a way out for one sandbox, through squid alone.
+
+    sandbox -> relay (loopback) -> unix socket in a volume -> squid -> the outside
+
+The sandbox joins the relay's network namespace, which has loopback and nothing else. So there is no gateway, neighbour
+or name server to keep it from, and the upstream proxy's password stays in squid's container.
+"""
+
+import io
+import re
+import secrets
+import tarfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from docker import APIClient
+from docker.errors import DockerException, ImageNotFound
+from docker.types import LogConfig, Mount
+
+from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable
+from patchkiln_sandbox.docker.egress_rules import CA_BUNDLE, SHARED, lists_loopback, needs_host_loopback, squid_config
+
+IMAGE = "patchkiln/proxy"
+PORT = 31280
+
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY")
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",  # OpenSSL, uv and Go
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+)
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+class Route(NamedTuple):
+    """What to add to a sandbox's container. Its host name and /etc/hosts come with the network."""
+
+    network_mode: str
+    env: dict[str, str]
+    mounts: list[Mount]
+
+
+@contextmanager
+def engine_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, OSError) as error:
+        raise SandboxError(f"Docker failed while {doing}: {error}") from error
+
+
+def remove_container(api: APIClient, container: str) -> None:
+    with suppress(DockerException, OSError):  # it is labelled, so a sweep finds it
+        api.remove_container(container, force=True, v=True)
+
+
+@contextmanager
+def open_egress(api: APIClient, egress: Egress, labels: dict[str, str]) -> Iterator[Route]:
+    """Run a proxy for as long as the block lasts. Remove the containers that use the route before it ends."""
+    # An address of its own lets many proxies share the host's network.
+    listen = f"{IPv4Address('127.1.0.0') + secrets.randbelow(1 << 23)}:{PORT}"
+    files = {"squid.conf": squid_config(egress, listen).encode(), "private-ca.pem": _certificates(egress.ca_file)}
+    outside = "host" if needs_host_loopback(egress) else "bridge"
+
+    with ExitStack() as cleanup:
+        with engine_errors("starting the setup network"):
+            volume = api.create_volume(labels=labels)["Name"]
+            cleanup.callback(_remove_volume, api, volume)
+            proxy = _create(api, ["patchkiln-proxy", listen], outside, volume, labels)
+            cleanup.callback(remove_container, api, proxy)
+            api.put_archive(proxy, "/etc/squid", _tar(files))
+            api.start(proxy)
+            relay = _create(api, ["patchkiln-relay", str(PORT)], "none", volume, labels)
+            cleanup.callback(remove_container, api, relay)
+            api.start(relay)
+            _await_ready(api, proxy)
+            _await_ready(api, relay)
+        mounts = [Mount(SHARED, volume, read_only=True, no_copy=True)] if egress.ca_file else []
+        yield Route(f"container:{relay}", _environment(egress), mounts)
+
+
+def _environment(egress: Egress) -> dict[str, str]:
+    env = dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{PORT}")
+    env |= dict.fromkeys(("no_proxy", "NO_PROXY"), "" if lists_loopback(egress) else "localhost,127.0.0.1,::1")
+    if egress.ca_file:
+        env |= dict.fromkeys(_CA_VARIABLES, CA_BUNDLE)
+    return env
+
+
+def _certificates(ca_file: str | None) -> bytes:
+    """The certificates alone: a PEM file may hold its private key too."""
+    if ca_file is None:
+        return b""
+    try:
+        found = _CERTIFICATE.findall(Path(ca_file).read_bytes())
+    except OSError as error:
+        raise SandboxUnavailable(f"network.ca_file: cannot read {ca_file}: {error.strerror}") from error
+    if not found:
+        raise SandboxUnavailable(f"network.ca_file: {ca_file} holds no PEM certificate")
+    return b"\n".join([*found, b""])
+
+
+def _tar(files: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def _create(api: APIClient, command: list[str], network: str, volume: str, labels: dict[str, str]) -> str:
+    host_config = api.create_host_config(
+        network_mode=network,
+        mounts=[Mount(SHARED, volume)],
+        cap_drop=["ALL"],
+        security_opt=["no-new-privileges"],
+        mem_limit="512m",
+        pids_limit=512,
+        log_config=LogConfig(type="json-file", config={"max-size": "1m"}),
+    )
+    try:
+        made: dict[str, Any] = api.create_container(
+            IMAGE, command, labels=labels, host_config=host_config, use_config_proxy=False
+        )
+    except ImageNotFound as error:
+        raise SandboxUnavailable(f"`setup` needs the image {IMAGE}. Build it with `make images`.") from error
+    return str(made["Id"])
+
+
+def _await_ready(api: APIClient, container: str) -> None:
+    """The image's scripts say that they are ready or exit, within a minute."""
+    log = api.logs(container, stderr=False, stream=True, follow=True)
+    try:
+        if not any(b"ready" in chunk for chunk in log):
+            # squid's own words are left out: it quotes the lines that it dislikes, password and all.
+            raise SandboxError("The setup network's proxy ended as it started. Check the `network` settings.")
+    finally:
+        log.close()
+
+
+def _remove_volume(api: APIClient, volume: str) -> None:
+    with suppress(DockerException, OSError):  # it is labelled, so a sweep finds it
+        api.remove_volume(volume)

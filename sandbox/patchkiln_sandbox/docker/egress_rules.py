@@ -1,0 +1,185 @@
+"""Turns the operator's network settings into squid's configuration."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from urllib.parse import quote, unquote, urlsplit
+
+from patchkiln_sandbox.api import Egress, SandboxUnavailable
+
+Network = IPv4Network | IPv6Network
+
+SHARED = "/run/patchkiln-egress"
+CA_BUNDLE = f"{SHARED}/ca.pem"
+
+_LOOPBACK = [ip_network("127.0.0.0/8"), ip_network("::1")]
+_NOT_PUBLIC_V4 = [
+    IPv4Network(text)
+    for text in (
+        "0.0.0.0/8",  # "this host"
+        "10.0.0.0/8",
+        "100.64.0.0/10",  # carrier-grade NAT, and many VPNs
+        "127.0.0.0/8",
+        "168.63.129.16/32",  # Azure's host services
+        "169.254.0.0/16",
+        "172.16.0.0/12",
+        "192.0.0.0/24",
+        "192.168.0.0/16",
+        "198.18.0.0/15",
+        "224.0.0.0/3",  # multicast and reserved
+    )
+]
+# squid reads ::ffff:a.b.c.d as a.b.c.d, so mapped addresses need no rules of their own.
+NOT_PUBLIC: list[Network] = [
+    *_NOT_PUBLIC_V4,
+    *(IPv6Network(f"64:ff9b::{net.network_address}/{96 + net.prefixlen}") for net in _NOT_PUBLIC_V4),  # NAT64
+    *map(IPv6Network, ("::/96", "64:ff9b:1::/48", "2001::/32", "2002::/16")),  # loopback, and IPv4 in disguise
+    *map(IPv6Network, ("fc00::/7", "fe80::/10", "fec0::/10", "ff00::/8")),
+]
+
+_HOST = re.compile(r"(\*?\.)?([a-z0-9_-]+(?:\.[a-z0-9_-]+)*)\.?", re.IGNORECASE | re.ASCII)
+
+_SETTINGS = """\
+visible_hostname patchkiln-proxy
+pid_filename none
+access_log none
+cache_log /dev/null
+netdb_filename none
+pinger_enable off
+digest_generation off
+cache deny all
+cache_mem 0
+max_filedescriptors 1024
+connect_timeout 20 seconds
+forwarded_for delete
+httpd_suppress_version_string on
+email_err_data off
+acl web_port port 80 443
+acl web_protocol proto HTTP HTTPS
+acl echo method TRACE
+http_access deny manager
+http_access deny echo
+http_access deny !CONNECT !web_protocol
+"""  # TRACE is refused because its reply would quote the upstream proxy's password.
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """One of the operator's lists, split by kind."""
+
+    patterns: list[str]  # regular expressions for names
+    networks: list[Network]
+
+    @classmethod
+    def parse(cls, setting: str, entries: Iterable[str]) -> "Hosts":
+        hosts = cls([], [])
+        for entry in entries:
+            if network := _network(entry):
+                hosts.networks.append(network)
+            elif name := _HOST.fullmatch(entry):
+                hosts.patterns.append((r"\." if name[1] else "^") + name[2].replace(".", r"\.") + "$")
+            else:
+                raise SandboxUnavailable(f"network.{setting}: {entry!r} is not a host name, an address or a network")
+        return hosts
+
+
+def _network(text: str) -> Network | None:
+    with suppress(ValueError):
+        if "%" not in text:  # an IPv6 scope may hold any text
+            return ip_network(text, strict=False)
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    network = _network(host)
+    return host.lower() == "localhost" or (network is not None and any(map(network.overlaps, _LOOPBACK)))
+
+
+def lists_loopback(egress: Egress) -> bool:
+    return any(map(_is_loopback, egress.private))
+
+
+def needs_host_loopback(egress: Egress) -> bool:
+    return lists_loopback(egress) or (
+        egress.upstream is not None and _is_loopback(Upstream.parse(egress.upstream).host)
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Upstream:
+    host: str
+    port: int
+    options: list[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "Upstream":
+        with suppress(ValueError):
+            url = urlsplit(text)
+            host = url.hostname or ""
+            if url.scheme in ("http", "https") and url.path in ("", "/") and (_HOST.fullmatch(host) or _network(host)):
+                options = ["tls", f"tls-cafile={CA_BUNDLE}"] if url.scheme == "https" else []
+                if url.username:
+                    user, password = (quote(unquote(part), safe="") for part in (url.username, url.password or ""))
+                    options.append(f"login={user}:{password}")
+                return cls(host, url.port or (443 if url.scheme == "https" else 80), options)
+        # The value is not quoted, since it may hold a password.
+        raise SandboxUnavailable("network.upstream_proxy should be http[s]://[USER:PASSWORD@]HOST[:PORT], URL-encoded")
+
+
+def refused_networks(allowed: Iterable[Network]) -> list[Network]:
+    """What is not public, less what is allowed.
+
+    squid matches a name if any one of its addresses matches. A rule that allowed the listed networks would let a name
+    with one listed address through to its others, so the proxy is given only what to refuse.
+    """
+    refused = NOT_PUBLIC
+    for hole in allowed:
+        refused = [part for network in refused for part in _without(network, hole)]
+    return refused
+
+
+def _without(network: Network, hole: Network) -> list[Network]:
+    if not network.overlaps(hole):
+        return [network]
+    if hole.prefixlen <= network.prefixlen:
+        return []
+    return [part for half in network.subnets() for part in _without(half, hole)]
+
+
+def _rules(action: str, name: str, kind: str, values: Iterable[object]) -> list[str]:
+    """A rule for each value. In one list, squid drops or rejects values that overlap."""
+    return [
+        line
+        for index, value in enumerate(values)
+        for line in (f"acl {name}{index} {kind} {value}", f"{action} {name}{index}")
+    ]
+
+
+def squid_config(egress: Egress, listen: str) -> str:
+    """The first rule that matches a request decides it. `-n` matches the host as it is written, with no lookup."""
+    domains, private = Hosts.parse("domains", egress.domains), Hosts.parse("private", egress.private)
+    named = [
+        ("dstdom_regex -n -i", domains.patterns),
+        ("dst -n", domains.networks),
+        ("dst -n", private.networks),
+    ]
+    lines = [f"http_port {listen}", _SETTINGS, "acl named any-of !all"]
+    for index, (kind, values) in enumerate(named):
+        lines += _rules("acl named any-of", f"named{index}_", kind, values)
+
+    lines += _rules("http_access allow", "private_name", "dstdom_regex -n -i", private.patterns)
+    if egress.domains:  # before any lookup, so that a refused name carries nothing out by DNS
+        lines.append("http_access deny !named")
+    lines += _rules("http_access deny", "refused", "dst", refused_networks(private.networks))
+    lines += _rules("http_access allow", "private_network", "dst", private.networks)
+    lines += ["http_access allow named", "http_access allow web_port", "http_access deny all"]
+
+    if egress.upstream is not None:
+        peer = Upstream.parse(egress.upstream)
+        lines.append(f"cache_peer {peer.host} parent {peer.port} 0 no-query no-digest default {' '.join(peer.options)}")
+        lines += [f"always_direct allow private_name{index}" for index in range(len(private.patterns))]
+        lines += [f"always_direct allow private_network{index}" for index in range(len(private.networks))]
+        lines.append("never_direct allow all")
+    return "\n".join(lines) + "\n"
