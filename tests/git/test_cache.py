@@ -77,6 +77,15 @@ def test_a_commit_never_lands_without_its_parent(bare, shop):
     assert_sound(bare)
 
 
+def test_a_repository_made_anew_at_the_same_path_gets_a_new_cache(bare, shop, tmp_path, open_repository):
+    stale = shop.git_dir
+    shutil.rmtree(bare)
+    anew = open_repository(make_repo(bare, FILES, "--object-format=sha256"))
+    assert anew.land("main", *propose(anew)) == Landed()
+    sweep_repositories(tmp_path / "data", cache_bytes=2**30)
+    assert not stale.exists()
+
+
 def test_a_full_disk_is_a_fault_that_passes(bare, shop, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

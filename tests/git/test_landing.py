@@ -23,7 +23,7 @@ def served(request, tmp_path):
     """The repository's folder, and the source that reaches it."""
     way, *options = request.param.split()
     if "--ref-format=reftable" in options and subprocess.run(["git", "init", *options, tmp_path / "probe"]).returncode:
-        options = []  # this git is too old to make one, so it will never meet one
+        options = []  # git before 2.45 has no reftable, so the plain format is tested again
     repo = make_repo(tmp_path / "shop.git", FILES, *options)
     if way == "local":
         yield repo, Source(str(repo))

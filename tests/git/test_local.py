@@ -11,7 +11,7 @@ import pytest
 
 from patchkiln.errors import Fault
 from patchkiln.git import local, ref_locks
-from patchkiln.git.landing import Landed, Refused
+from patchkiln.git.landing import Landed
 from tests.git.helpers import FILES, assert_sound, propose, script
 from tests.support import GIT_ENV, commit_files, git, make_repo, until
 
@@ -147,5 +147,9 @@ def test_another_users_repository_stays_theirs(public_folder, open_repository, i
     assert {(path.stat().st_uid, path.stat().st_gid) for path in repo.rglob("*")} == {(4321, 4321)}
     subprocess.run(["git", "fsck", "--strict"], cwd=repo, user=4321, env=os.environ | GIT_ENV, check=True)
 
+    shop.close()
+    public_folder.chmod(0o700)
+    assert "may not enter" in shop.land("other", None, commit).message
+    public_folder.chmod(0o755)
     (repo / ("" if is_bare else ".git") / "refs/heads").chmod(0o555)
-    assert isinstance(shop.land("other", None, commit), Refused)
+    assert "Permission denied" in shop.land("other", None, commit).message

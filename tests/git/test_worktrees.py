@@ -122,6 +122,7 @@ def test_ctrl_c_waits_until_the_branch_and_files_agree(work, open_repository):
         shop.land("main", old, commit)
     signal.signal(signal.SIGINT, handler)
     assert (git(work, "rev-parse", "HEAD"), git(work, "status", "--porcelain")) == (commit, "")
+    assert_sound(work)
 
 
 def test_uncommitted_changes_are_found_without_writing(work, shop, open_repository):

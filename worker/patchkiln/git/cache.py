@@ -27,10 +27,6 @@ class Busy(Fault):
     """Another process kept the cache's lock."""
 
 
-def cache_path(data_dir: Path, address: str) -> Path:
-    return data_dir.absolute() / ROOT / hashlib.sha256(os.fsencode(address)).hexdigest()[:24]
-
-
 @contextmanager
 def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
     """The sole right, among threads and processes, to build or remove the cache at `path` and to write its refs."""
@@ -55,9 +51,9 @@ def remove(path: Path) -> None:
 
 
 class Cache:
-    def __init__(self, data_dir: Path, address: str, fill: Callable[[], None]) -> None:
+    def __init__(self, data_dir: Path, address: str, fill: Callable[[], None], variant: str = "") -> None:
         """`fill` calls `init` and adds the objects. It runs with the lock held."""
-        self.path = cache_path(data_dir, address)
+        self.path = data_dir.absolute() / ROOT / hashlib.sha256(os.fsencode(f"{address} {variant}")).hexdigest()[:24]
         self._address, self._fill = address, fill
         self._marker = self.path / MARKER
         self._git = Git(self.path)

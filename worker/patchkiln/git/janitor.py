@@ -49,7 +49,10 @@ def _maintain(path: Path, data_dir: Path) -> None:
         _evict(path)
         return
     with closing(repository):
-        repository.maintain()
+        if repository.git_dir == path:
+            repository.maintain()
+        else:  # another repository has taken its place
+            _evict(path)
 
 
 def _evict(path: Path) -> None:

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,7 +48,7 @@ class Local:
         self.address = str(path)
         self.refs = Refs(self._common_dir)
         self.git = Git(self.git_dir)
-        self.cache = Cache(data_dir, self.address, self._fill)
+        self.cache = Cache(data_dir, str(self._common_dir), self._fill, variant=self._object_format)
         self.objects = Objects(self.cache)
         self._account = _account_for(self._common_dir)
         self._writer = Git(self._common_dir, **self._account)
@@ -77,7 +77,8 @@ class Local:
             if failure and (refusal := self._weigh(failure, ref, commit, deadline)):
                 return refusal
             try:
-                return self._move(branch, old, commit)
+                with worktrees.signals_held() if self._own_hand else nullcontext():
+                    return self._move(branch, old, commit)
             except GitFailed as error:
                 failure = error
             except OSError as error:
@@ -117,6 +118,8 @@ class Local:
         """Git would not move a branch that is where it should be. Returns None if another try may do."""
         if IMPOSSIBLE_NAME.search(failure.detail) or "Permission denied" in failure.detail:
             return Refused(failure.detail)
+        if "user" in self._account and "not a git repository" in failure.detail:
+            return Refused(f"uid {self._account['user']} owns {self.address}, but may not enter the folders above it")
         clear_stale_locks(self._common_dir)
         for lock in ref_locks(self._common_dir, ref):
             with suppress(FileNotFoundError):
@@ -156,7 +159,7 @@ class Local:
         """A fast-forward merge, but with the ref locked first, so that files move only if the branch will."""
         git = tree.git(self._account)
         files = compare(self.objects, self.objects.commit(old).tree, self.objects.commit(commit).tree)
-        with worktrees.signals_held(), closing(Coprocess(git, *UPDATE_REF, lifetime=None)) as transaction:
+        with closing(Coprocess(git, *UPDATE_REF, lifetime=None)) as transaction:
             transaction.ask(update + b"prepare\n", _two_lines)
             problem = worktrees.obstacle(git, tree, old, commit, files) or worktrees.switch(
                 git, tree, old, commit, files
