@@ -12,6 +12,7 @@ import pytest
 from patchkiln.errors import Fault
 from patchkiln.git import local, ref_locks
 from patchkiln.git.landing import Landed
+from patchkiln.git.loose import TEMPORARY
 from tests.git.helpers import FILES, assert_sound, propose, script
 from tests.support import GIT_ENV, commit_files, git, make_repo, until
 
@@ -82,6 +83,16 @@ def test_the_janitor_clears_them_too(bare, shop, impatient):
     kill_a_landing(bare)
     until(lambda: shop.maintain() or not (bare / "HEAD.lock").exists(), timeout=10)
     assert_sound(bare)
+
+
+def test_the_janitor_removes_only_our_own_unfinished_objects(bare, shop):
+    (bare / "objects/ab").mkdir(exist_ok=True)
+    abandoned, users, in_use = (bare / "objects/ab" / name for name in (f"{TEMPORARY}1", "tmp_obj_1", f"{TEMPORARY}2"))
+    for path, age in [(abandoned, 3600), (users, 3600), (in_use, 0)]:
+        path.touch()
+        os.utime(path, (0, time.time() - age))
+    shop.maintain()
+    assert [path.exists() for path in (abandoned, users, in_use)] == [False, True, True]
 
 
 def test_a_users_lock_is_left_alone(bare, shop, impatient):

@@ -13,7 +13,7 @@ from patchkiln.git import worktrees
 from patchkiln.git.cache import Cache
 from patchkiln.git.folder import is_folder
 from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, landed_or_moved
-from patchkiln.git.loose import GitObject, is_loose, remove_loose, sync, write_loose
+from patchkiln.git.loose import GitObject, is_loose, remove_loose, remove_unfinished, sync, write_loose
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Coprocess, Git, GitFailed, read_line
 from patchkiln.git.ref_locks import clear_stale_locks, noted, ref_locks
@@ -88,6 +88,7 @@ class Local:
 
     def maintain(self) -> None:
         clear_stale_locks(self._common_dir)
+        remove_unfinished(self._common_dir)
         self._copy_shallow()
         pack_loose_objects(self._writer, self._common_dir)
 

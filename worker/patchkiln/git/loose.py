@@ -3,11 +3,15 @@
 import hashlib
 import os
 import stat
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+TEMPORARY = "tmp_obj_patchkiln_"  # git passes over names that start with "tmp_obj_"
+LONGEST_WRITE = 600.0  # seconds
 
 
 class GitObject(NamedTuple):
@@ -36,8 +40,7 @@ def write_loose(git_dir: Path, objects: Iterable[GitObject], *, durable: bool) -
             for item in objects:
                 name = _name(item.oid)
                 if name not in pending and not (durable and _freshen(store, name)):
-                    # `git prune` knows this prefix, should we be killed before the rename.
-                    pending[name] = f"{item.oid[:2]}/tmp_obj_{os.urandom(8).hex()}"
+                    pending[name] = f"{item.oid[:2]}/{TEMPORARY}{os.urandom(8).hex()}"
                     _write(store, pending[name], item, model, durable)
             if durable:
                 for temporary in pending.values():
@@ -52,6 +55,14 @@ def write_loose(git_dir: Path, objects: Iterable[GitObject], *, durable: bool) -
 def remove_loose(git_dir: Path, oids: Iterable[str]) -> None:
     with suppress(FileNotFoundError), _opened(git_dir / "objects") as store:
         _unlink(store, map(_name, oids))
+
+
+def remove_unfinished(git_dir: Path) -> None:
+    """Remove what killed writers left."""
+    for path in git_dir.glob(f"objects/??/{TEMPORARY}*"):
+        with suppress(FileNotFoundError):
+            if time.time() > path.stat().st_mtime + LONGEST_WRITE:
+                path.unlink()
 
 
 def sync(path: Path | str, folder: int | None = None) -> None:
