@@ -22,7 +22,12 @@ DIGEST_LABEL = "patchkiln.sources"
 PULL_SECONDS = 120
 
 # What an image is built from besides its own folder.
-EXTRA_SOURCES = {"worker": ["pyproject.toml", "constraints.txt", "README.md", "worker", "sandbox"]}
+EXTRA_SOURCES = {
+    "go": ["images/use-backports"],
+    "node": ["images/conda_install.py"],
+    "rust": ["images/conda_install.py", "images/use-backports"],
+    "worker": ["pyproject.toml", "constraints.txt", "README.md", "worker", "sandbox"],
+}
 PIP_SETTINGS = ["PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_DEFAULT_TIMEOUT"]
 CA_SETTINGS = ["PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"]
 PROXY_SETTINGS = ["http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"]

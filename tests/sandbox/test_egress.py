@@ -131,7 +131,7 @@ def test_an_upstream_proxy_gets_its_password_and_the_sandbox_does_not(api, publi
             box.expect(
                 {f"GET http://{public}/a": 200, f"CONNECT {public}:443": 200, f"GET http://{listed.at}/": 200}
                 | {f"TRACE http://{public}/": 403, f"CONNECT {public}:25": 403}
-                | both_ways(403, upstream.at, "localhost:80", "127.0.0.1:80")
+                | both_ways(403, upstream.at, "localhost:80", "127.0.0.1:80", "127.1:80", "2130706433:80", "0x7f.1:80")
             )
             _, visible = box.run("sh", "-c", "cat /proc/*/environ /proc/*/cmdline /run/patchkiln-egress/*")
     login = "Basic " + base64.b64encode(b"kiln:hunter2 @%#").decode()

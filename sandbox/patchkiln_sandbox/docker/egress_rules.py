@@ -160,7 +160,7 @@ def _rules(action: str, name: str, kind: str, values: Iterable[object]) -> list[
 def squid_config(egress: Egress, listen: str) -> str:
     """The first rule that matches a request decides it. `-n` matches the host as it is written, with no lookup."""
     domains, private = Hosts.parse("domains", egress.domains), Hosts.parse("private", egress.private)
-    named = [
+    named: list[tuple[str, Iterable[object]]] = [
         ("dstdom_regex -n -i", domains.patterns),
         ("dst -n", domains.networks),
         ("dst -n", private.networks),

@@ -70,7 +70,7 @@ def with_packages(
 
 def _find(api: APIClient, tag: str) -> str | None:
     try:
-        return str(api.inspect_image(f"{REPOSITORY}:{tag}")["Id"])
+        return str(api.inspect_image(f"{REPOSITORY}:{tag}")["Id"])  # type: ignore[no-untyped-call]
     except ImageNotFound:
         return None
 
@@ -106,7 +106,7 @@ def _build(api: APIClient, image_id: str, names: list[str], tag: str, route: Rou
         if status != 0:
             raise SandboxError(f"system_packages could not be fetched and installed:\n{log or 'apt was stopped'}")
 
-        parent = api.inspect_image(image_id)["Config"]
+        parent = api.inspect_image(image_id)["Config"]  # type: ignore[no-untyped-call]
         config = {
             "Entrypoint": parent.get("Entrypoint") or [],
             "User": parent.get("User"),

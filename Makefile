@@ -1,0 +1,79 @@
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= $(VENV)-bench
+COMPOSE ?= $(shell docker compose version > /dev/null 2>&1 && echo docker compose || echo docker-compose)
+WORKERS ?= 1
+export PYTHON
+
+# Run a command with a virtual environment active. Tests and the demo start `patchkiln` by name.
+activated = PATH="$(abspath $(1))/bin:$$PATH"
+RUN = $(call activated,$(VENV))
+
+.PHONY: help demo test chaos bench lint format venv constraints images all-images up down engine-images
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile | sed 's/-%   /-NAME/'
+
+demo: system-demo venv engine-images ## Land one batch and roll back another, through a real queue and sandbox
+	$(RUN) python examples/demo.py
+
+test: system-test venv engine-images ## Run the tests; PYTEST_ARGS adds options
+	$(RUN) pytest -n 2 -m "not slow" $(PYTEST_ARGS)
+
+chaos: system-test venv engine-images ## Run the slow tests that kill workers and Redis
+	$(RUN) pytest -m slow tests/chaos $(PYTEST_ARGS)
+
+bench: system-demo $(BENCH_VENV)/.installed engine-images ## Run the benchmarks; BENCH_ARGS adds options
+	$(call activated,$(BENCH_VENV)) python -m benchmarks $(BENCH_ARGS)
+
+lint: venv ## Check style, types and the layers of imports
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+format: venv ## Format the code
+	$(RUN) ruff check --fix-only .
+	$(RUN) ruff format .
+
+venv: $(VENV)/.installed ## Make the virtual environment
+
+constraints: ## Bring constraints.txt in line with pyproject.toml; UPGRADE=1 takes the newest versions
+	@scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(PYTHON) -m venv "$$scratch" && \
+	"$$scratch/bin/pip" install --quiet --constraint images/python/tools.txt uv && \
+	"$$scratch/bin/uv" pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 --quiet \
+		--no-annotate --custom-compile-command "make constraints" --output-file constraints.txt $(if $(UPGRADE),--upgrade)
+
+images: system-images ## Build the base, python and proxy images, if they are out of date
+	@$(PYTHON) images/build.py base python proxy
+
+image-%: system-images ## Build one image: node, go, rust, worker or redis
+	@$(PYTHON) images/build.py $*
+
+all-images: images image-node image-go image-rust image-worker image-redis ## Build every image
+
+up: .env images image-worker image-redis ## Start Redis, the API and WORKERS workers with Compose
+	@mkdir -p repos
+	$(COMPOSE) up --detach --scale worker=$(WORKERS)
+
+down: ## Stop them, and keep their data
+	$(COMPOSE) down
+
+.env:
+	@umask 077 && password=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(24))') && \
+	printf 'PATCHKILN_REDIS_PASSWORD=%s\nPATCHKILN_UID=%s\nPATCHKILN_GID=%s\n' $$password $$(id -u) $$(id -g) > $@
+
+engine-images:
+	@if docker version > /dev/null 2>&1; then $(PYTHON) images/build.py base python proxy; \
+	else echo "No Docker engine answers, so no images are built."; fi
+
+system-%:
+	@scripts/system-packages $*
+
+$(VENV)/.installed: GROUP = dev
+$(BENCH_VENV)/.installed: GROUP = bench
+$(VENV)/.installed $(BENCH_VENV)/.installed: pyproject.toml constraints.txt
+	@scripts/system-packages venv
+	@scripts/make-venv $(@D) $(GROUP)
+	@touch $@
