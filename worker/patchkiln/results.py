@@ -75,7 +75,7 @@ class Approval(Model):
     """Why a person is asked and, once they have answered, who they were."""
 
     candidate: str
-    reasons: list[str]
+    reasons: list[str] = Field(default_factory=list)
     approved: bool | None = None
     by: str | None = None
     note: str = ""
@@ -99,7 +99,11 @@ class JobResult(Model):
     approval: Approval | None = None
     sandbox: str | None = None  # "docker" or "bubblewrap", when one ran
     warm: bool | None = None  # whether that sandbox was started ahead
-    text: str | None = None  # a draft's answer to read, ls, grep, diff or exec
+    draft: str | None = None
+    head: str | None = None  # the draft's, after this step
+    text: str | None = None  # a draft's answer to read, ls, grep or diff
+    submitted_at: float = 0  # seconds since the epoch
+    submitted_by: str | None = None
     attempts: int = 1
     timings: dict[str, float] = Field(default_factory=dict)  # milliseconds by stage
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -114,6 +118,13 @@ class JobResult(Model):
         return self.status in KEPT
 
 
+class DraftInfo(Model):
+    id: str
+    repo: str
+    base: str
+    head: str
+
+
 class Event(Model):
     """One step in a job's life.
 
@@ -123,3 +134,7 @@ class Event(Model):
     id: str = ""
     type: Literal["status", "stage", "log", "check"]
     data: dict[str, Any]
+
+    @property
+    def final(self) -> bool:
+        return self.type == "status" and self.data["status"] not in OPEN

@@ -1,0 +1,76 @@
+import pytest
+
+from patchkiln import WrongState
+from tests.cluster import create, update
+from tests.support import commit_files
+
+WORKFLOW = ".github/workflows/ci.yml"
+
+
+def waiting(rig, *calls, **options):
+    job = rig.submit(*calls, **options)
+    rig.drain()
+    assert (job.status().status, job.status().outputs) == ("awaiting_approval", [])
+    return job
+
+
+def approve(rig, job):
+    job.approve(job.status().approval.candidate, by="reviewer")
+    rig.drain("second")
+    return job.status()
+
+
+def test_an_approval_names_its_candidate_and_is_recorded(rig):
+    job = waiting(rig, create(WORKFLOW))
+    assert job.status().approval.reasons == [f"{WORKFLOW} is protected."]
+    with pytest.raises(WrongState, match="not the one that was named"):
+        job.approve(rig.tip())
+    result = approve(rig, job)
+    assert (result.status, result.approval.by, result.approval.approved) == ("committed", "reviewer", True)
+    assert rig.judge.seen == [result.commit]
+
+
+def test_others_land_meanwhile_and_the_approval_outlives_a_clean_merge(rig):
+    job = waiting(rig, create(WORKFLOW))
+    other = rig.submit(create("x"))
+    rig.drain()
+    assert approve(rig, job).commit == rig.judge.seen[-1]
+    assert rig.landed() == [other.id, job.id]
+
+
+@pytest.mark.parametrize(
+    "theirs", [{WORKFLOW: "a\nb\nc\nd\nE\n"}, {"patchkiln.toml": '[checks.other]\nrun = "true"\n'}]
+)
+def test_a_changed_protected_file_or_policy_is_asked_about_again(rig, theirs):
+    commit_files(rig.repo, {WORKFLOW: "a\nb\nc\nd\ne\n"})
+    job = waiting(rig, update(WORKFLOW, "a", "A"))
+    commit_files(rig.repo, theirs)
+    again = approve(rig, job)
+    assert (again.status, again.approval.approved) == ("awaiting_approval", None)
+    assert approve(rig, job).status == "committed"
+
+
+def test_deny_and_expiry_answer_the_model(rig):
+    denied, forgotten = (waiting(rig, create(name), require_approval=True) for name in "xy")
+    denied.deny(denied.status().approval.candidate, by="reviewer", note="Not before the release.")
+    rig.run_out(forgotten)
+    assert denied.result(0).reason == forgotten.result(0).reason == "denied"
+    assert "Not before the release." in denied.result(0).outputs[0]["output"]
+    assert "in time" in forgotten.result(0).outputs[0]["output"]
+    assert (rig.landed(), rig.leftovers()) == ([], [])
+
+
+def test_changed_setup_files_are_asked_about_before_anything_runs_with_credentials(rig):
+    rig.configure(setup_files=["requirements.txt"], setup=["true"], setup_secrets={"TOKEN": "hunter2hunter2"})
+    job = waiting(rig, create("requirements.txt"), dry_run=True)
+    assert rig.judge.seen == []
+    assert approve(rig, job).status == "verified"
+
+
+def test_a_candidate_cannot_be_smuggled_in_as_the_base_of_a_new_branch(rig):
+    dry = rig.submit(create(WORKFLOW), dry_run=True)
+    rig.drain()
+    assert "will need approval" in dry.result(0).summary
+    job = waiting(rig, create("x"), base=dry.result(0).candidate, branch="bot/new")
+    assert approve(rig, job).diffstat.files == 2
+    assert rig.tip("bot/new^") == rig.tip("main")

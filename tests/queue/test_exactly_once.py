@@ -1,0 +1,215 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from patchkiln import Fault, KeyReused, StillOpen, WrongState
+from patchkiln.git.repository import Repository
+from patchkiln.jobs.record import Ending
+from patchkiln.pipeline.ledger import Released
+from patchkiln.queue.states import TRANSITIONS
+from patchkiln.queue.store import key
+from tests.cluster import create, update
+from tests.support import commit_files, git
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash_at_landing(rig, monkeypatch, *, after):
+    """Run the next job until it dies just before, or just after, the branch moves. Gives the dead attempt."""
+    real = Repository.land
+
+    def land(*args, **kwargs):
+        if after:
+            real(*args, **kwargs)
+        raise Crash
+
+    lease = rig.claim()
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Repository, "land", land)
+        rig.fire(lease)
+    return lease
+
+
+def test_a_stale_attempt_can_neither_land_nor_answer(rig):
+    job = rig.submit(create("x"))
+    stale = rig.claim()
+    rig.judge.during = [lambda: rig.run_out(job)]
+    with pytest.raises(Released):
+        rig.fire(stale)
+    fresh = rig.claim()
+    stale.conclude(Ending(status="unchanged"))
+    assert (job.status().status, rig.landed()) == ("running", [])
+
+    rig.work(fresh, "second")
+    assert (job.result(0).status, job.result(0).attempts, rig.landed()) == ("committed", 2, [job.id])
+    assert not rig.leftovers()
+
+
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("person_pushes", [False, True])
+def test_a_crash_at_the_commit_point_lands_once(rig, monkeypatch, after, person_pushes):
+    job = rig.submit(create("x"))
+    crash_at_landing(rig, monkeypatch, after=after)
+    if person_pushes:
+        commit_files(rig.repo, {"theirs": "t\n"})
+    rig.run_out(job)
+    rig.drain("second")
+
+    result = job.result(0)
+    assert (result.status, rig.landed()) == ("committed", [job.id])
+    assert result.commit == git(rig.repo, "log", "--format=%H", f"--grep={job.id}", "main")
+    assert len(rig.judge.seen) == (2 if person_pushes and not after else 1)
+
+
+def test_no_cancel_or_attempt_limit_ends_a_landing(rig, monkeypatch):
+    job = rig.submit(create("x"))
+    crash_at_landing(rig, monkeypatch, after=True)
+    for _ in range(5):
+        rig.client.transport.cancel(job.id)
+        rig.run_out(job)
+        rig.claim().release(Fault("the remote is away", lasting=True))
+        rig.run_out(job)
+        assert rig.claim()
+    rig.run_out(job)
+    rig.drain()
+    assert (job.cancel().status, rig.landed()) == ("committed", [job.id])
+
+
+def test_a_late_cancel_counts_if_the_commit_turns_out_to_have_missed(rig, monkeypatch):
+    job = rig.submit(create("x"))
+    crash_at_landing(rig, monkeypatch, after=False)
+    rig.client.transport.cancel(job.id)
+    commit_files(rig.repo, {"theirs": "t\n"})
+    rig.run_out(job)
+    rig.drain()
+    assert (job.result(0).status, rig.landed(), rig.leftovers()) == ("cancelled", [], [])
+
+
+def test_every_step_survives_the_loss_of_its_reply(rig, monkeypatch):
+    real = rig.store._script
+
+    def twice(**kwargs):
+        real(**kwargs)
+        return real(**kwargs)
+
+    monkeypatch.setattr(rig.store, "_script", twice)
+    jobs = [rig.submit(create("x")), rig.submit(create("y"), require_approval=True), rig.submit(create("z"))]
+    rig.judge.during = [lambda: commit_files(rig.repo, {"theirs": "t\n"})]
+    for lease in reversed([rig.claim() for _ in jobs]):
+        rig.work(lease)
+    rig.drain()
+    jobs[1].approve(jobs[1].status().approval.candidate)
+    rig.drain()
+    assert [(job.result(0).status, job.result(0).attempts) for job in jobs] == [("committed", 1)] * 3
+    assert sorted(rig.landed()) == sorted(job.id for job in jobs)
+    assert not rig.leftovers()
+
+
+def test_faults_back_off_and_end_in_an_error_that_can_be_retried(rig):
+    job = rig.submit(update("a.txt", "one", "uno"))
+    for _ in range(2):
+        rig.claim().release(Fault("the engine is away"))
+        assert rig.claim() is None
+        rig.run_out(job)
+    rig.claim().release(Fault("the engine is away"))
+
+    result = job.result(0)
+    assert (result.status, result.attempts, result.outputs[0]["status"]) == ("error", 3, "failed")
+    assert "the patch is not the cause" in result.outputs[0]["output"]
+    assert "the engine is away" in result.outputs[0]["output"]
+    again = job.retry()
+    assert job.retry().id == again.id != job.id
+    rig.drain()
+    assert rig.landed() == [again.id]
+    with pytest.raises(WrongState):
+        again.retry()
+
+
+def test_handing_a_job_back_is_no_attempt(rig):
+    job = rig.submit(create("x"))
+    for _ in range(5):
+        rig.claim().release()
+    rig.drain()
+    assert (job.result(0).status, job.result(0).attempts) == ("committed", 1)
+
+
+def test_a_deadline_passes_with_no_worker_alive(rig):
+    job = rig.submit(create("x"))
+    with pytest.raises(StillOpen):
+        job.result(0)
+    assert job.status().outputs == []
+    rig.redis.zadd(key("timers"), {job.id: 0})
+    assert "No worker picked it up" in job.result(0).outputs[0]["output"]
+    assert not rig.leftovers()
+
+
+def test_the_reaper_sends_a_lost_message_again(rig):
+    rig.submit(create("x"))
+    assert rig.redis.delete(key("wake", "checks", "shop"))
+    rig.store.call("reap")
+    assert rig.redis.llen(key("wake", "checks", "shop")) == 1
+
+
+def test_a_key_names_one_job(rig):
+    with ThreadPoolExecutor(8) as pool:
+        ids = set(pool.map(lambda _: rig.submit(create("x"), key="k", metadata={"a": 1, "b": 2}).id, range(16)))
+    respelt = {"status": "completed", "output": [{"type": "reasoning"}, create("x") | {"id": "item_9"}]}
+    same = rig.client.submit("shop", respelt, key="k", branch="refs/heads/main", metadata={"b": 2, "a": 1})
+    assert ids == {same.id}
+    with pytest.raises(KeyReused):
+        rig.submit(create("y"), key="k")
+    assert rig.submit(create("x"), key="k", repo="other", branch=None).id != same.id
+
+
+def test_all_that_a_job_stores_expires(rig):
+    rig.submit(create("x"), key="k")
+    rig.drain()
+    rig.submit(create("y"), key="j").cancel()
+    lasting = {name.decode().split(":")[1] for name in rig.redis.keys() if rig.redis.ttl(name) < 0}
+    assert lasting == {"clock", "served", "entries", "workers", "feed", "index", "wake"}
+
+
+def test_a_record_of_a_later_format_is_refused(rig):
+    job = rig.submit(create("x"))
+    rig.redis.hset(key("job", job.id), "format", 2)
+    with pytest.raises(Fault, match="format 2"):
+        job.status()
+
+
+OPERATIONS = {
+    "cancel": lambda rig, job, lease: rig.client.transport.cancel(job.id),
+    "approve": lambda rig, job, lease: job.approve(job.status().candidate or "none"),
+    "deny": lambda rig, job, lease: job.deny(job.status().candidate or "none"),
+    "claim": lambda rig, job, lease: rig.claim(),
+    "finish": lambda rig, job, lease: lease and lease.conclude(Ending(status="unchanged")),
+    "release": lambda rig, job, lease: lease and lease.release(),
+    "land": lambda rig, job, lease: lease and lease.begin_landing(),
+    "miss": lambda rig, job, lease: lease and lease.missed(),
+}
+
+
+@pytest.mark.parametrize("state", TRANSITIONS)
+def test_a_job_moves_only_as_the_table_says(rig, monkeypatch, state):
+    for name, operation in OPERATIONS.items():
+        rig.redis.flushall()
+        rig.configure()
+        if state == "parked":
+            rig.submit(create("ahead"))
+            rig.claim()
+        job, lease = rig.submit(create(name), require_approval=state == "awaiting_approval"), None
+        if state in ("landing", "unconfirmed"):
+            lease = crash_at_landing(rig, monkeypatch, after=False)
+        elif state != "queued":
+            lease = rig.claim()
+        if state in ("parked", "awaiting_approval", "done"):
+            rig.work(lease)
+        if state == "unconfirmed":
+            rig.run_out(job)
+        assert rig.state(job) == state
+
+        with suppress(Released, WrongState):
+            operation(rig, job, lease)
+        assert rig.state(job) == TRANSITIONS[state].get(name, state), name

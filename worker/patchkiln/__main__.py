@@ -1,0 +1,3 @@
+from patchkiln.cli import main
+
+main()

@@ -1,0 +1,140 @@
+"""The client's twin for asyncio. Waiting for a job takes no thread; short calls borrow one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from patchkiln.client.client import Client
+from patchkiln.client.draft import STEP_TIMEOUT, Draft
+from patchkiln.client.job import Job, Watch, final
+from patchkiln.client.options import JobOptions, LandOptions, SubmitOptions
+from patchkiln.client.transport import Transport
+from patchkiln.errors import Fault, StillOpen
+from patchkiln.jobs.steps import DRAFT_TTL
+from patchkiln.results import Event, JobResult
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _threaded(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    """The same method of the object's `sync` twin, off the event loop."""
+
+    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await asyncio.to_thread(method, self.sync, *args, **kwargs)
+
+    call.__doc__ = method.__doc__
+    return call
+
+
+class AsyncJob:
+    def __init__(self, transport: Transport, job_id: str) -> None:
+        self._transport = transport
+        self.id, self.sync = job_id, Job(transport, job_id)
+
+    status = _threaded(Job.status)
+    cancel = _threaded(Job.cancel)
+    approve = _threaded(Job.approve)
+    deny = _threaded(Job.deny)
+    diff = _threaded(Job.diff)
+
+    async def result(self, timeout: float | None = None) -> JobResult:
+        with suppress(StillOpen):
+            async for _ in self.events(timeout=timeout):
+                pass
+        return final(await self.status(), timeout)
+
+    async def events(self, after: str = "0", timeout: float | None = None) -> AsyncIterator[Event]:
+        watch = Watch(self.id, after, timeout)
+        while not watch.over:
+            try:
+                events = await self._transport.events_async(self.id, watch.after, watch.wait)
+                if not events and (await self.status()).final:
+                    events, watch.over = await self._transport.events_async(self.id, watch.after, 0), True
+            except Fault as fault:
+                watch.lost_touch(fault)
+                await asyncio.sleep(0.1)
+                continue
+            watch.saw(events)
+            for event in events:
+                yield event
+            watch.check_deadline()
+
+    async def retry(self) -> "AsyncJob":
+        return AsyncJob(self._transport, (await asyncio.to_thread(self.sync.retry)).id)
+
+
+class AsyncDraft:
+    def __init__(self, transport: Transport, sync: Draft) -> None:
+        self._transport = transport
+        self.id, self.repo, self.sync = sync.id, sync.repo, sync
+
+    undo = _threaded(Draft.undo)
+    rebase = _threaded(Draft.rebase)
+    read = _threaded(Draft.read)
+    ls = _threaded(Draft.ls)
+    grep = _threaded(Draft.grep)
+    diff = _threaded(Draft.diff)
+
+    async def apply(
+        self, calls: object, *, timeout: float | None = STEP_TIMEOUT, wait: bool = True, **options: Unpack[JobOptions]
+    ) -> Any:
+        """Like the other steps that take `wait`, it gives a JobResult, or with `wait=False` an AsyncJob."""
+        return await self._step(lambda: self.sync.apply(calls, wait=False, **options), timeout, wait)
+
+    async def check(
+        self,
+        *names: str,
+        args: Sequence[str] = (),
+        timeout: float | None = None,
+        wait: bool = True,
+        **options: Unpack[JobOptions],
+    ) -> Any:
+        return await self._step(lambda: self.sync.check(*names, args=args, wait=False, **options), timeout, wait)
+
+    async def exec(
+        self, command: str, *, timeout: float | None = None, wait: bool = True, **options: Unpack[JobOptions]
+    ) -> Any:
+        return await self._step(lambda: self.sync.exec(command, wait=False, **options), timeout, wait)
+
+    async def land(self, *, timeout: float | None = None, wait: bool = True, **options: Unpack[LandOptions]) -> Any:
+        return await self._step(lambda: self.sync.land(wait=False, **options), timeout, wait)
+
+    async def _step(self, send: Callable[[], Job], timeout: float | None, wait: bool) -> JobResult | AsyncJob:
+        job = AsyncJob(self._transport, (await asyncio.to_thread(send)).id)
+        return await job.result(timeout) if wait else job
+
+
+class AsyncClient:
+    def __init__(self, url: str | None = None, *, token: str | None = None) -> None:
+        self.sync = Client(url, token=token)
+        self.transport = self.sync.transport
+
+    jobs = _threaded(Client.jobs)
+
+    async def submit(self, repo: str, calls: object, **options: Unpack[SubmitOptions]) -> AsyncJob:
+        return AsyncJob(self.transport, (await asyncio.to_thread(self.sync.submit, repo, calls, **options)).id)
+
+    async def job(self, job_id: str) -> AsyncJob:
+        return AsyncJob(self.transport, (await asyncio.to_thread(self.sync.job, job_id)).id)
+
+    async def draft(
+        self, repo: str, base: str | None = None, *, ttl: float = DRAFT_TTL, timeout: float | None = STEP_TIMEOUT
+    ) -> AsyncDraft:
+        return AsyncDraft(
+            self.transport, await asyncio.to_thread(self.sync.draft, repo, base, ttl=ttl, timeout=timeout)
+        )
+
+    async def resume_draft(self, draft_id: str) -> AsyncDraft:
+        return AsyncDraft(self.transport, await asyncio.to_thread(self.sync.resume_draft, draft_id))
+
+    async def close(self) -> None:
+        await self.transport.close_async()
+        self.sync.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,122 @@
+"""A handle on one job."""
+
+import getpass
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from patchkiln.client.transport import Transport
+from patchkiln.errors import BadRequest, Fault, StillOpen
+from patchkiln.jobs.request import JobRequest
+from patchkiln.results import Approval, Event, JobResult
+
+CANCEL_WAIT = 60.0
+OUTAGE_LIMIT = 60.0  # how long a wait outlasts a server that is away, as in a restart
+LOOK_EVERY = 2.0
+
+
+class Watch:
+    """The bookkeeping of following a job's events, apart from how they are read."""
+
+    def __init__(self, job_id: str, after: str, timeout: float | None) -> None:
+        self.after, self.over = after, False
+        self._job_id, self._timeout = job_id, timeout
+        self._heard = time.monotonic()
+        self._deadline = math.inf if timeout is None else self._heard + timeout
+
+    @property
+    def wait(self) -> float:
+        return max(0, min(LOOK_EVERY, self._deadline - time.monotonic()))
+
+    def saw(self, events: list[Event]) -> None:
+        self._heard = time.monotonic()
+        if events:
+            self.after = events[-1].id
+            self.over |= events[-1].final
+
+    def lost_touch(self, fault: Fault) -> None:
+        if time.monotonic() > min(self._deadline, self._heard + OUTAGE_LIMIT):
+            raise fault
+
+    def check_deadline(self) -> None:
+        if not self.over and time.monotonic() >= self._deadline:
+            raise StillOpen(f"job {self._job_id} is still open after {self._timeout} s")
+
+
+class Job:
+    def __init__(self, transport: Transport, job_id: str) -> None:
+        self._transport = transport
+        self.id = job_id
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def status(self) -> JobResult:
+        """The job as it is now, without waiting. While it is open it has no outputs."""
+        return self._transport.look(self.id)
+
+    def result(self, timeout: float | None = None) -> JobResult:
+        """Wait for the final result. After `timeout` seconds this raises StillOpen, and the job goes on."""
+        with suppress(StillOpen):
+            for _ in self.events(timeout=timeout):
+                pass
+        return final(self.status(), timeout)
+
+    def events(self, after: str = "0", timeout: float | None = None) -> Iterator[Event]:
+        """The events after the one with that id, as they happen, up to the final status."""
+        watch = Watch(self.id, after, timeout)
+        while not watch.over:
+            try:
+                events = self._transport.events(self.id, watch.after, watch.wait)
+                if not events and self.status().final:
+                    events, watch.over = self._transport.events(self.id, watch.after, 0), True
+            except Fault as fault:
+                watch.lost_touch(fault)
+                time.sleep(0.1)
+                continue
+            watch.saw(events)
+            yield from events
+            watch.check_deadline()
+
+    def cancel(self) -> JobResult:
+        """Stop the job, and give its final result, which is `committed` if the commit won the race."""
+        self._transport.cancel(self.id)
+        return self.result(CANCEL_WAIT)
+
+    def approve(self, candidate: str, *, by: str | None = None, note: str = "") -> None:
+        """Let the job go on. `candidate` is the commit that was looked at: `status().approval.candidate`."""
+        self._decide(candidate, True, by, note)
+
+    def deny(self, candidate: str, *, by: str | None = None, note: str = "") -> None:
+        """End the job. The model is shown the note."""
+        self._decide(candidate, False, by, note)
+
+    def retry(self) -> "Job":
+        """Run a job that ended in an `error` again, as a new job. Asking twice gives the same one."""
+        return Job(self._transport, self._transport.retry(self.id))
+
+    def diff(self, timeout: float | None = 60) -> str:
+        """The job's candidate as a unified diff, which is empty while it has none."""
+        current = self.status()
+        if current.candidate is None or (current.status == "unchanged" and not current.draft):
+            return ""
+        request = JobRequest.of(repo=current.repo, step={"action": "show", "commit": current.candidate})
+        return answered(Job(self._transport, self._transport.submit(request)).result(timeout)).text or ""
+
+    def _decide(self, candidate: str, approved: bool, by: str | None, note: str) -> None:
+        decision = Approval(candidate=candidate, approved=approved, by=by or getpass.getuser(), note=note)
+        self._transport.decide(self.id, decision)
+
+
+def final(result: JobResult, timeout: float | None) -> JobResult:
+    if not result.final:
+        raise StillOpen(f"job {result.job_id} is {result.status} after {timeout} s")
+    return result
+
+
+def answered(result: JobResult) -> JobResult:
+    """For steps whose answer is a value, so that a refusal must be an exception."""
+    if not result.ok:
+        raise (BadRequest if result.status == "rejected" else Fault)(result.summary)
+    return result

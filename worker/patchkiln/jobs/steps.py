@@ -1,0 +1,84 @@
+"""What can be asked of a draft. Each step travels as a job."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from patchkiln.jobs.fields import CommitId, Line, Strict, Text
+
+DAY = 24 * 3600
+DRAFT_TTL = 7 * DAY
+
+
+class Open(Strict):
+    """Start a draft at the request's `base`. The draft's id is the job's."""
+
+    action: Literal["open"] = "open"
+    ttl: float = Field(default=DRAFT_TTL, gt=0, le=90 * DAY)
+
+
+class Apply(Strict):
+    action: Literal["apply"] = "apply"
+
+
+class Undo(Strict):
+    action: Literal["undo"] = "undo"
+
+
+class Rebase(Strict):
+    action: Literal["rebase"] = "rebase"
+    onto: Line | None = None  # None: what the draft was opened at, as it is now
+
+
+class Check(Strict):
+    action: Literal["check"] = "check"
+    names: list[Line] = Field(default=[], max_length=100)
+    args: list[Text] = Field(default=[], max_length=1000)
+
+
+class Exec(Strict):
+    action: Literal["exec"] = "exec"
+    command: Text
+    timeout: float | None = Field(default=None, gt=0)
+
+
+class Land(Strict):
+    action: Literal["land"] = "land"
+
+
+class Read(Strict):
+    action: Literal["read"] = "read"
+    path: Line
+    start: PositiveInt | None = None  # lines count from 1, and both ends are included
+    end: PositiveInt | None = None
+
+
+class Ls(Strict):
+    action: Literal["ls"] = "ls"
+    path: Text = ""
+    recursive: bool = False
+
+
+class Grep(Strict):
+    action: Literal["grep"] = "grep"
+    pattern: Line
+    paths: list[Line] = Field(default=[], max_length=1000)
+    fixed: bool = False
+    ignore_case: bool = False
+
+
+class Diff(Strict):
+    action: Literal["diff"] = "diff"
+    paths: list[Line] = Field(default=[], max_length=1000)
+
+
+class Show(Strict):
+    """A job's candidate against its parent. It needs no draft."""
+
+    action: Literal["show"] = "show"
+    commit: CommitId
+
+
+View = Read | Ls | Grep | Diff | Show
+Edit = Open | Apply | Undo | Rebase
+Step = Annotated[View | Edit | Check | Exec | Land, Field(discriminator="action")]

@@ -1,0 +1,88 @@
+"""Make candidates, and rebuild the ones that other jobs and other workers made."""
+
+import re
+from collections.abc import Iterator
+
+from patchkiln.errors import BadRequest, Fault
+from patchkiln.git.candidate import COMMITTER, TRAILER, Candidate, Signature
+from patchkiln.git.repository import Repository
+from patchkiln.jobs.record import Frame, Job
+from patchkiln.pipeline.ledger import Ledger
+from patchkiln.tree import Changes
+
+_COMMIT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_ENDS_IN_TRAILERS = re.compile(r"\n\n([\w-]+: [^\n]+\n)+\Z")
+
+
+class Candidates:
+    def __init__(self, job: Job, repository: Repository, ledger: Ledger) -> None:
+        self._job, self._repository, self._ledger = job, repository, ledger
+
+    def make(self, parent: str, changes: Changes) -> str:
+        """The job's commit on `parent`. It depends on no clock, so every attempt makes the same one."""
+        author, time = self._job.request.author, int(self._job.submitted_at)
+        committer = Signature(*COMMITTER, time)
+        candidate = Candidate(
+            parent=parent,
+            changes=changes,
+            message=_message(self._job, changes),
+            author=Signature(author.name, author.email, time) if author else committer,
+            committer=committer,
+        )
+        commit = self._repository.write(candidate)
+        self._ledger.keep(commit, candidate)
+        return commit
+
+    def replay(self, change: Frame, onto: str) -> str:
+        """The change as one commit on `onto`, or `onto` itself if it already holds it. Raises MergeConflict."""
+        changes = self._repository.merge(change.base, change.head, onto)
+        return self.make(onto, changes) if changes else onto
+
+    def fetch(self, commit: str) -> bool:
+        """Whether the commit is here, after rebuilding it and the candidates below it."""
+        missing = []
+        for candidate in self._chain(commit):
+            missing.append(candidate)
+            commit = candidate.parent
+        if not self._repository.has(commit):
+            self._repository.refresh()
+            if not self._repository.has(commit):
+                return False
+        for candidate in reversed(missing):
+            self._repository.write(candidate)
+        return True
+
+    def need(self, commit: str) -> None:
+        if not self.fetch(commit):
+            raise Fault(f"Commit {commit[:12]} is gone: it has expired, or the history below it was rewritten.", True)
+
+    def locate(self, revision: str) -> Frame:
+        """The commit that a caller names, and the published commit below it: itself, unless it is a candidate."""
+        if _COMMIT_ID.fullmatch(revision):
+            self.fetch(revision)
+        head = base = self._repository.resolve(revision)
+        if head is None or base is None:
+            raise BadRequest(f"The repository has no branch, tag, commit or candidate named {revision!r}.")
+        # Whatever is on no branch has not been through the gate, so it counts as part of this job's change.
+        while not self._repository.is_published(base):
+            candidate = self._ledger.candidate(base)
+            if candidate is None:
+                raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
+            base = candidate.parent
+        return Frame(base, head)
+
+    def _chain(self, commit: str) -> Iterator[Candidate]:
+        while not self._repository.has(commit) and (candidate := self._ledger.candidate(commit)):
+            yield candidate
+            commit = candidate.parent
+
+
+def _message(job: Job, changes: Changes) -> str:
+    text = (job.request.message or "").replace("\r\n", "\n").strip()
+    if not text:
+        names = ", ".join(changes) if len(changes) <= 3 else ""
+        text = f"Update {names}" if 0 < len(names) <= 64 else f"Update {len(changes)} file{'s' * (len(changes) > 1)}"
+    text += "\n"
+    # Git reads trailers from the last paragraph alone, so ours joins any that the caller wrote.
+    gap = "" if _ENDS_IN_TRAILERS.search(text) else "\n"
+    return f"{text}{gap}{TRAILER}: {job.id}\n"

@@ -1,0 +1,1 @@
+"""Jobs in Redis: their states, the queue and the merge queue. Every transition is one atomic script call."""

@@ -1,0 +1,194 @@
+"""The caller's side of the queue."""
+
+import asyncio
+import hashlib
+import heapq
+import json
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import redis.asyncio
+
+from patchkiln.config.names import match_entry
+from patchkiln.errors import (
+    KeyReused,
+    PatchkilnError,
+    QueueFull,
+    StaleDraft,
+    UnknownDraft,
+    UnknownJob,
+    UnknownRepository,
+    WrongState,
+)
+from patchkiln.jobs import steps
+from patchkiln.jobs.record import DraftState, new_job_id
+from patchkiln.jobs.request import JobRequest
+from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
+from patchkiln.queue.store import CONNECTION, MAX_BLOCK, Record, Store, faults, key
+from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
+
+_RANKS = {"interactive": 1, "normal": 2, "background": 3}
+_RETRY_AFTER = 5.0
+_PAGE = 100
+_MAX_SCANNED = 20_000
+
+_REFUSALS: dict[str, tuple[Callable[[str], PatchkilnError], str]] = {
+    "unknown_job": (UnknownJob, "there is no job {id!r:.100}, or its result has expired"),
+    "unknown_draft": (UnknownDraft, "there is no draft {draft!r:.100}, or it has expired"),
+    "unknown_repository": (UnknownRepository, "no worker serves a repository named {repo!r:.200}"),
+    "key_reused": (KeyReused, "the key already names job {id}, whose request was a different one"),
+    "stale_draft": (StaleDraft, "another writer has moved the draft to {head}; resume it and read it again"),
+    "not_awaiting": (WrongState, "job {id} is {status}, not awaiting approval"),
+    "other_candidate": (WrongState, "job {id} asks about candidate {candidate}, not the one that was named"),
+    "queue_full": (
+        lambda message: QueueFull(message, _RETRY_AFTER),
+        f"the queue for {{repo}} is full with {{limit}} jobs; try again in {_RETRY_AFTER:.0f} s",
+    ),
+}
+
+
+def _refusal(error: str, /, **facts: object) -> PatchkilnError:
+    kind, message = _REFUSALS[error]
+    return kind(message.format(**facts))
+
+
+class Desk:
+    """The client's transport over Redis. Safe across threads."""
+
+    def __init__(self, url: str) -> None:
+        self.store = Store(url)
+        self._async: WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = WeakKeyDictionary()
+
+    def submit(self, request: JobRequest) -> str:
+        with faults():
+            entries = [entry.decode() for entry in self.store.redis.hkeys(key("entries"))]
+        entry = match_entry(request.repo, entries)
+        if entry is None:
+            raise _refusal("unknown_repository", repo=request.repo)
+        scope = json.dumps([request.repo, request.draft, request.key]).encode()
+        quiet = isinstance(request.step, steps.View)
+        reply = self._call(
+            "submit",
+            request.model_dump_json(),
+            request.model_dump_json(exclude={"calls"}),
+            id=new_job_id(),
+            repo=request.repo,
+            entry=entry,
+            lane="short" if request.is_short else "checks",
+            rank=_RANKS[request.priority],
+            key=request.key and key("key", hashlib.sha256(scope).hexdigest()),
+            digest=request.key and request.digest(),
+            line=key("line", request.repo, request.branch) if request.lands and request.branch else None,
+            quiet=quiet,
+            draft=request.draft,
+            head=None if quiet else request.head,
+        )
+        return str(reply["id"])
+
+    def look(self, job_id: str) -> JobResult:
+        record = self._record(job_id, *BRIEF_FIELDS)
+        if b"result" not in record:
+            self._call("tick", id=job_id)
+            record = self._record(job_id, *BRIEF_FIELDS)
+        if b"result" not in record and record[b"status"].decode() not in OPEN:
+            record |= self._record(job_id, b"request")
+        return read_result(job_id, record)
+
+    def events(self, job_id: str, after: str, wait: float) -> list[Event]:
+        with faults():
+            return _events(self.store.redis.xread(**_reading(job_id, after, wait)))
+
+    async def events_async(self, job_id: str, after: str, wait: float) -> list[Event]:
+        loop = asyncio.get_running_loop()
+        if loop not in self._async:
+            self._async[loop] = redis.asyncio.Redis.from_url(self.store.url, **CONNECTION)
+        with faults():
+            return _events(await self._async[loop].xread(**_reading(job_id, after, wait)))
+
+    def cancel(self, job_id: str) -> None:
+        self._call("cancel", id=job_id)
+
+    def decide(self, job_id: str, decision: Approval) -> None:
+        self._call(
+            "decide", decision.model_dump_json(), id=job_id, candidate=decision.candidate, approved=decision.approved
+        )
+
+    def retry(self, job_id: str) -> str:
+        record = self._record(job_id, *BRIEF_FIELDS, b"request")
+        if (status := record[b"status"].decode()) != "error":
+            raise WrongState(f"job {job_id} is {status}, and only a job that ended in an error can be run again")
+        job = read_job(job_id, record)
+        # The model wrote its calls against the base that was pinned, which may no longer be the tip.
+        base = job.request.base or (None if job.draft else job.progress.base)
+        return self.submit(job.request.model_copy(update={"key": f"retry of {job_id}", "base": base}))
+
+    def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
+        indexes = [status if status in OPEN else "final"] if status else [*OPEN, "final"]
+        newest = heapq.merge(*(self._index(name, before) for name in indexes), key=lambda row: -row[1])
+        return list(islice(self._matching(islice(newest, _MAX_SCANNED), repo, status), limit))
+
+    def draft(self, draft_id: str) -> DraftInfo:
+        with faults():
+            record = self.store.redis.hgetall(key("draft", draft_id))
+        if not record:
+            raise _refusal("unknown_draft", draft=draft_id)
+        check_format(record)
+        state = DraftState.model_validate_json(record[b"state"])
+        return DraftInfo(id=state.id, repo=state.repo, base=state.base, head=state.head)
+
+    def close(self) -> None:
+        self.store.close()
+
+    async def close_async(self) -> None:
+        if connection := self._async.pop(asyncio.get_running_loop(), None):
+            await connection.aclose()
+
+    def _call(self, operation: str, *blobs: str, **arguments: object) -> dict[str, Any]:
+        reply, _ = self.store.call(operation, *blobs, **arguments)
+        if "error" in reply:
+            raise _refusal(reply["error"], **arguments | reply)
+        return reply
+
+    def _record(self, job_id: str, *fields: bytes) -> Record:
+        with faults():
+            values = self.store.redis.hmget(key("job", job_id), fields)
+        if not any(values):
+            raise _refusal("unknown_job", id=job_id)
+        return {field: value for field, value in zip(fields, values, strict=True) if value is not None}
+
+    def _index(self, name: str, before: float | None) -> Iterator[tuple[bytes, float]]:
+        below = "+inf" if before is None else f"({round(before * 1e6)}"
+        while True:
+            with faults():
+                rows = self.store.redis.zrevrangebyscore(key("index", name), below, "-inf", 0, _PAGE, withscores=True)
+            yield from rows
+            if len(rows) < _PAGE:
+                return
+            below = f"({rows[-1][1]:.0f}"
+
+    def _matching(
+        self, rows: Iterator[tuple[bytes, float]], repo: str | None, status: Status | None
+    ) -> Iterator[JobResult]:
+        for job_id in (row[0].decode() for row in rows):
+            try:
+                found = self._record(job_id, b"repo", b"status")
+                if repo in (None, found[b"repo"].decode()) and status in (None, found[b"status"].decode()):
+                    result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
+                    yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
+            except UnknownJob:
+                continue  # expired, and the reaper has yet to drop it from the index
+
+
+def _reading(job_id: str, after: str, wait: float) -> dict[str, Any]:
+    # To Redis, a block of 0 means for ever.
+    return {"streams": {key("events", job_id): after}, "count": 500, "block": int(min(wait, MAX_BLOCK) * 1000) or None}
+
+
+def _events(reply: Any) -> list[Event]:
+    return [
+        Event(id=event_id.decode(), type=fields[b"type"].decode(), data=json.loads(fields[b"data"]))
+        for _, entries in reply
+        for event_id, fields in entries
+    ]

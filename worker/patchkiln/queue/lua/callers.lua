@@ -1,0 +1,71 @@
+-- What callers ask for. A refusal is {error = name, ...}; blobs are ARGV[3] onwards.
+
+local operations = {}
+local QUIET_TTL = 300000
+
+function operations.submit()
+  if redis.call('EXISTS', key('job', args.id)) == 1 then return { id = args.id } end
+  local named = args.key and redis.call('GET', args.key)
+  if named then
+    local same = redis.call('HGET', key('job', named), 'digest') == args.digest
+    return { id = named, error = not same and 'key_reused' or nil }
+  end
+  local entry = redis.call('HGET', key('entries'), args.entry)
+  if not entry then return { error = 'unknown_repository' } end
+  local terms = cjson.decode(entry)
+  local draft = args.draft and redis.call('HMGET', key('draft', args.draft), 'repo', 'head', 'state') or {}
+  if args.draft and draft[1] ~= args.repo then return { error = 'unknown_draft' } end
+  if args.head and draft[2] ~= args.head then return { error = 'stale_draft', head = draft[2] } end
+  if redis.call('ZCARD', key('ready', args.lane, args.entry)) >= terms.max_queued then
+    return { error = 'queue_full', limit = terms.max_queued }
+  end
+
+  local job = { id = args.id }
+  set(job, {
+    format = FORMAT, state = 'queued', repo = args.repo, entry = args.entry, lane = args.lane, rank = args.rank,
+    order = redis.call('INCR', key('clock')), submitted = time[1] * 1000000 + time[2], faults = 0,
+    key = args.key, digest = args.digest, line = args.line, quiet = args.quiet and 1 or nil,
+    draft = args.draft, draft_state = draft[3], brief = ARGV[4], request = ARGV[3],
+    ttl = args.quiet and QUIET_TTL or terms.ttl, patience = terms.patience, approval_ttl = terms.approval_ttl,
+  })
+  if args.key then redis.call('SET', args.key, args.id) end
+  set_status(job, 'queued')
+  make_ready(job)
+  return { id = args.id }
+end
+
+-- Lets a deadline pass even when no worker is alive to reap.
+function operations.tick()
+  local due = redis.call('ZSCORE', key('timers'), args.id)
+  if due and tonumber(due) <= now then on_timer(load(args.id)) end
+  return {}
+end
+
+function operations.cancel()
+  local job = load(args.id)
+  if not job then return { error = 'unknown_job' } end
+  if can(job, 'cancel') then
+    close(job, 'cancel', 'cancelled', 'cancelled')
+  elseif job.state ~= 'done' then
+    set(job, { cancel = 1 }) -- takes effect only if the commit turns out not to have landed
+  end
+  return {}
+end
+
+function operations.decide()
+  local job = load(args.id)
+  if not job then return { error = 'unknown_job' } end
+  if redis.call('HGET', key('job', job.id), 'decision') == ARGV[3] then return {} end
+  if not can(job, 'approve') then return { error = 'not_awaiting', status = job.status } end
+  if job.asked ~= args.candidate then return { error = 'other_candidate', candidate = job.asked } end
+  set(job, { decision = ARGV[3] })
+  if args.approved then
+    move(job, 'approve')
+    set(job, { ending = false })
+    set_status(job, 'queued')
+    make_ready(job)
+  else
+    close(job, 'deny', 'rejected', 'denied')
+  end
+  return {}
+end

@@ -1,0 +1,95 @@
+-- A job's record and its moves. Every key, under the prefix "patchkiln:":
+--
+--   job:ID             hash    the record: the fields below, and the JSON that queue/records.py reads
+--   events:ID          stream  its live events
+--   key:DIGEST         string  the job that an idempotency key names
+--   index:STATUS       zset    jobs by time, for queued, running, awaiting_approval and final
+--   feed               stream  final results and approval requests, for webhooks, replies and metrics
+--   timers             zset    when each job's lease, backoff, deadline or approval runs out
+--   held               hash    attempt token -> job, so that a claim whose reply was lost can be repeated
+--   ready:LANE:ENTRY   zset    claimable jobs, by rank and then by age
+--   turns:LANE         zset    entries with claimable jobs, by when each was last served
+--   wake:LANE:ENTRY    list    wakes a worker; for the "checks" lane it is a Celery queue
+--   line:REPO:BRANCH   zset    the merge queue
+--   candidate:REPO:ID  string  a candidate commit
+--   draft:ID           hash    repo, head and state
+--   entries, workers   hash    what workers publish
+--   run:DIGEST         string  cached results of checks
+--   clock, served      counters
+--
+-- A script that fails keeps its earlier writes, so each operation checks first and may be repeated.
+
+local args = cjson.decode(ARGV[2])
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local FIELDS = {
+  'format', 'state', 'status', 'repo', 'entry', 'lane', 'rank', 'order', 'submitted', 'key', 'quiet',
+  'ttl', 'patience', 'approval_ttl', 'token', 'faults', 'delayed', 'cancel', 'asked', 'draft',
+  'line', 'epoch', 'basis', 'top',
+}
+local MAX_EVENTS, MAX_FEED = 5000, 100000
+
+local function key(...)
+  return PREFIX .. table.concat({ ... }, ':')
+end
+
+local function load(id)
+  local values = redis.call('HMGET', key('job', id), unpack(FIELDS))
+  if not values[1] then return nil end
+  local job = { id = id }
+  for index, name in ipairs(FIELDS) do job[name] = values[index] or nil end
+  return job
+end
+
+-- false deletes a field.
+local function set(job, fields)
+  local kept, dropped = {}, {}
+  for name, value in pairs(fields) do
+    job[name] = value or nil
+    table.insert(value and kept or dropped, name)
+    if value then table.insert(kept, value) end
+  end
+  if #kept > 0 then redis.call('HSET', key('job', job.id), unpack(kept)) end
+  if #dropped > 0 then redis.call('HDEL', key('job', job.id), unpack(dropped)) end
+end
+
+local function emit(job, kind, data)
+  redis.call('XADD', key('events', job.id), 'MAXLEN', '~', MAX_EVENTS, '*', 'type', kind, 'data', data)
+end
+
+local function set_status(job, status)
+  if job.status == status then return end
+  if not job.quiet then
+    if job.status then redis.call('ZREM', key('index', job.status), job.id) end
+    redis.call('ZADD', key('index', job.state == 'done' and 'final' or status), job.submitted, job.id)
+  end
+  set(job, { status = status })
+  emit(job, 'status', cjson.encode({ status = status }))
+end
+
+local function announce(job, figures)
+  if job.quiet then return end
+  redis.call('XADD', key('feed'), 'MAXLEN', '~', MAX_FEED, '*',
+    'job', job.id, 'repo', job.repo, 'entry', job.entry, 'status', job.status, 'figures', figures or '{}')
+end
+
+local function can(job, move)
+  return TRANSITIONS[job.state][move] ~= nil
+end
+
+-- Takes the job out of whatever its old state had put it in.
+local function move(job, name)
+  local state = assert(TRANSITIONS[job.state][name], 'cannot ' .. name .. ' a job that is ' .. job.state)
+  if state ~= 'running' and state ~= 'landing' then
+    redis.call('ZREM', key('timers'), job.id)
+    if job.token then redis.call('HDEL', key('held'), job.token) end
+    set(job, { state = state, token = false })
+  else
+    set(job, { state = state })
+  end
+end
+
+local function set_timer(job, milliseconds)
+  redis.call('ZADD', key('timers'), now + milliseconds, job.id)
+end

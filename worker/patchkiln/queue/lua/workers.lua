@@ -1,0 +1,108 @@
+-- What workers ask for. ARGV[3] is the job's progress, ARGV[4] a result or ending, and the rest are candidates.
+
+local REAP_BATCH, LANDED_CANDIDATE_TTL = 200, 600000
+
+function operations.claim()
+  local id = redis.call('HGET', key('held'), args.token)
+  local job = id and load(id)
+  if not job then
+    job = next_ready(args.lane, args.entries)
+    if not job then return {} end
+    unready(job)
+    redis.call('ZADD', key('turns', job.lane), 'XX', redis.call('INCR', key('served')), job.entry)
+    move(job, 'claim')
+    set(job, { token = args.token })
+    redis.call('HSET', key('held'), args.token, job.id)
+    set_timer(job, args.lease)
+    set_status(job, 'running')
+    join(job)
+    wake_workers(job.lane)
+  end
+  return { id = job.id, place = place(job), now = now }, redis.call('HGETALL', key('job', job.id))
+end
+
+function operations.reap()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('timers'), '-inf', now, 'LIMIT', 0, REAP_BATCH)) do
+    on_timer(load(id))
+  end
+  wake_workers('checks')
+  wake_workers('short')
+  for _, id in ipairs(redis.call('ZRANGE', key('index', 'final'), 0, REAP_BATCH)) do
+    if redis.call('EXISTS', key('job', id)) == 0 then redis.call('ZREM', key('index', 'final'), id) end
+  end
+  return {}
+end
+
+-- An operation that only the attempt with the job's token may do. A stale attempt writes nothing at all.
+local function as_holder(act)
+  return function()
+    local job = load(args.id)
+    if not job or job.token ~= args.token then return { error = 'released' } end
+    if ARGV[3] then set(job, { progress = ARGV[3] }) end
+    for index, commit in ipairs(args.candidates or {}) do
+      redis.call('SET', key('candidate', job.repo, commit), ARGV[4 + index], 'PX', args.keep + job.ttl)
+    end
+    for _, event in ipairs(args.events) do emit(job, event[1], event[2]) end
+    -- Most beats only read, since every write waits for the disk.
+    if redis.call('ZSCORE', key('timers'), job.id) - now < args.lease * 0.8 then set_timer(job, args.lease) end
+    return act(job) or (job.token and { place = place(job) }) or { error = 'released' }
+  end
+end
+
+operations.beat = as_holder(function() end)
+
+operations.offer = as_holder(function(job)
+  if not job.epoch or tonumber(job.epoch) ~= args.epoch then return end
+  if job.top ~= args.top then void_those_behind(job) end
+  set(job, { basis = args.basis, top = args.top })
+end)
+
+operations.park = as_holder(function(job)
+  local present = place(job)
+  if not present.first and present.epoch == args.epoch then move(job, 'park') end
+end)
+
+operations.land = as_holder(function(job)
+  if job.state ~= 'landing' then move(job, 'land') end
+end)
+
+operations.miss = as_holder(function(job)
+  if job.state ~= 'running' then move(job, 'miss') end
+  if job.cancel then close(job, 'cancel', 'cancelled', 'cancelled') end
+end)
+
+operations.release = as_holder(function(job)
+  release(job, args.fault, args.lasting, true)
+end)
+
+operations.ask = as_holder(function(job)
+  move(job, 'ask')
+  leave(job)
+  set(job, { asked = args.candidate, decision = false, ending = ARGV[4] })
+  set_timer(job, job.approval_ttl)
+  set_status(job, 'awaiting_approval')
+  announce(job)
+end)
+
+-- False if another step has changed the draft since this job was submitted.
+local function update_draft(job, draft)
+  local name = key('draft', draft.id)
+  if job.draft and redis.call('HGET', name, 'state') ~= redis.call('HGET', key('job', job.id), 'draft_state') then
+    return false
+  end
+  redis.call('HSET', name, 'format', FORMAT, 'repo', job.repo, 'head', draft.head, 'state', draft.state)
+  if not job.draft then redis.call('PEXPIRE', name, draft.ttl) end
+  return true
+end
+
+operations.finish = as_holder(function(job)
+  if args.draft and not update_draft(job, args.draft) and not args.landed then return { error = 'stale_draft' } end
+  -- The result says all, and only a job that ended in an error is run again.
+  set(job, { result = ARGV[4], progress = false })
+  if args.status ~= 'error' then set(job, { request = false, draft_state = false }) end
+  if args.landed then redis.call('PEXPIRE', key('candidate', job.repo, args.landed), LANDED_CANDIDATE_TTL) end
+  conclude(job, 'finish', args.status, args.landed, args.figures)
+end)
+
+local reply, record = operations[ARGV[1]]()
+return { cjson.encode(reply), record }

@@ -1,0 +1,77 @@
+"""Read a job's record from Redis as a Job, or as the result that a caller sees."""
+
+import json
+from typing import cast
+
+from patchkiln.errors import Fault
+from patchkiln.jobs.record import DraftState, Ending, Job, Progress, cancelled, denied, errored, rejected
+from patchkiln.jobs.report import report
+from patchkiln.jobs.request import WITHOUT_CALLS, JobRequest
+from patchkiln.queue.states import FORMAT
+from patchkiln.queue.store import Record
+from patchkiln.results import Approval, JobResult, Status
+
+# All that a result needs, unless its outputs have yet to be made from the request, which can be large.
+BRIEF_FIELDS = (
+    b"format",
+    b"status",
+    b"submitted",
+    b"faults",
+    b"brief",
+    b"progress",
+    b"draft_state",
+    b"decision",
+    b"ending",
+    b"result",
+)
+
+
+def check_format(record: Record) -> None:
+    if int(record[b"format"]) != FORMAT:
+        message = f"The record has format {int(record[b'format'])}, and this release reads {FORMAT}. Upgrade it."
+        raise Fault(message)
+
+
+def read_job(job_id: str, record: Record) -> Job:
+    """Without the record's request, the job has all of it but the calls."""
+    check_format(record)
+    progress = Progress.model_validate_json(record.get(b"progress", b"{}"))
+    if progress.approval and b"decision" in record:
+        decision = Approval.model_validate_json(record[b"decision"])
+        progress.approval = decision.model_copy(update={"reasons": progress.approval.reasons})
+    return Job(
+        id=job_id,
+        request=(
+            JobRequest.model_validate_json(record[b"request"])
+            if b"request" in record
+            else JobRequest.model_validate_json(record[b"brief"], context=WITHOUT_CALLS)
+        ),
+        submitted_at=int(record[b"submitted"]) / 1e6,
+        progress=progress,
+        draft=DraftState.model_validate_json(record[b"draft_state"]) if b"draft_state" in record else None,
+        attempts=int(record[b"faults"]) + 1,
+    )
+
+
+def read_result(job_id: str, record: Record) -> JobResult:
+    if b"result" in record:
+        check_format(record)
+        return JobResult.model_validate_json(record[b"result"])
+    job = read_job(job_id, record)
+    stored = json.loads(record.get(b"ending", b"{}"))
+    if "cause" in stored:
+        return report(job, _closed(job, stored["cause"], stored.get("detail", "")))
+    return report(job, Ending(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", "")))
+
+
+def _closed(job: Job, cause: str, detail: str) -> Ending:
+    match cause, job.progress.approval:
+        case "cancelled", _:
+            return cancelled()
+        case "denied", Approval() as approval:
+            return denied(approval)
+        case "unanswered", _:
+            return rejected("denied", "Rejected: the change needed approval, and nobody gave it in time.")
+        case "unclaimed", _:
+            return errored("No worker picked it up before the deadline.")
+    return errored(detail)

@@ -1,0 +1,70 @@
+"""What workers publish: that they are alive, and the entries of the operator's file that they serve."""
+
+import json
+from typing import Any
+
+from patchkiln.queue.store import Store, faults, key
+from patchkiln.results import OPEN, Model
+
+WORKER_SILENCE = 10  # seconds after which a worker is taken to be gone
+ENTRY_SILENCE = 120  # longer, so that a restart refuses no job. With no worker left, entries stay.
+
+
+class Terms(Model):
+    """How an entry's jobs are queued and kept. Times are in milliseconds."""
+
+    max_queued: int
+    patience: int
+    ttl: int
+    approval_ttl: int
+
+
+class WorkerInfo(Model):
+    name: str
+    slots: int
+    entries: list[str]
+    seen: float = 0
+
+
+class Backlog(Model):
+    jobs: int
+    oldest_age: float  # seconds
+
+
+def publish(store: Store, worker: WorkerInfo, terms: Terms) -> None:
+    """Say that the worker is alive, and forget the workers and entries that have fallen silent."""
+    with faults():
+        now = _now(store)
+        pipeline = store.redis.pipeline()
+        for table, silence in (("workers", WORKER_SILENCE), ("entries", ENTRY_SILENCE)):
+            for name, value in store.redis.hgetall(key(table)).items():
+                if json.loads(value)["seen"] < now - silence:
+                    pipeline.hdel(key(table), name)
+        pipeline.hset(key("workers"), worker.name, worker.model_copy(update={"seen": now}).model_dump_json())
+        for entry in worker.entries:
+            pipeline.hset(key("entries"), entry, json.dumps(terms.model_dump() | {"seen": now}))
+        pipeline.execute()
+
+
+def workers(store: Store) -> list[WorkerInfo]:
+    with faults():
+        known = map(WorkerInfo.model_validate_json, store.redis.hvals(key("workers")))
+        since = _now(store) - WORKER_SILENCE
+    return sorted((worker for worker in known if worker.seen >= since), key=lambda worker: worker.name)
+
+
+def backlog(store: Store) -> dict[str, Backlog]:
+    """The open jobs by status."""
+    with faults():
+        now, found = _now(store), {}
+        for status in OPEN:
+            oldest = store.redis.zrange(key("index", status), 0, 0, withscores=True)
+            age = now - oldest[0][1] / 1e6 if oldest else 0
+            found[str(status)] = Backlog(jobs=store.redis.zcard(key("index", status)), oldest_age=age)
+    return found
+
+
+def _now(store: Store) -> float:
+    """Redis's clock, since those of the workers' hosts may differ."""
+    time: Any = store.redis.time()
+    return float(time[0] + time[1] / 1e6)

@@ -1,0 +1,110 @@
+"""The Celery worker. Its messages only wake it: the job record is the truth, so they are acknowledged early."""
+
+import functools
+import gc
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import structlog
+from celery import Celery, bootsteps, signals
+
+from patchkiln.config.operator import OperatorConfig
+from patchkiln.errors import ConfigError
+from patchkiln.logs import configure_logging
+from patchkiln.queue.store import WAKE_TASK, key
+from patchkiln.worker.runner import Runner
+from patchkiln.worker.settings import Settings
+
+TEND_EVERY = 1.0
+
+log = structlog.get_logger()
+
+
+class _StewardProcess:
+    def __init__(self, config_path: Path) -> None:
+        self._command = [sys.executable, "-P", "-m", "patchkiln.worker.steward", str(config_path)]
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def keep_alive(self) -> None:
+        if self._process is None or self._process.poll() is not None:
+            # In a session of its own, so that it keeps reaping while a signalled worker finishes its jobs.
+            self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, start_new_session=True)
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.communicate()
+
+
+def run_worker(config_path: Path) -> int:
+    """Serve until SIGTERM, which lets running jobs finish. Gives the exit status."""
+    settings = Settings(config_path)
+    start = settings.current()
+    if not start.repos:
+        raise ConfigError(f"{config_path} names no repository; add a [repos.NAME] table with its url")
+    configure_logging()
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # else Celery sets up logging of its own
+
+    app = _make_app(start)
+    runner = functools.cache(lambda: Runner(settings, start))  # first called in a pool child, after the fork
+    app.task(name=WAKE_TASK, ignore_result=True)(lambda: runner().run_one("checks"))
+    signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)
+
+    steward = _StewardProcess(settings.path)
+
+    class Tend(bootsteps.StartStopStep):
+        requires = ("celery.worker.consumer.tasks:Tasks",)
+
+        def start(self, parent: Any) -> None:
+            def tend() -> None:
+                steward.keep_alive()
+                for queue in _queues(settings.current()):
+                    if not parent.task_consumer.consuming_from(queue):
+                        parent.add_task_queue(queue)
+
+            parent.timer.call_repeatedly(TEND_EVERY, tend)
+
+    app.steps["consumer"].add(Tend)
+    steward.keep_alive()
+    log.info("worker starting", slots=start.concurrency, repos=list(start.repos), sandbox=start.sandbox)
+    gc.freeze()  # so that the pool's children keep sharing these pages
+    worker = app.Worker(
+        hostname=f"patchkiln-{os.getpid()}@{socket.gethostname()}",
+        queues=_queues(start),
+        concurrency=start.concurrency,
+        pool="prefork",
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+    try:
+        worker.start()
+    finally:
+        steward.stop()
+    return int(worker.exitcode or 0)
+
+
+def _make_app(config: OperatorConfig) -> Celery:
+    url = config.redis_url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host=", 1)
+    app = Celery("patchkiln", broker=url, backend=url, fixups=[])
+    app.conf.update(
+        worker_disable_prefetch=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_redirect_stdouts=False,
+        worker_enable_prefetch_count_reduction=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        # A lost wake-up is sent again by the reaper, so the broker need not track its messages.
+        broker_transport_options={"ack_emulation": False, "priority_steps": [0]},
+        result_expires=config.result_ttl,
+    )
+    return app
+
+
+def _queues(config: OperatorConfig) -> list[str]:
+    return [key("wake", "checks", entry) for entry in config.repos]

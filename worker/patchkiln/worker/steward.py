@@ -1,0 +1,104 @@
+"""The process beside a worker's pool. It answers drafts' short steps, reaps, publishes and cleans up.
+
+It is not a thread of the worker, because the worker forks.
+"""
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import structlog
+
+from patchkiln.errors import PatchkilnError
+from patchkiln.git.janitor import sweep_repositories
+from patchkiln.logs import configure_logging
+from patchkiln.pipeline.backends import make_backend
+from patchkiln.queue.registry import Terms, WorkerInfo, publish
+from patchkiln.queue.store import faults, key
+from patchkiln.worker.runner import Runner
+from patchkiln.worker.settings import Settings
+from patchkiln_sandbox.api import Backend, SandboxError
+
+SHORT_THREADS = 4
+REAP_EVERY = 1.0
+SWEEP_LEASES = 3  # the janitor runs once in this many leases
+STOP_WAIT = 10.0
+
+log = structlog.get_logger()
+
+
+class Steward:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._start = settings, settings.current()
+        self._runner = Runner(settings, self._start)
+        self._store = self._runner.store
+        self._stop = threading.Event()
+        self._busy = threading.Semaphore(SHORT_THREADS)
+
+    def run(self) -> None:
+        """Serve until standard input ends, which it does however the worker ends."""
+        sweep_every = SWEEP_LEASES * self._start.lease
+        duties: list[tuple[Callable[[], None], float]] = [
+            (self._reap, REAP_EVERY),
+            (self._sweep_sandboxes, sweep_every),
+            (self._sweep_repositories, sweep_every),
+            *[(self._answer_short_step, 0)] * SHORT_THREADS,
+        ]
+        for duty in duties:
+            threading.Thread(target=self._repeat, args=duty, daemon=True).start()
+        sys.stdin.buffer.read()
+        self._stop.set()
+        for _ in range(SHORT_THREADS):
+            self._busy.acquire(timeout=STOP_WAIT)
+        self._runner.close()
+
+    def _repeat(self, duty: Callable[[], None], pause: float) -> None:
+        while not self._stop.is_set():
+            try:
+                duty()
+            except (PatchkilnError, SandboxError, OSError) as error:
+                log.warning("duty failed", duty=duty.__name__, error=str(error))
+                self._stop.wait(REAP_EVERY)
+            except Exception:
+                log.exception("duty crashed", duty=duty.__name__)
+                self._stop.wait(REAP_EVERY)
+            self._stop.wait(pause)
+
+    def _reap(self) -> None:
+        config = self._settings.current()
+        name = f"{socket.gethostname()}:{os.getppid()}"
+        terms = Terms(
+            max_queued=config.max_queued,
+            patience=round(config.queue_timeout * 1000),
+            ttl=round(config.result_ttl * 1000),
+            approval_ttl=round(config.approval_ttl * 1000),
+        )
+        self._store.call("reap")
+        publish(self._store, WorkerInfo(name=name, slots=self._start.concurrency, entries=list(config.repos)), terms)
+
+    def _answer_short_step(self) -> None:
+        queues = [key("wake", "short", entry) for entry in self._settings.current().repos]
+        with faults():
+            woken = self._store.redis.brpop(queues or key("wake", "short"), timeout=REAP_EVERY)
+        if woken:
+            with self._busy:
+                self._runner.run_one("short")
+
+    def _sweep_sandboxes(self) -> None:
+        self._backend.sweep(self._settings.current().cache_size // 2)
+
+    def _sweep_repositories(self) -> None:
+        sweep_repositories(self._start.data_dir, self._settings.current().cache_size // 2)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return make_backend(self._start.sandbox, self._start.data_dir)
+
+
+if __name__ == "__main__":
+    configure_logging()
+    Steward(Settings(Path(sys.argv[1]))).run()
