@@ -1,0 +1,116 @@
+"""Sandboxes started ahead of need, and removed after it, off the caller's path."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from patchkiln_sandbox.api import SandboxError, Spec
+from patchkiln_sandbox.docker.sandbox import DockerSandbox
+
+SPECS = 4  # the cap over all specs is this many full pools
+# Seconds for which the engine's work is put off, so that it does not take the cores from a short job.
+REFILL_DELAY = 0.06
+REMOVAL_DELAY = 0.04
+
+
+@dataclass(eq=False)
+class Spare:
+    spec: Spec
+    sandbox: Future[DockerSandbox]
+    wanted: threading.Event
+    since: float
+
+
+class Pool:
+    def __init__(self, launch: Callable[[Spec], DockerSandbox], size: int) -> None:
+        self._launch = launch
+        self._size = size
+        self.cap = SPECS * size
+        self._lock = threading.RLock()
+        self._spares: list[Spare] = []  # oldest first
+        self._in_use: set[DockerSandbox] = set()
+        self._closed = threading.Event()
+        self._starters = ThreadPoolExecutor(max(self.cap, 1), "sandbox-start")
+        self._removers = ThreadPoolExecutor(8, "sandbox-remove")
+
+    def take(self, spec: Spec) -> DockerSandbox:
+        with self._lock:
+            spares = [spare for spare in self._spares if spare.spec == spec]
+            if spares:
+                self._spares.remove(spares[0])
+            # A spec that is seen once gets one spare. Each further use adds one, up to the size.
+            if not spec.egress and not self._closed.is_set():
+                for _ in range(min(len(spares) + 1, self._size) - len(spares[1:])):
+                    self._add(spec)
+        return self.lend((self._claim(spares[0]) if spares else None) or self._launch(spec))
+
+    def lend(self, sandbox: DockerSandbox) -> DockerSandbox:
+        """Take on the removal of a sandbox."""
+        with self._lock:
+            if not self._closed.is_set():
+                self._in_use.add(sandbox)
+                sandbox.on_close = self._take_back
+                return sandbox
+        sandbox.remove()
+        raise SandboxError("The sandbox backend is closed.")
+
+    def holds(self, layer: str) -> bool:
+        """Whether a spare has the layer mounted, which shows that it exists."""
+        with self._lock:
+            ready = [spare.sandbox for spare in self._spares if layer in spare.spec.layers and spare.sandbox.done()]
+        return any(sandbox.exception() is None for sandbox in ready)
+
+    def discard(self, unwanted: Callable[[Spare], bool]) -> None:
+        with self._lock:
+            for spare in [spare for spare in self._spares if unwanted(spare)]:
+                self._spares.remove(spare)
+                spare.wanted.set()
+                self._removers.submit(lambda started: started.result().remove(), spare.sandbox)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self.discard(lambda _: True)
+            for sandbox in self._in_use.copy():
+                self._take_back(sandbox)
+        self._starters.shutdown()
+        self._removers.shutdown()
+
+    def _add(self, spec: Spec) -> None:
+        wanted = threading.Event()
+
+        def start() -> DockerSandbox:
+            wanted.wait(REFILL_DELAY)
+            if self._closed.is_set():
+                raise SandboxError("The sandbox backend is closed.")
+            return self._launch(spec)
+
+        self._spares.append(Spare(spec, self._starters.submit(start), wanted, time.monotonic()))
+        if len(self._spares) > self.cap:
+            oldest = self._spares[0]
+            self.discard(lambda spare: spare is oldest)
+
+    def _claim(self, spare: Spare) -> DockerSandbox | None:
+        """None if it failed to start or has died since, which is not the caller's concern."""
+        warm = spare.sandbox.done()
+        spare.wanted.set()
+        with suppress(SandboxError):
+            sandbox = spare.sandbox.result()
+            if sandbox.container.shell.answers():
+                sandbox.warm = warm
+                return sandbox
+            sandbox.remove()
+        return None
+
+    def _take_back(self, sandbox: DockerSandbox) -> None:
+        def remove() -> None:
+            self._closed.wait(REMOVAL_DELAY)
+            sandbox.remove()
+
+        with self._lock:
+            if sandbox in self._in_use:
+                self._in_use.remove(sandbox)
+                self._removers.submit(remove)

@@ -1,0 +1,134 @@
+"""One started container, as a sandbox."""
+
+import io
+import os
+import posixpath
+import stat
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import IO, cast
+
+from patchkiln_sandbox.api import ENV, REPO, ROOT, Command, DiskFull, Outcome, SandboxError
+from patchkiln_sandbox.docker.commands import KILLED, Runner
+from patchkiln_sandbox.docker.container import Container
+from patchkiln_sandbox.docker.shell import quote
+from patchkiln_sandbox.docker.survey import changed_paths
+
+ARGUMENT_BYTES = 100_000
+BULK_PATIENCE = 600.0  # seconds for work that grows with the tree
+
+
+class DockerSandbox:
+    def __init__(
+        self, container: Container, runner: Runner, *, room: int, overlay: bool, remove: Callable[[], None]
+    ) -> None:
+        self.warm = False
+        self.container = container
+        self.remove = remove
+        self.on_close: Callable[[DockerSandbox], None] = lambda _: remove()
+        self._shell = container.shell
+        self._runner = runner
+        self._room = room
+        self._overlay = overlay
+        self._closed = False
+
+    def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
+        for batch in _batches(posixpath.join(ROOT, path) for path in delete):
+            if self._shell.call(f"remove {batch}", BULK_PATIENCE)[0]:
+                raise SandboxError("Files could not be removed from the sandbox.")
+        if not (size := tar.seek(0, io.SEEK_END)):
+            return
+        status, output = self._shell.unpack(tar, size)
+        message = output[-1000:].decode(errors="replace")
+        # The files are kept in memory, and no one file may be larger than the disk (SIGXFSZ).
+        if status in (KILLED, 128 + 25) or (status and "No space left" in message):
+            raise DiskFull("The files do not fit within the sandbox's limits on disk and memory.")
+        if status:
+            raise SandboxError(f"Files could not be written to the sandbox: {message}")
+
+    def run(self, commands: Sequence[Command]) -> list[Outcome]:
+        return self._runner.run(commands)
+
+    def start(self, command: Command) -> Callable[[], str]:
+        return self._runner.start(command)
+
+    def changed(self) -> set[str]:
+        if self._overlay:
+            survey = self._shell.call(f"cd /.patchkiln/scratch/upper && survey .; cd {ROOT}", BULK_PATIENCE)[1]
+            if survey:
+                return changed_paths(survey)
+        names = self._shell.call("list *; list .[!.]*; list ..?*")[1]
+        return {REPO, ENV, *_names(names)}
+
+    def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
+        wanted = {path: PurePosixPath(ROOT, path).relative_to("/") for path in paths}
+        folders = {folder for path in wanted.values() for folder in path.parents}
+        found: dict[str, tuple[int, bytes]] = {}
+        for batch in _batches(f"./{path}" for path in {*wanted.values(), *folders}):
+            reply = self._shell.ask(f"pack --no-recursion -C / {batch}", BULK_PATIENCE)
+            with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], reply), mode="r|") as archive:
+                for member in archive:
+                    if member.issym():
+                        found[member.name] = stat.S_IFLNK | member.mode, os.fsencode(member.linkname)[: limit + 1]
+                    elif member.islnk() and member.linkname in found:
+                        found[member.name] = found[member.linkname]
+                    elif member.isfile() and (content := archive.extractfile(member)):
+                        found[member.name] = stat.S_IFREG | member.mode, content.read(limit + 1)
+            if reply.status() > 128:
+                raise SandboxError("Reading from the sandbox was cut short.")
+        files = {PurePosixPath(name): file for name, file in found.items()}
+        return {
+            name: files[path]
+            for name, path in wanted.items()
+            if path in files and not any(folder in files for folder in path.parents)  # reached through a link
+        }
+
+    def export(self, target: "DockerSandbox") -> int:
+        """Stop every process, and make the same changes in another sandbox. Returns their size."""
+        self._shell.call("kill -9 -1")
+        changed = sorted(self.changed())
+        target.write(io.BytesIO(), changed)
+        size = 0
+        for batch in _batches(f"./{path}" for path in changed):
+            if not (present := quote(_names(self._shell.call(f"present {batch}")[1]))):
+                continue
+            reply = self._shell.ask(f"pack ${{gnu:+--format=posix}} {present}", BULK_PATIENCE)
+            with tempfile.TemporaryFile() as tar:
+                while chunk := reply.read(1 << 20):
+                    size += tar.write(chunk)
+                    if size > 2 * self._room:  # sparse files; the factor allows for headers
+                        raise DiskFull("The layer does not fit within the sandbox's disk limit.")
+                if reply.status():
+                    raise SandboxError("A layer could not be kept, because some of its files cannot be read.")
+                target.write(tar)
+        return size
+
+    def kill(self) -> None:
+        self.container.kill()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with suppress(SandboxError):
+                self._shell.send("kill -9 -1\n")
+            self.on_close(self)
+
+
+def _names(listing: bytes) -> list[str]:
+    return os.fsdecode(listing).split("\0")[:-1]
+
+
+def _batches(paths: Iterable[str]) -> Iterator[str]:
+    """Quoted paths, as many at a time as fit on a command line."""
+    batch: list[str] = []
+    size = 0
+    for path in paths:
+        batch.append(path)
+        if (size := size + len(path) + 9) > ARGUMENT_BYTES:
+            yield quote(batch)
+            batch, size = [], 0
+    if batch:
+        yield quote(batch)

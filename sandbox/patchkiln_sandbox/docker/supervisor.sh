@@ -1,0 +1,125 @@
+# The shell that a worker drives over a container's stdin. It needs nothing but `sh` and `tar`.
+#
+# Its stdout is the trusted channel. It runs from an execute-only copy, as does every program that inherits its
+# stdin or stdout, so the kernel closes their descriptors and memory to the commands, which have the same user.
+# As process 1 it cannot be killed from inside, and reaps orphans whenever it waits.
+#
+# Descriptor 3 is the commands' output, and 4 is stdin for the watcher.
+exec 3>&2 2>/dev/null 4<&0
+trap : HUP INT QUIT TERM
+umask 022
+kit=/.patchkiln/kit/bin
+layers=/.patchkiln/layers
+halted=
+
+# Only GNU tar stops at the end of an archive, or reads backslashes in names as escapes.
+case $(LC_ALL=C $kit/tar --version </dev/null) in
+*GNU*) gnu='--no-unquote --numeric-owner' ;;
+*) gnu= ;;
+esac
+
+# reply MARK: end the answer to a request with its status.
+reply() {
+    printf '%3d\000%s' $? "$1"
+    [ -z "$halted" ] || exit
+}
+
+# While a command runs, a line on stdin means that its time is up, and the end of stdin that the worker has gone.
+watch() {
+    trap '' HUP TERM
+    if read -r _; then
+        kill -9 -1
+    elif [ $$ = 1 ]; then
+        while :; do kill -9 -1; done
+    fi
+}
+
+# run MARK LAUNCH: in the foreground, since a background job would ignore SIGINT.
+run() {
+    watch <&4 >&- 3>&- &
+    (eval "$2") </dev/null >&3 2>&3 3>&- 4<&-
+    set -- "$1" $? $!
+    kill -9 "$3"
+    wait "$3"
+    printf '\000%s' "$1" >&3
+    return "$2"
+}
+
+oom_kills() {
+    for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+        while read -r name count; do
+            [ "$name" != oom_kill ] || echo "$count"
+        done <$file
+    done
+}
+
+# remove PATH...
+remove() {
+    if command -v rm; then
+        rm -rf -- "$@"
+    else
+        $kit/tar $gnu --ignore-failed-read --remove-files -cf /dev/null -- "$@"
+    fi </dev/null >/dev/null 3>&- 4<&-
+}
+
+# unpack SIZE: an archive on stdin. After a failure, what is left of it must not be read as requests.
+unpack() {
+    halted=yes
+    if [ "$gnu" ]; then
+        LC_ALL=C $kit/tar $gnu -xBf - 2>&1
+    else
+        $kit/head -c "$1" | LC_ALL=C $kit/tar -xf - 2>&1
+    fi && halted=
+}
+
+# pack TAR_ARGUMENT...
+pack() {
+    LC_ALL=C $kit/tar $gnu -cf - "$@" </dev/null
+}
+
+# present PATH...: those that exist.
+present() {
+    for path; do
+        if [ -e "$path" ] || [ -L "$path" ]; then printf '%s\000' "$path"; fi
+    done
+}
+
+# copy_in FOLDER
+copy_in() {
+    pack ${gnu:+--format=posix} -C "$1" . | $kit/tar -xpf - 2>&1
+}
+
+inode() {
+    {
+        while read -r name number; do
+            [ "$name" != ino: ] || printf %s "$number"
+        done </proc/self/fdinfo/5
+    } 5<"$1"
+    printf ' '
+}
+
+# list MATCH...: a pattern that matches nothing is left as it is, so look at the first.
+list() {
+    if [ -e "$1" ] || [ -L "$1" ]; then printf '%s\000' "$@"; fi
+}
+
+# survey FOLDER: list the upper layer, entering only folders that a lower layer has too. Run in the upper layer.
+# Before each folder's names comes "/INODES/FOLDER", with its inode in the copy, the upper and the lower layer.
+survey() {
+    [ ! -L "$1" ] && [ -r "$1" ] && [ -x "$1" ] || return 0
+    for layer in "$layers"/*/upper /.patchkiln/kit/upper ''; do
+        [ -d "$layer/$1" ] && break
+    done
+    [ "$layer" ] || return 0
+    printf /
+    inode "/kiln/$1"
+    inode "$1"
+    inode "$layer/$1"
+    printf '/%s\000' "$1"
+    list "$1"/*
+    list "$1"/.[!.]*
+    list "$1"/..?*
+    for folder in "$1"/*/ "$1"/.[!.]*/ "$1"/..?*/; do
+        [ ! -d "$folder" ] || survey "${folder%/}"
+    done
+}
