@@ -1,0 +1,110 @@
+"""A tree with a batch's changes so far laid over it, and the rules for what may be put where."""
+
+import difflib
+from collections.abc import Mapping
+from itertools import islice
+
+from patchkiln.patch.errors import PatchError, quote
+from patchkiln.patch.paths import parents
+from patchkiln.tree import FOLDER, LINK, SUBMODULE, Changes, Entry, File, Tree
+
+# Near names are a courtesy, so their cost is capped: for each missing file, and for the batch.
+_NAMES_COMPARED = 500
+_SUGGESTIONS = 20
+
+
+class Staging:
+    """A `Tree` that can be changed. What was staged has no object id."""
+
+    def __init__(self, base: Tree) -> None:
+        self._base = base
+        self._files: Changes = {}
+        self._folders: dict[str, dict[str, Entry]] = {}
+        self._originals: dict[str, bytes] = {}
+        self._suggestions = 0
+
+    def entry(self, path: str) -> Entry | None:
+        folder, _, name = path.rpartition("/")
+        return self._children(folder).get(name)
+
+    def read(self, path: str) -> bytes:
+        staged = self._files.get(path)
+        return staged.data if staged else self._original(path)
+
+    def list(self, folder: str) -> Mapping[str, Entry]:
+        return self._children(folder)
+
+    def changes(self) -> Changes:
+        """The net effect: a file that ends as it began is left out."""
+        return {path: file for path, file in self._files.items() if self._differs(path, file)}
+
+    def mode(self, path: str) -> int | None:
+        """The mode of the file or link at `path`, or None if the name is free. Anything else is refused."""
+        for parent in parents(path):
+            if (above := self.entry(parent)) is None:
+                return None
+            if above.mode == LINK:
+                raise PatchError(f"The path goes through {quote(parent)}, a link to {quote(self.read(parent))}.")
+            if above.mode != FOLDER:
+                kind = "a submodule, which is another repository" if above.mode == SUBMODULE else "a file, not a folder"
+                raise PatchError(f"The path goes through {quote(parent)}, {kind}.")
+        entry = self.entry(path)
+        if entry and entry.mode == FOLDER:
+            raise PatchError(f"{quote(path)} is a folder. Operations act on one file at a time.")
+        if entry and entry.mode == SUBMODULE:
+            raise PatchError(f"{quote(path)} is a submodule, which a patch cannot change.")
+        return entry.mode if entry else None
+
+    def existing(self, path: str) -> int:
+        """The mode of a file or link that must be there."""
+        if (mode := self.mode(path)) is not None:
+            return mode
+        if path in self._files:
+            raise PatchError("An earlier operation of this batch deleted or moved it.")
+        raise PatchError(f"There is no such file.{self._near_names(path)}")
+
+    def put(self, path: str, file: File) -> None:
+        self._files[path] = file
+        for place in (*parents(path), path):
+            folder, _, name = place.rpartition("/")
+            self._children(folder)[name] = Entry(file.mode if place == path else FOLDER, "")
+
+    def remove(self, path: str) -> None:
+        """Remove a file, and with it each folder that it leaves empty."""
+        self._files[path] = None
+        while path:
+            path, _, name = path.rpartition("/")
+            del self._children(path)[name]
+            if self._children(path):
+                return
+
+    def _children(self, folder: str) -> dict[str, Entry]:
+        if folder not in self._folders:
+            self._folders[folder] = dict(self._base.list(folder))
+        return self._folders[folder]
+
+    def _original(self, path: str) -> bytes:
+        if path not in self._originals:
+            self._originals[path] = self._base.read(path)
+        return self._originals[path]
+
+    def _differs(self, path: str, file: File | None) -> bool:
+        before = self._base.entry(path)
+        if before is None or before.mode == FOLDER:
+            return file is not None
+        return file is None or file.mode != before.mode or file.data != self._original(path)
+
+    def _near_names(self, path: str) -> str:
+        """Suggest other spellings of the first missing name in the path, and the usual slips about the root."""
+        self._suggestions += 1
+        if self._suggestions > _SUGGESTIONS:
+            return ""
+        missing = next(place for place in (*parents(path), path) if self.entry(place) is None)
+        folder, slash, name = missing.rpartition("/")
+        siblings = (sibling for sibling in self._children(folder) if sibling[:1].lower() == name[:1].lower())
+        names = {sibling.lower(): sibling for sibling in islice(siblings, _NAMES_COMPARED)}
+        near = [folder + slash + names[match] for match in difflib.get_close_matches(name.lower(), names)]
+        guesses = [guess + path[len(missing) :] for guess in near]
+        guesses += path.partition("/")[2], path.replace("\\", "/"), f"src/{path}"
+        found = [quote(guess) for guess in dict.fromkeys(guesses) if self.entry(guess)]
+        return f" Did you mean {' or '.join(found)}?" if found else ""
