@@ -45,13 +45,12 @@ class DockerBackend:
 
     def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
         image = image or DEFAULT_IMAGE
-        api = self._engine.api
         with engine_errors(f"provide the image {image}"):
             try:
-                image_id: str = api.inspect_image(image)["Id"]
+                image_id: str = self._engine.image(image)["Id"]
             except ImageNotFound:
                 self._pull(image)
-                image_id = api.inspect_image(image)["Id"]
+                image_id = self._engine.image(image)["Id"]
             except APIError as error:
                 if error.status_code == 400:
                     raise SandboxUnavailable(f"{image!r} is not the name of an image: {error.explanation}") from error
@@ -60,7 +59,9 @@ class DockerBackend:
                 return image_id
             from patchkiln_sandbox.docker.packages import with_packages
 
-            return with_packages(api, image_id, packages, egress or Egress(), self._engine.labels("packages"))
+            return with_packages(
+                self._engine.api, image_id, packages, egress or Egress(), self._engine.labels("packages")
+            )
 
     def open(self, spec: Spec) -> Sandbox:
         self._layers(spec, self._store.recorded)

@@ -17,7 +17,7 @@ KIND = "patchkiln"
 INSTALLATION = "patchkiln.installation"
 OWNER = "patchkiln.owner"
 
-PATIENCE = 60.0  # seconds for which the engine may be silent
+PATIENCE = 60  # seconds for which the engine may be silent
 ENGINE_ERRORS = (DockerException, HTTPError, OSError)  # those of `requests` are OSErrors
 
 
@@ -31,7 +31,7 @@ def engine_errors(doing: str) -> Iterator[None]:
 
 def connect() -> docker.APIClient:
     try:
-        api = docker.from_env(timeout=int(PATIENCE)).api
+        api = docker.from_env(timeout=PATIENCE).api
     except ENGINE_ERRORS as error:
         raise SandboxUnavailable(
             f"No Docker engine answers. Start one, or set DOCKER_HOST, and check that this user may use it. ({error})"
@@ -55,6 +55,9 @@ class Engine:
 
     def labels(self, kind: str) -> dict[str, str]:
         return {KIND: kind, INSTALLATION: self.owner.installation, OWNER: self.owner.id}
+
+    def image(self, name: str) -> dict[str, Any]:
+        return dict(self.api.inspect_image(name))  # type: ignore[no-untyped-call]
 
     def create_volume(self, kind: str, labels: dict[str, str] | None = None, **options: str) -> Volume:
         made = self.api.create_volume(_name(kind), "local", options, self.labels(kind) | (labels or {}))
@@ -100,7 +103,7 @@ class Engine:
             },
             **config,
         }
-        made = self.api.create_container_from_config(body, _name(kind))  # type: ignore[arg-type]
+        made = self.api.create_container_from_config(body, _name(kind))  # type: ignore[no-untyped-call]
         container: str = made["Id"]
         if dropped := [warning for warning in made.get("Warnings") or () if "platform" not in warning]:
             self.remove_container(container)

@@ -40,7 +40,7 @@ BLANK_UPPER = archive(("upper", "work"))
 
 def ensure_kit(engine: Engine, store: Store, image: str) -> Entry:
     def fill(entry: Entry, new_volume: Callable[[], Volume]) -> None:
-        config = engine.api.inspect_image(image)["Config"] or {}
+        config = engine.image(image)["Config"] or {}
         entry.volumes[""] = new_volume()
         with engine.holding(image, entry.volume, KIT) as container:
             files = _files(engine, container, config.get("Env") or [])

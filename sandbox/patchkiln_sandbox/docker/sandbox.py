@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import re
 import stat
 import tarfile
 import tempfile
@@ -44,7 +45,7 @@ class DockerSandbox:
         status, output = self._shell.unpack(tar, size)
         message = output[-1000:].decode(errors="replace")
         # The files are kept in memory, and no one file may be larger than the disk (SIGXFSZ).
-        if status in (KILLED, 128 + 25) or (status and "No space left" in message):
+        if status in (KILLED, 128 + 25) or (status and re.search("No space left|Wrote only|short write", message)):
             raise DiskFull("The files do not fit within the sandbox's limits on disk and memory.")
         if status:
             raise SandboxError(f"Files could not be written to the sandbox: {message}")

@@ -1,0 +1,84 @@
+"""Writing, reading and noticing files, on every backend."""
+
+import io
+import stat
+
+import pytest
+
+from patchkiln_sandbox.api import UID
+from tests.sandbox.support import MIB, MTIME, covers, sh, tar
+
+ODD_NAMES = ["-rf", "a b", "it's", "new\nline", "back\\nslash", "*", "[a]", "$(x)", "é", "\udcff", "..dots", "x" * 200]
+
+
+def test_write_deletes_and_then_unpacks(sandbox):
+    files = {"repo/a": "now a file", "repo/top.txt/in": "now a folder", "repo/new/run": (0o755, "")}
+    sandbox.write(tar(files, MTIME + 5), ["repo/a", "repo/top.txt", "repo/gone.txt", "repo/never"])
+    assert sh(sandbox, "cat a top.txt/in; ls gone.txt 2>/dev/null; true") == "now a filenow a folder"
+    assert sh(sandbox, "stat -c '%a %u %Y' new/run") == f"755 {UID} {MTIME + 5}"
+    sandbox.write(tar({}))
+    sandbox.write(io.BytesIO(), ["repo/new"])
+    sh(sandbox, "[ ! -e new ]")
+
+
+def test_any_name_and_content_make_the_round_trip(sandbox):
+    files = {f"repo/{name}": b"exit\n\0" + bytes([number]) for number, name in enumerate(ODD_NAMES)}
+    files["repo/large"] = bytes(range(256)) * (12 << 10)
+    sandbox.write(tar(files))
+    assert {path: content for path, (_, content) in sandbox.read(files, 4 * MIB).items()} == files
+    sh(sandbox, 'for file in ./* ./..d*; do [ -d "$file" ] || echo >>"$file"; done')
+    changed = sandbox.changed()
+    assert all(covers(changed, path) for path in files)
+    sandbox.write(tar({}), files)
+    assert list(sandbox.read([*files, "repo/tool"], 0)) == ["repo/tool"]
+
+
+def test_read_takes_files_and_links_as_they_are(sandbox):
+    sh(sandbox, "ln -s top.txt link; ln -s a through; ln top.txt hard; mkfifo pipe; seq 9999 >/tmp/report")
+    paths = [f"repo/{name}" for name in ("top.txt", "link", "hard", "tool", "pipe", "a", "through/same.txt", "none")]
+    assert sandbox.read([*paths, "/tmp/report"], 7) == {
+        "repo/top.txt": (stat.S_IFREG | 0o644, b"top"),
+        "repo/hard": (stat.S_IFREG | 0o644, b"top"),
+        "repo/link": (stat.S_IFLNK | 0o777, b"top.txt"),
+        "repo/tool": (stat.S_IFREG | 0o755, b"#!/bin/s"),
+        "/tmp/report": (stat.S_IFREG | 0o644, b"1\n2\n3\n4\n"),
+    }
+    assert sandbox.read([], 1) == sandbox.read(["repo/none"], 1) == {}
+
+
+@pytest.mark.parametrize(
+    "tamperings",
+    [
+        {
+            f"printf TOP >top.txt; touch -d @{MTIME} top.txt": "top.txt",
+            "rm gone.txt": "gone.txt",
+            "chmod -x tool": "tool",
+            "rm -r src/pkg; mkdir src/pkg; echo one >src/pkg/one.py": "src/pkg/two.py",
+            "mv a t; mv b a; mv t b": "a/same.txt",
+            "echo >quiet/deep/file; chmod 300 quiet/deep": "quiet/deep/file",
+        },
+        {
+            "rm -r a; ln -s b a": "a/same.txt",
+            "ln top.txt /kiln/env/alias; echo >/kiln/env/alias": "top.txt",
+            "mv src moved": "src/pkg/one.py",
+            "echo >quiet/deep/.hidden": "quiet/deep/.hidden",
+        },
+        {"cd ..; mv repo old; mkdir repo": "top.txt"},
+    ],
+)
+def test_no_change_goes_unseen(sandbox, tamperings):
+    sh(sandbox, "set -e; " + "; ".join(tamperings))
+    changed = sandbox.changed()
+    assert [path for path in tamperings.values() if not covers(changed, f"repo/{path}")] == []
+
+
+def test_changes_are_told_exactly_with_copy_on_write(backend_kind, sandbox):
+    if backend_kind == "docker-plain":
+        pytest.skip("a plain copy has no upper layer")
+    assert sandbox.changed() == set()
+    sh(sandbox, "echo >src/pkg/one.py; rm gone.txt; mkdir src/cache; cd src/cache; seq 2000 | xargs touch")
+    changed = sandbox.changed()
+    assert {path for path in changed if not path.startswith("repo/src/cache")} == {
+        "repo/src/pkg/one.py",
+        "repo/gone.txt",
+    }
