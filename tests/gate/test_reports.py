@@ -110,10 +110,11 @@ def test_node():
     report = read("""<testsuites><testsuite name="cart"><testsuite name="total">
         <testcase name="adds" classname="test"><failure message="\x1b[31m1 == 2\x1b[0m">
           at f (/kiln/repo/node_modules/x/x.js:1:1)\n at g (file:///kiln/repo/test/a.mjs:2:60)</failure></testcase>
-        </testsuite><testcase name="later" classname="test"><skipped type="todo"/><failure/></testcase></testsuite>
+        </testsuite>
+        <testcase name="later" file="/kiln/repo/c.js"><skipped type="todo"/><failure/></testcase></testsuite>
         <testcase name="/kiln/repo/test/b.js" classname="test"><failure message="test failed"/></testcase>
         <!-- duration_ms 1 --></testsuites>""")
-    assert (report.problem, report.skipped) == ("some tests could not be loaded", ["cart > later"])
+    assert (report.problem, report.skipped) == ("some tests could not be loaded", ["c.js > cart > later"])
     assert failures(report) == [
         ("cart > total > adds", "test/a.mjs", 2, "1 == 2"),
         ("test/b.js", None, None, "test failed"),

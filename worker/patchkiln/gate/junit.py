@@ -44,7 +44,9 @@ def parse(text: str, place: Place) -> Report:
         if from_pytest:
             test = _pytest_id(group, name, case.get("file", ""))
         elif from_node:
-            test = f"{clip(' > '.join(suites), 300)} > {name}" if suites else name
+            file = case.get("file", "").removeprefix(place.root + "/")  # older versions of Node give none
+            around = " > ".join(level for level in (file, *suites) if level and level != name)
+            test = f"{clip(around, 300)} > {name}" if around else name
         else:
             test = "::".join(filter(None, [group or "".join(suites[-1:]), name]))
         fault = next((child for child in case if child.tag in ("failure", "error")), None)
