@@ -10,7 +10,7 @@ from patchkiln.checks.environment import initialise, online, run_online, without
 from patchkiln.checks.finder import Finder
 from patchkiln.checks.products import is_installed
 from patchkiln.checks.steps import Rejection, Steps
-from patchkiln.checks.tracked import printable, read_copy, written_in_copy
+from patchkiln.checks.tracked import printable, read_copy
 from patchkiln.checks.trial import Trial
 from patchkiln.checks.workspace import Workspaces
 from patchkiln.config.paths import matcher
@@ -68,11 +68,11 @@ def _collect(steps: Steps, name: str, patterns: list[str]) -> Changes:
     if strays := [path for path in altered if path not in trial.differences and not declared(path)]:
         problem = f"{name} may change only the batch's files and {name}_paths, but it changed {_names(strays)}."
         raise Rejection("policy", problem)
-    tree = trial.repository.tree(trial.commit)
-    written = [path for path in written_in_copy(steps.sandbox) if declared(path) and not is_installed(path)]
+    made = [path.partition("/") for path in steps.tracked.untracked(steps.sandbox)] if patterns else []
+    new = [path for top, _, path in made if top == REPO and declared(path) and not is_installed(path)]
     changes: Changes = {}
     room: int = trial.policy.max_changed_bytes
-    for path in sorted({*altered, *(path for path in written if path and not tree.entry(path))}):
+    for path in sorted({*altered, *new}):
         if file := read_copy(steps.sandbox, [path], room).get(path):
             if (room := room - len(file.data)) < 0:
                 raise Rejection("policy", f"{name} wrote more than max_changed_bytes.")

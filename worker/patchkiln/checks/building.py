@@ -83,7 +83,7 @@ class Builder:
                 if sandbox.run([steps.command(None, script)])[0].ending != "exited":
                     raise Rejection("setup_failed", f"warm did not finish: {script}")
             steps.guard("warm", "setup_failed")
-            products = sandbox.changed()
+            products = steps.tracked.untracked(sandbox)
             bytecode = snapshot.bytecode | _beside_source(products)
             layers = (*snapshot.layers, key)
             self._index.add(
@@ -97,7 +97,7 @@ def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:
     return replace(environment.spec, layers=environment.spec.layers + layers)
 
 
-def _prepare(trial: Trial, sandbox: Sandbox) -> set[str]:
+def _prepare(trial: Trial, sandbox: Sandbox) -> list[str]:
     """Write the commit's files, with HEAD at its parent, and run `prepare`. Returns the paths that it made."""
     repository = trial.repository
     trial.emit(Event(type="stage", data={"stage": "snapshot"}))
@@ -112,12 +112,12 @@ def _prepare(trial: Trial, sandbox: Sandbox) -> set[str]:
     if trial.policy.setup:
         replace_stand_ins(trial, sandbox)
     if not trial.policy.prepare:
-        return set()
-    steps = Steps(trial, sandbox, TrackedFiles(trial))
+        return []
+    steps = Steps(trial, sandbox, TrackedFiles(trial, sent=[""]))
     steps.run("prepare", trial.policy.prepare, "setup_failed")
     steps.guard("prepare", "setup_failed")
-    return sandbox.changed()
+    return steps.tracked.untracked(sandbox)
 
 
-def _beside_source(products: set[str]) -> frozenset[str]:
+def _beside_source(products: list[str]) -> frozenset[str]:
     return bytecode_tags(path for path in products if path.startswith(f"{REPO}/"))

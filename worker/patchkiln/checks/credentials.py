@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 from pydantic import SecretStr
 
 from patchkiln.checks.archive import archive
+from patchkiln.checks.listing import files_below
 from patchkiln.errors import Fault
 from patchkiln.tree import LINK, File
 from patchkiln_sandbox.api import Sandbox
@@ -50,7 +51,7 @@ class Credentials:
         """Blank the secrets in what the sandbox wrote. Lengths stay, so that binary files still load."""
         if not self._spellings:
             return
-        paths = sorted(sandbox.changed() - spare)
+        paths = sorted(set(files_below(sandbox, sandbox.changed())) - spare)
         if any(len(secret) >= TELLING for path in paths for secret in self.found_in(os.fsencode(path))):
             raise Fault("setup put one of the setup_secrets in a file's name, so its work is not kept", lasting=True)
         for start in range(0, len(paths), _FILES_AT_ONCE):

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from patchkiln.checks.archive import EMPTY_FOLDER, archive
 from patchkiln.checks.credentials import Credentials
 from patchkiln.checks.finder import Finder
+from patchkiln.checks.listing import files_below
 from patchkiln.checks.products import is_installed
 from patchkiln.checks.steps import Rejection, Steps
 from patchkiln.checks.storage import digest
@@ -83,14 +84,17 @@ class Environments:
             run_online(steps, "setup", setup)
             steps.guard("setup", "setup_failed")
             credentials.scrub(sandbox, {f"{REPO}/{path}" for path in environment.files}, trial.policy.limits.disk)
-            _note_stand_ins(sandbox, environment.files)
+            if setup:
+                _note_stand_ins(sandbox, environment.files)
 
         bare = replace(environment.spec, layers=())
         build_layer(self._backend, trial, environment.key, online(trial, bare) if setup else bare, set_up)
 
 
 def _note_stand_ins(sandbox: Sandbox, setup_files: list[str]) -> None:
-    paths = [path for path in set(written_in_copy(sandbox)).difference(setup_files) if not is_installed(path)]
+    written = [f"{REPO}/{path}".rstrip("/") for path in written_in_copy(sandbox) if not is_installed(path)]
+    paths = {path.removeprefix(f"{REPO}/") for path in files_below(sandbox, written) if not is_installed(path)}
+    paths.difference_update(setup_files)
     sandbox.write(archive({_STAND_INS: File(REGULAR, os.fsencode("\0".join(paths)))}))
 
 
@@ -117,7 +121,7 @@ def online(trial: Trial, spec: Spec) -> Spec:
 def without_source(trial: Trial, sandbox: Sandbox, paths: list[str], credentials: Credentials) -> Steps:
     """Put these files of the commit, and no others, into the sandbox."""
     sandbox.write(archive({REPO: EMPTY_FOLDER, ENV: EMPTY_FOLDER, **_files(trial, paths)}))
-    return Steps(trial, sandbox, TrackedFiles(trial, only=paths), credentials)
+    return Steps(trial, sandbox, TrackedFiles(trial, paths, partial=True), credentials)
 
 
 def initialise(steps: Steps) -> None:

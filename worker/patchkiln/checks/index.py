@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,15 +35,16 @@ class Index:
         """Note a snapshot before its layer is kept, so that whoever sees the layer finds the note."""
         save(self._folder / snapshot.family / snapshot.layers[-1], vars(snapshot))
 
-    def list(self, family: str) -> list[Snapshot]:
+    def list(self, family: str) -> Iterator[Snapshot]:
         """The family's whole snapshots, newest first."""
         noted = []
         with suppress(FileNotFoundError), os.scandir(self._folder / family) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     noted.append(_read(entry.path, entry.stat().st_mtime_ns))
-        whole = [snapshot for snapshot in noted if snapshot and all(map(self._backend.has_layer, snapshot.layers))]
-        return sorted(whole, key=lambda snapshot: snapshot.finished, reverse=True)
+        for snapshot in sorted(filter(None, noted), key=lambda snapshot: snapshot.finished, reverse=True):
+            if all(map(self._backend.has_layer, snapshot.layers)):
+                yield snapshot
 
     def drop(self, snapshot: Snapshot) -> None:
         (self._folder / snapshot.family / snapshot.layers[-1]).unlink(missing_ok=True)

@@ -20,7 +20,7 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.verdict import CheckRun, Verdict, decide
 from patchkiln.results import CheckResult
 from patchkiln.tree import Changes
-from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable
+from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable, UnknownPackage
 
 
 class Judge:
@@ -103,7 +103,6 @@ class Judge:
                 policy, list(runs.values()), baseline(workspaces, self._finder, trial, checks), trial.must_pass
             )
 
-        workspaces.set_up(trial, environment)
         before = baseline(workspaces, self._finder, trial, checks)
         with workspaces.open(trial, environment, [planned.changed for planned in missing]) as steps:
             runner = Runner(steps, before)
@@ -127,8 +126,8 @@ class Judge:
             yield self._started
         except DiskFull as error:
             raise Fault(f"the repository does not fit within limits.disk: {error}", lasting=True) from error
-        except (SandboxError, OSError) as error:
-            raise Fault(str(error), lasting=isinstance(error, SandboxUnavailable)) from error
+        except (SandboxError, UnknownPackage, OSError) as error:
+            raise Fault(str(error), lasting=isinstance(error, SandboxUnavailable | UnknownPackage)) from error
 
     def _signed(self, verdict: Verdict, warm: bool | None = None) -> Verdict:
         return verdict.model_copy(update={"sandbox": self._started and self._started.backend.name, "warm": warm})

@@ -152,7 +152,7 @@ class Snapshots:
 
     def _drop_superseded(self, trial: Trial, newest: Snapshot) -> None:
         repository, kept = trial.repository, {newest.commit}
-        for old in self._index.list(newest.family):
+        for old in list(self._index.list(newest.family)):
             if old.commit in kept:
                 continue
             superseded = not repository.has(old.commit) or (

@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from patchkiln.checks.listing import files_below
 from patchkiln.checks.trial import Trial
 from patchkiln.git.checkout import checked_out
 from patchkiln.git.checkout.submodules import open_submodule
@@ -25,20 +26,30 @@ class Alteration(NamedTuple):
 
 
 class TrackedFiles:
-    """The files that a copy of the trial's commit should hold, and those that the batch has removed."""
+    """The files that a copy of the trial's commit should hold, and those that the batch has removed.
 
-    def __init__(self, trial: Trial, only: Collection[str] | None = None) -> None:
+    `sent` are the paths that were written into this sandbox ("" for all), as a layer may keep no trace of their
+    removal. With `partial`, the sandbox was given no others.
+    """
+
+    def __init__(self, trial: Trial, sent: Collection[str] = (), *, partial: bool = False) -> None:
         self._checkout = _Checkout(trial.repository, trial.commit)
         self._removed = {path for path, (_, new) in trial.differences.items() if new is None}
-        self._only = only
+        self._sent, self._partial = sent, partial
 
     def altered(self, sandbox: Sandbox) -> dict[str, Alteration]:
-        written = written_in_copy(sandbox)
-        suspects = self._checkout.suspects(written)
-        if self._only is not None:
-            return self._checkout.compare(sandbox, suspects.intersection(self._only))
-        suspects |= self._removed.intersection(written)
+        if self._partial:
+            return self._checkout.compare(sandbox, set(self._sent))
+        written = list({*written_in_copy(sandbox), *self._sent})
+        suspects = self._checkout.suspects(written) | self._removed
         return self._checkout.compare(sandbox, suspects) | self._checkout.in_submodules(sandbox, written)
+
+    def untracked(self, sandbox: Sandbox) -> list[str]:
+        """The files that the sandbox's commands have made, in the copy or beside it, named from the sandbox's root."""
+        files = files_below(sandbox, sandbox.changed())
+        return [
+            path for path in files if not (path.startswith(f"{REPO}/") and self._checkout.entry(path[len(REPO) + 1 :]))
+        ]
 
 
 class _Checkout:
@@ -80,27 +91,27 @@ class _Checkout:
 
     def _submodules(self, written: list[str]) -> dict[str, str]:
         """The commits, by folder, of the submodules that these paths bear on."""
-        if not self._entry(".gitmodules"):
+        if not self.entry(".gitmodules"):
             return {}
         near = self.suspects(written)
         for folder in {posixpath.dirname(path) for path in written if not path.endswith(".pyc")}:
             near.update(accumulate(folder.split("/"), posixpath.join))
-        return {path: entry.oid for path in near if (entry := self._entry(path)) and entry.mode == SUBMODULE}
+        return {path: entry.oid for path in near if (entry := self.entry(path)) and entry.mode == SUBMODULE}
 
     def _at_or_below(self, path: str) -> Iterator[str]:
-        if entry := self._entry(path) if path else Entry(FOLDER, ""):
+        if entry := self.entry(path) if path else Entry(FOLDER, ""):
             if path:
                 yield path
             for name in self._list(path) if entry.mode == FOLDER else ():
                 yield from self._at_or_below(f"{path}/{name}" if path else name)
 
-    def _entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> Entry | None:
         folder, _, name = path.rpartition("/")
         return self._list(folder).get(name)
 
     def _list(self, folder: str) -> Mapping[str, Entry]:
         if folder not in self._listings:
-            self._listings[folder] = self._tree.list(folder) if not folder or self._entry(folder) else {}
+            self._listings[folder] = self._tree.list(folder) if not folder or self.entry(folder) else {}
         return self._listings[folder]
 
 

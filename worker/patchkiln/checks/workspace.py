@@ -42,15 +42,17 @@ class Workspaces:
             try:
                 sandbox, snapshot = self._start(trial, environment, stack)
             except _Evicted:
+                self._set_up(trial, environment)
                 sandbox, snapshot = self._start(trial, environment, stack)
             stack.enter_context(closing(sandbox))
             with trial.interrupt.ending(sandbox.kill):
                 _write(trial, sandbox, snapshot, dict(lists))
-                yield Steps(trial, sandbox, TrackedFiles(trial))
+                sent = trial.repository.compare(snapshot.commit, trial.commit) if snapshot else {}
+                yield Steps(trial, sandbox, TrackedFiles(trial, sent))
         if snapshot and self.snapshots.needs_tending(trial, snapshot) and self._is_published(trial, environment):
             self.snapshots.tend(trial, environment, snapshot)
 
-    def set_up(self, trial: Trial, environment: Environment) -> None:
+    def _set_up(self, trial: Trial, environment: Environment) -> None:
         """Build the environment. A failure counts against the batch only if setup works without it."""
         try:
             self.environments.build(trial, environment)
@@ -62,8 +64,9 @@ class Workspaces:
             raise
 
     def _start(self, trial: Trial, environment: Environment, stack: ExitStack) -> tuple[Sandbox, Snapshot | None]:
-        self.set_up(trial, environment)
         snapshot, broken_before = self.snapshots.find(trial, environment), False
+        if snapshot is None:
+            self._set_up(trial, environment)
         if snapshot is None and self._is_published(trial, environment):
             try:
                 self.snapshots.make(trial, environment)

@@ -1,0 +1,84 @@
+import shutil
+
+from patchkiln.checks import snapshots
+
+EDIT = {"a.txt": "b\n"}
+
+
+def test_a_snapshot_serves_later_commits_and_other_processes(project):
+    shop = project()
+    shop.run(EDIT)
+    shop.land({"later.txt": "later\n"})
+    shop.judge = shop.new_judge()
+
+    assert shop.shows(EDIT, "cat a.txt later.txt; git rev-list --count HEAD") == "b\nlater\n2\n"
+    assert len(shop.backend.built) == 1
+
+
+def test_an_evicted_layer_or_a_deleted_data_dir_is_rebuilt(project):
+    shop = project()
+    shop.run(EDIT)
+    shop.backend.drop_layer(shop.backend.built[0])
+    assert shop.shows(EDIT, "cat a.txt") == "b\n"
+
+    shutil.rmtree(shop.data_dir)
+    assert shop.shows(EDIT, "cat a.txt") == "b\n"
+
+
+def test_a_drifted_snapshot_is_renewed_in_the_background(project):
+    shop = project(background=True)
+    shop.run(EDIT)
+    shop.land({f"new/{n}": "" for n in range(snapshots.RENEW_AFTER + 1)})
+    shop.run(EDIT)
+    old, again = shop.backend.opened[:2]
+    shop.judge.settle()
+
+    assert shop.shows(EDIT, "ls new | wc -l") == f"{snapshots.RENEW_AFTER + 1}\n"
+    assert old == again != shop.backend.opened[-1]
+    assert shop.backend.retired == [old]
+    assert not shop.backend.has_layer(old.layers[-1])
+
+
+def test_a_long_history_of_the_same_few_files_is_drift_too(project, monkeypatch):
+    monkeypatch.setattr(snapshots, "RENEW_AFTER", 2)
+    shop = project(background=True)
+    shop.run(EDIT)
+    for n in range(3):
+        shop.land({"a.txt": str(n)})
+    shop.run(EDIT)
+    shop.judge.settle()
+
+    assert len(shop.backend.built) == 2
+
+
+def test_a_changed_policy_retires_the_warm_sandboxes(plain):
+    plain.run(EDIT)
+    plain.backend.retired.clear()
+    plain.run(EDIT, limits={"processes": 77})
+    before, after = plain.backend.opened
+
+    assert after.limits.processes == 77
+    assert before in plain.backend.retired
+
+
+def test_what_a_side_branch_prepared_does_not_serve_the_default_branch(project):
+    shop = project({"run.sh": "echo main > mark\n"}, prepare=["sh run.sh"])
+    shop.land({"run.sh": "echo side > mark\n"}, "side")
+
+    assert shop.shows(EDIT, "cat mark", branch="side") == "side\n"
+    assert shop.shows(EDIT, "cat mark") == "main\n"
+
+
+def test_warming_waits_for_the_background(project):
+    shop = project({"a.txt": "", "mod.py": ""}, background=True, warm=None)
+    look = "ls -d __pycache__/mod.* | wc -l; git status --porcelain"
+
+    assert shop.shows(EDIT, f"exec 2> /dev/null; {look}") == "0\nM  a.txt\n"
+    shop.judge.settle()
+    assert shop.shows(EDIT, look) == "1\nM  a.txt\n"
+
+
+def test_warming_that_goes_wrong_is_left_out(project):
+    shop = project({"a.txt": "", "b.txt": "b\n"}, warm=["touch cache; echo spoiled > b.txt"])
+
+    assert shop.shows(EDIT, "cat b.txt; test ! -e cache") == "b\n"
