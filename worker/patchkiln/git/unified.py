@@ -23,7 +23,7 @@ _RAW_BYTES = "* -text -filter -ident -working-tree-encoding !eol\n"
 _MAIL = re.compile(rb"^From [0-9a-f]{40,64} Mon Sep 17 00:00:00 2001\n", re.MULTILINE)
 _FIRST_HEADER = re.compile(rb"^(?:diff --git |--- .*\n\+\+\+ ).*\n", re.MULTILINE)
 _GIT_HEADER = re.compile(rb"^diff --git (.*)", re.MULTILINE)
-_NAMES = re.compile(rb'^--- "?([^\t\n]*).*\n\+\+\+ "?([^\t\n]*).*\n@@ ', re.MULTILINE)
+_NAMES = re.compile(rb'^--- "?([^\t\n]*)(?:\t.*)?\n\+\+\+ "?([^\t\n]*)(?:\t.*)?\n@@ ', re.MULTILINE)
 _SHA256 = re.compile(rb"^index [0-9a-f]{64}\.\.", re.MULTILINE)
 _GITLINK = re.compile(rb"^(?:(?:old|new|new file|deleted file) mode|index \S+) 160000$", re.MULTILINE)
 _NO_CONTENT = re.compile(rb"^(?:Only in .*|Binary files .* differ|Submodule \S+ [0-9a-f]+\.\..*)$", re.MULTILINE)
@@ -61,7 +61,8 @@ def _patches(diff: bytes) -> list[bytes]:
         diff += b"\n"
     patches = []
     for number, part in enumerate(_MAIL.split(diff)):
-        header = (_GIT_HEADER if number else _FIRST_HEADER).search(part)
+        # A mail's message may quote a plain diff above the real one.
+        header = (_GIT_HEADER.search(part) if number else None) or _FIRST_HEADER.search(part)
         patch = part[header.start() :] if header else b""
         if gap := _NO_CONTENT.search(patch if number else part):
             raise PatchError(
@@ -84,7 +85,7 @@ def _has_prefixes(diff: bytes) -> bool:
         return not any(names[: len(names) // 2] == names[len(names) // 2 + 1 :] for names in headers)
     for old, new in _NAMES.findall(diff):
         (old_top, _, old_rest), (new_top, _, new_rest) = old.partition(b"/"), new.partition(b"/")
-        usual = old.startswith((b"a/", b"/dev/null")) and new.startswith((b"b/", b"/dev/null"))
+        usual = old.startswith((b"a/", b"./", b"/dev/null")) and new.startswith((b"b/", b"./", b"/dev/null"))
         if not usual and not (old_top != new_top and old_rest and old_rest == new_rest):
             return False
     return True
@@ -111,6 +112,7 @@ class _Scratch:
         )
         (git_dir / "HEAD").write_text("ref: refs/heads/main\n")
         (git_dir / "info/attributes").write_text(_RAW_BYTES)
+        self._strip = "-p1" if _has_prefixes(diff) else "-p0"
         self._env = {
             "PATH": os.environ.get("PATH", os.defpath),
             "LC_ALL": "C",
@@ -135,7 +137,7 @@ class _Scratch:
         return list(dict.fromkeys(clean_path(os.fsdecode(row[2])) for row in forward + backward))
 
     def apply(self, diff: bytes, *options: str) -> bytes:
-        command = ["git", "apply", "--whitespace=nowarn", f"-p{_has_prefixes(diff):d}", *options]
+        command = ["git", "apply", "--whitespace=nowarn", self._strip, *options]
         if b"\n " not in diff:  # without this, git puts the additions of a diff with no context at the end of the file
             command.append("--unidiff-zero")
         limited = ["sh", "-c", f'ulimit -v {_MEMORY_KIB} 2>/dev/null; exec "$@"', "sh", *command]

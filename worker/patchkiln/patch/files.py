@@ -97,7 +97,7 @@ class Editor:
                 else f"Updated {printable(path)}."
             )
         self.staging.put(target, File(mode, after))
-        return " ".join([summary, *notes])
+        return "\n".join([summary, *notes])
 
     def _vacate(self, path: str, target: str, file: File) -> None:
         # The file goes first, so that `mod` can move to `mod/core`.

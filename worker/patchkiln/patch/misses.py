@@ -20,11 +20,12 @@ def describe_miss(search: Search, old: bytes, start: int) -> str:
     if not exact.end:
         return "The file is empty."
     as_sent, wanted = old.split(b"\n"), Level.LOOSEST.fold(old).split(b"\n")[:-1]
-    origin = loose.position(exact.index(start))
-    places = _places(loose, _whole_lines(wanted), origin) or _places(loose, _parts_of_lines(wanted), origin)
-    if not places:
+    origin = exact.carry(start, loose)
+    closest = _closest(loose, wanted, _whole_lines(wanted), origin)
+    if closest is None:
+        closest = _closest(loose, wanted, _parts_of_lines(wanted), origin)
+    if closest is None:
         return f"Nothing in the file resembles it. Its first line is {quote(as_sent[0])}."
-    closest = max(places, key=lambda index: sum(map(eq, wanted, _read(loose, index, len(wanted)))))
     differs = [*map(ne, wanted, _read(loose, closest, len(wanted))), True].index(True)
     culprit, expected = closest + differs, as_sent[differs]
     first = max(culprit - _CONTEXT, 0)
@@ -52,13 +53,17 @@ def _parts_of_lines(wanted: list[bytes]) -> dict[bytes, int]:
     return {part: wanted.index(line) for size in sizes for part in (b"\n" + line[:size], line[-size:] + b"\n")}
 
 
-def _places(loose: Lines, clues: dict[bytes, int], origin: int) -> dict[int, None]:
-    """The indexes of lines where the old side might have been meant to begin, likeliest first."""
-    return {
-        max(loose.index(found + 1) - 1 - depth, 0): None
-        for clue, depth in clues.items()
-        for found in islice(_around(loose.data, clue, origin), _PLACES_PER_CLUE)
-    }
+def _closest(loose: Lines, wanted: list[bytes], clues: dict[bytes, int], origin: int) -> int | None:
+    """The index of the line, among those that the clues point at, from which most lines agree."""
+    closest, best = None, -1
+    for clue, depth in clues.items():
+        for found in islice(_around(loose.data, clue, origin), _PLACES_PER_CLUE):
+            index = max(loose.index(found + 1) - 1 - depth, 0)
+            if (score := sum(map(eq, wanted, _read(loose, index, len(wanted))))) > best:
+                closest, best = index, score
+            if best == len(wanted) - 1:  # a miss can come no closer
+                return closest
+    return closest
 
 
 def _around(data: bytes, clue: bytes, origin: int) -> Iterator[int]:

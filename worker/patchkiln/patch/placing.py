@@ -76,7 +76,7 @@ class Placer:
         if not place.hunk.old:
             self._check_addition(place, readings)
             return place, False
-        view, old = self._search.view(place.level), place.hunk.old
+        old = place.hunk.old
         if place.level is not Level.EXACT:
             self._note(place, f"It matched only when ignoring {place.level.ignored}.")
         lost_anchor = bool(hunk.anchors) and anchor is None
@@ -84,11 +84,11 @@ class Placer:
             return place, False
         if lost_anchor or hunk.at_end:
             doubt = f"anchor {quote(hunk.anchors[0])} was not found" if lost_anchor else "lines do not end the file"
-            if not view.only_at(old, place.position):
+            if not self._search.view(place.level).only_at(old, place.position):
                 raise self._several(place, 0, f", and its {doubt}")
             self._note(place, f"Its {doubt}, but it matches only there.")
             return place, False
-        repeated = anchor is None and view.occurs(old, self._lines.after(place.position))
+        repeated = anchor is None and self._search.recurs(old, place.position, place.level)
         if repeated and place.level is not Level.EXACT:
             raise self._several(place, self._cursor, f" when ignoring {place.level.ignored}, and nowhere exactly")
         return place, repeated

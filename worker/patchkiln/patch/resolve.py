@@ -72,8 +72,7 @@ class _Batch:
         if state != "applied":
             self._spoil(paths, call.call_id)
         lines = [line for outcome in outcomes if outcome.state == state for line in outcome.lines]
-        # A line with more than one sentence carries notes, which must not be the ones cut.
-        lines.sort(key=lambda line: ". Hunk " not in line and state == "applied")
+        lines.sort(key=lambda text: "\n" not in text)  # a file with notes or details must not be the one cut
         return CallReport(call.call_id, state, paths, "\n".join(abridged(lines, "files")))
 
     def _outcomes(self, operation: Operation) -> Iterable[_Outcome]:

@@ -24,7 +24,7 @@ class View:
     def __init__(self, exact: Lines, level: Level, hunks: Sequence[Hunk]) -> None:
         self.level, self._exact, self._hunks = level, exact, hunks
         self.lines = exact if level is Level.EXACT else Lines(level.fold(exact.data))
-        self._crowded = len(hunks) > _FEW
+        self._crowded = len(hunks) > _FEW or sum(len(hunk.anchors) for hunk in hunks) > _FEW
         self._starting: dict[bytes, list[int]] = {}
 
     def find(self, old: bytes, start: int) -> int | None:
@@ -54,7 +54,7 @@ class View:
     def starting_with(self, prefix: bytes) -> list[int]:
         """Every line that starts with `prefix`, where that does not end inside a word."""
         if prefix not in self._starting:
-            found = self._scan(prefix) if len(self._starting) < _FEW else self._look_up(prefix)
+            found = self._look_up(prefix) if self._crowded else self._scan(prefix)
             data, size = self.lines.data, len(prefix)
             self._starting[prefix] = sorted(
                 self.lines.carry(position, self._exact)
@@ -104,11 +104,20 @@ class Search:
         if (found := self.view(Level.EXACT).find(old, start)) is not None:
             return found, Level.EXACT
         if (loosest := self.view(Level.LOOSEST).find(old, start)) is None:
-            return None  # so the levels between need no view
-        for level in (Level.TRAILING_SPACE, Level.OUTER_SPACE):
-            if (found := self.view(level).find(old, loosest)) is not None:
-                return found, level
-        return loosest, Level.LOOSEST
+            return None
+        level = self.level_at(old, loosest) or Level.LOOSEST
+        for stricter in (Level.TRAILING_SPACE, Level.OUTER_SPACE):
+            if stricter < level and self.recurs(old, loosest, stricter):
+                return next(self.view(stricter).matches(old, loosest)), stricter
+        return loosest, level
+
+    def recurs(self, old: bytes, position: int, level: Level) -> bool:
+        """Whether an old side matches again, past the line at `position`."""
+        start = self.exact.after(position)
+        # What the loosest level does not find, no level does, so the levels between seldom need a view.
+        if Level.EXACT < level < Level.LOOSEST and not self.view(Level.LOOSEST).occurs(old, start):
+            return False
+        return self.view(level).occurs(old, start)
 
     def level_at(self, old: bytes, position: int) -> Level | None:
         """The strictest level at which an old side matches just here."""
