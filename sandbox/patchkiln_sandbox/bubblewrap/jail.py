@@ -15,6 +15,7 @@ from patchkiln_sandbox.api import UID, SandboxError
 from patchkiln_sandbox.bubblewrap import host
 from patchkiln_sandbox.bubblewrap.cgroups import Cgroup
 from patchkiln_sandbox.docker.container import Container
+from patchkiln_sandbox.docker.kit import KIT
 from patchkiln_sandbox.docker.shell import LOG, STDOUT, Shell, Silence, StreamEnded
 
 NAMESPACES = ("--mount", "--net", "--pid", "--ipc", "--uts", "--root", "--wd")
@@ -82,13 +83,14 @@ class ChildShell(Shell):
 
 
 class Jail(Container):
-    def __init__(self, cgroup: Cgroup, supervisor: Sequence[str]) -> None:
-        """`supervisor` is a command that gives up every privilege and becomes the shell."""
-        self._cgroup, self._supervisor = cgroup, supervisor
+    def __init__(self, cgroup: Cgroup, demotion: Sequence[str]) -> None:
+        """`demotion` gives up every privilege, and ends in `env`, which runs what follows."""
+        self.shielded, self.killed = True, False
+        self._supervisor = [f"{KIT}/bin/sh", "-s"]
+        self._cgroup, self._demotion = cgroup, demotion
         self._children: list[ChildShell] = []
         self._leash: subprocess.Popen[bytes] | None = None
         self._pid = 0
-        self._killed = False
 
     @property
     def shell(self) -> ChildShell:
@@ -99,7 +101,7 @@ class Jail(Container):
         reader, writer = os.pipe()
         with os.fdopen(reader, "rb") as info:
             with os.fdopen(writer, "wb"):
-                script = ["/bin/sh", "-ec", f'{setup}\nexec "$@"', "sh", *self._supervisor]
+                script = ["/bin/sh", "-ec", f'{setup}\nexec "$@"', "sh", *self._demotion, *self._supervisor]
                 command = [host.program("bwrap"), "--info-fd", str(writer), *options, *script]
                 self._children.append(ChildShell(command, self._cgroup, [*fds, writer]))
             self._pid = json.loads(info.read() or "{}").get("child-pid", 0)
@@ -116,34 +118,34 @@ class Jail(Container):
         if status:
             raise SandboxError(f"The sandbox could not be set up: {output.decode(errors='replace').strip()}")
 
-    def another_shell(self) -> tuple[Shell, str]:
-        if self._killed or not self._lives():
+    def _exec(self, command: list[str], env: dict[str, str]) -> tuple[Shell, str]:
+        if self.killed or not self._lives():
             raise StreamEnded("The sandbox has gone.")
         user = () if os.geteuid() == 0 else ("--user", "--preserve-credentials")
-        enter = ["nsenter", f"--target={self._pid}", *user, *NAMESPACES, "setsid", *self._supervisor]
+        enter = ["nsenter", f"--target={self._pid}", *user, *NAMESPACES, "setsid", *self._demotion]
         try:
-            shell = ChildShell(enter, self._cgroup)
+            shell = ChildShell([*enter, *map("=".join, env.items()), *command], self._cgroup)
         except OSError as error:
             raise SandboxError(f"A command could not be started: {error}") from error
         self._children.append(shell)
-        shell.start()
         return shell, str(self._children.index(shell))
 
-    def exit_code(self, exec_id: str) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
+    def exit_code(self, exec_id: str) -> int:
+        try:
             status = self._children[int(exec_id)].process.wait(2)
-            return 128 - status if status < 0 else status
-        return None
+        except subprocess.TimeoutExpired:
+            raise SandboxError("The connection to a command was cut.") from None
+        return 128 - status if status < 0 else status
 
     def died_of_memory(self) -> bool:
-        return not self._killed and self._cgroup.ran_out_of_memory()
+        return not self.killed and self._cgroup.ran_out_of_memory()
 
     def hang_up(self) -> None:
         for shell in self._children:
             shell.hang_up()
 
     def kill(self) -> None:
-        self._killed = True
+        self.killed = True
         self.hang_up()
         if self._lives():
             with suppress(ProcessLookupError):

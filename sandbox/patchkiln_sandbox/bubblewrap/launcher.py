@@ -17,7 +17,6 @@ from patchkiln_sandbox.bubblewrap import cgroups, host
 from patchkiln_sandbox.bubblewrap.jail import Jail
 from patchkiln_sandbox.bubblewrap.layers import Layer
 from patchkiln_sandbox.docker.commands import Runner
-from patchkiln_sandbox.docker.container import SHELL
 from patchkiln_sandbox.docker.kit import HOSTNAME, KIT
 from patchkiln_sandbox.docker.launcher import LAYERS
 from patchkiln_sandbox.docker.sandbox import DockerSandbox
@@ -54,7 +53,7 @@ class Launcher:
         limits = replace(limits, memory_bytes=limits.memory_bytes + copied)
         room = limits.disk_bytes + copied
         cgroup = cgroups.Cgroup(self.cgroups, f"{self._prefix}{self._owner.id}-{secrets.token_hex(4)}")
-        jail = Jail(cgroup, self._supervisor(limits, room))
+        jail = Jail(cgroup, self._demotion(limits, room))
         undo.callback(jail.remove)
         cgroup.create(limits)
 
@@ -120,7 +119,7 @@ class Launcher:
         options = f"nosuid,nodev,{folders},workdir={SCRATCH}/work,xino=on,index=off,metacopy=off,{features}"
         return f"mount -nit overlay -o {options} overlay {ROOT}"
 
-    def _supervisor(self, limits: Limits, largest_file: int) -> list[str]:
+    def _demotion(self, limits: Limits, largest_file: int) -> list[str]:
         if self.as_root:
             become = [*NO_PRIVILEGES, f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
         else:
@@ -130,7 +129,7 @@ class Launcher:
             rlimits.append(f"--data={limits.memory_bytes}")
         if "pids" not in self.cgroups and self.counts_processes:
             rlimits.append(f"--nproc={limits.processes}")
-        return [*become, "prlimit", *rlimits, "env", "-i", *VARIABLES, *SHELL]
+        return [*become, "prlimit", *rlimits, "env", "-i", *VARIABLES]
 
 
 def _folder(path: str | Path) -> list[str]:
