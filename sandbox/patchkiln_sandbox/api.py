@@ -36,7 +36,7 @@ class Limits:
     memory_bytes: int = 2 << 30
     cpus: float = 2.0  # capped at what the host has
     processes: int = 1024
-    disk_bytes: int = 2 << 30
+    disk_bytes: int = 2 << 30  # for each writable folder. Files are held in memory, so they count against that too.
     output_bytes: int = 256 << 10  # kept for each command: its head and its tail
 
 
@@ -102,6 +102,7 @@ class Sandbox(Protocol):
         """Paths that may differ from what the layers and `write` put there. Never too few, perhaps too many.
 
         A path may be a folder that was removed, renamed or replaced: everything below it is then in doubt.
+        Files that were written are each listed, also in such a folder.
         """
 
     def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
@@ -142,6 +143,9 @@ class Backend(Protocol):
 
     def retire(self, spec: Spec) -> None:
         """Remove the sandboxes started ahead for a spec that has been superseded."""
+
+    def diagnose(self) -> list[tuple[str, bool, str]]:
+        """What was tested, whether it works, and what was found or how to mend it."""
 
     def sweep(self, cache_bytes: int) -> None:
         """Remove what dead owners of this data folder left, then the least used layers beyond `cache_bytes`."""

@@ -168,7 +168,7 @@ def test_all_that_a_job_stores_expires(rig):
     rig.submit(create("x"), key="k")
     rig.drain()
     rig.submit(create("y"), key="j").cancel()
-    lasting = {name.decode().split(":")[1] for name in rig.redis.keys() if rig.redis.ttl(name) < 0}
+    lasting = {name.decode().split(":")[1] for name in rig.redis.scan_iter() if rig.redis.ttl(name) < 0}
     assert lasting == {"clock", "served", "entries", "workers", "feed", "index", "wake"}
 
 

@@ -175,12 +175,14 @@ def load_config(path: Path) -> OperatorConfig:
     return validate(OperatorConfig, read_toml(data, str(path)), str(path), context=path.absolute().parent)
 
 
-def local_repo(path: Path, overrides: dict[str, Any]) -> RepoConfig:
+def local_repo(path: Path, overrides: dict[str, Any], operator: OperatorConfig | None = None) -> RepoConfig:
     """A repository for `patchkiln run`: any branch, and `overrides` in the place of an operator's entry."""
     path = path.resolve()
     entry = validate(RepoEntry, {"url": "/", "branches": ["*"]} | overrides, "options")
-    rules = OperatorRules(PolicyLayer.model_construct(), entry, built_in_ceilings=False)
-    return _repo_config(path.name, path.name, str(path), entry, entry.network, rules)
+    operator = operator or OperatorConfig()
+    rules = OperatorRules(operator.defaults, entry, built_in_ceilings=False)
+    network = operator.network.model_copy(update=entry.network.given())
+    return _repo_config(path.name, path.name, str(path), entry, network, rules)
 
 
 def _repo_config(

@@ -80,7 +80,8 @@ def rejected(reason: Reason, summary: str, blamed: list[str] | None = None) -> E
 
 
 def denied(approval: Approval) -> Ending:
-    return rejected("denied", f"Rejected: {approval.by} denied the change.\n{approval.note}".strip())
+    cause = f"{approval.by} denied the change" if approval.by else "the change needs approval"
+    return rejected("denied", f"Rejected: {cause}.\n{approval.note}".strip())
 
 
 def cancelled() -> Ending:

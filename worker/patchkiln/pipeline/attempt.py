@@ -14,7 +14,7 @@ from patchkiln.jobs.record import Ending, Job, rejected
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.ledger import Ledger
 from patchkiln.results import Event
-from patchkiln.tree import EXECUTABLE, REGULAR
+from patchkiln.tree import EXECUTABLE, REGULAR, Tree
 
 
 class Ended(Exception):
@@ -57,11 +57,14 @@ class Attempt:
     def policy(self, tip: str | None) -> Policy:
         """The rules for a change to a branch with this tip. A new branch has those of the default branch."""
         tip = tip or self.default_tip()
-        tree = self.repository.tree(tip)
-        entry = tree.entry(POLICY_FILE)
         try:
-            if entry and entry.mode not in (REGULAR, EXECUTABLE):
-                raise ConfigError(f"{POLICY_FILE} is not a regular file")
-            return self.config.policy(tree.read(POLICY_FILE) if entry else None)
+            return read_policy(self.config, self.repository.tree(tip))
         except ConfigError as error:
             raise Ended(rejected("policy", f"The repository's policy at {tip[:12]} is not valid: {error}")) from None
+
+
+def read_policy(config: RepoConfig, tree: Tree) -> Policy:
+    entry = tree.entry(POLICY_FILE)
+    if entry and entry.mode not in (REGULAR, EXECUTABLE):
+        raise ConfigError(f"{POLICY_FILE} is not a regular file")
+    return config.policy(tree.read(POLICY_FILE) if entry else None)

@@ -1,16 +1,17 @@
 """Run one job in this process, with no Redis and no worker."""
 
+import functools
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from patchkiln.checks.judge import Judge
 from patchkiln.checks.trial import RunCache
-from patchkiln.config.operator import RepoConfig
+from patchkiln.config.operator import OperatorConfig, RepoConfig
 from patchkiln.errors import Fault
 from patchkiln.git.candidate import Candidate
+from patchkiln.git.janitor import sweep_repositories
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs.record import Ending, Job, Progress, cancelled, denied, errored, new_job_id
 from patchkiln.jobs.report import report
@@ -19,8 +20,10 @@ from patchkiln.pipeline.backends import any_backend
 from patchkiln.pipeline.kiln import Kiln
 from patchkiln.pipeline.ledger import Place, Released
 from patchkiln.results import Approval, Event, JobResult
+from patchkiln_sandbox.api import Backend, SandboxError
 
 MAX_SHOWN_DIFF = 256 << 10
+SWEEP_EVERY = 600  # seconds
 
 
 @dataclass
@@ -54,7 +57,7 @@ class _Alone:
 def run_embedded(
     request: JobRequest,
     config: RepoConfig,
-    data_dir: Path,
+    operator: OperatorConfig,
     *,
     on_event: Callable[[Event], None],
     decide: Callable[[Approval, str], Approval],
@@ -62,8 +65,9 @@ def run_embedded(
 ) -> JobResult:
     """`decide` is shown why approval is needed, and the diff. `interrupt` cancels, unless the commit has won."""
     job = Job(new_job_id(), request, time.time(), Progress())
-    ledger = _Alone(on_event, interrupt)
-    judge = Judge(lambda: any_backend(data_dir), data_dir, background=False)
+    ledger, data_dir = _Alone(on_event, interrupt), operator.data_dir
+    backend = functools.cache(lambda: any_backend(data_dir))
+    judge = Judge(backend, data_dir, background=False)
     with closing(Kiln(data_dir, judge, own_hand=True)) as kiln:
 
         def fire() -> Ending:
@@ -82,5 +86,17 @@ def run_embedded(
             ending = cancelled()
         except Fault as fault:
             unsure = f"\nIt is not known whether {job.branch} moved." if job.progress.landing else ""
-            ending = errored(f"{fault}{unsure}")
+            ending = cancelled() if interrupt.is_set and not unsure else errored(f"{fault}{unsure}")
+        if job.progress.verdict and job.progress.verdict.sandbox:
+            _sweep_now_and_then(backend(), operator)
     return report(job, ending)
+
+
+def _sweep_now_and_then(backend: Backend, operator: OperatorConfig) -> None:
+    """There is no janitor to bound the caches, or to clean up after a run that was killed."""
+    stamp = operator.data_dir / "swept"
+    with suppress(Fault, SandboxError, OSError):
+        if not stamp.exists() or stamp.stat().st_mtime < time.time() - SWEEP_EVERY:
+            stamp.touch()
+            backend.sweep(operator.cache_size // 2)
+            sweep_repositories(operator.data_dir, operator.cache_size // 2)

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from celery import Celery, bootsteps, signals
+from celery import bootsteps, signals
 
 from patchkiln.config.operator import OperatorConfig
 from patchkiln.errors import ConfigError
 from patchkiln.logs import configure_logging
 from patchkiln.queue.store import WAKE_TASK, key
+from patchkiln.worker import named_task
+from patchkiln.worker.broker import make_app
 from patchkiln.worker.runner import Runner
 from patchkiln.worker.settings import Settings
 
@@ -48,9 +50,14 @@ def run_worker(config_path: Path) -> int:
     configure_logging()
     signals.setup_logging.connect(lambda **_: None, weak=False)  # else Celery sets up logging of its own
 
-    app = _make_app(start)
+    app = make_app(start)
     runner = functools.cache(lambda: Runner(settings, start))  # first called in a pool child, after the fork
-    app.task(name=WAKE_TASK, ignore_result=True)(lambda: runner().run_one("checks"))
+
+    @app.task(name=WAKE_TASK, ignore_result=True)
+    def work() -> None:
+        runner().run_one("checks")
+
+    named_task.register(app, settings)
     signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)
 
     steward = _StewardProcess(settings.path)
@@ -88,23 +95,5 @@ def run_worker(config_path: Path) -> int:
     return int(worker.exitcode or 0)
 
 
-def _make_app(config: OperatorConfig) -> Celery:
-    url = config.redis_url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host=", 1)
-    app = Celery("patchkiln", broker=url, backend=url, fixups=[])
-    app.conf.update(
-        worker_disable_prefetch=True,
-        worker_prefetch_multiplier=1,
-        worker_enable_remote_control=False,
-        worker_redirect_stdouts=False,
-        worker_enable_prefetch_count_reduction=False,
-        broker_connection_retry_on_startup=True,
-        broker_connection_max_retries=None,
-        # A lost wake-up is sent again by the reaper, so the broker need not track its messages.
-        broker_transport_options={"ack_emulation": False, "priority_steps": [0]},
-        result_expires=config.result_ttl,
-    )
-    return app
-
-
 def _queues(config: OperatorConfig) -> list[str]:
-    return [key("wake", "checks", entry) for entry in config.repos]
+    return [named_task.QUEUE, *(key("wake", "checks", entry) for entry in config.repos)]

@@ -1,0 +1,81 @@
+"""Show jobs to a person. Whatever came from a patch or a check is shown as text, and cannot drive the terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import click
+
+from patchkiln.cli.exits import exit_status
+from patchkiln.gate.text import plain
+from patchkiln.results import Event, JobResult
+
+MAX_ROWS = 30
+_STAGES = {"fetch": "Fetching", "resolve": "Applying the calls", "check": "Starting the checks", "land": "Landing"}
+_COLOURS = {
+    "green": ("committed", "verified", "staged", "unchanged", "applied", "passed"),
+    "red": ("rejected", "error", "failed", "timed_out", "out_of_memory"),
+}
+
+
+def safe(text: str) -> str:
+    return plain(text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[Event], None]]:
+    """A line on standard error that says what the job is doing, if that is a terminal."""
+
+    def show(text: str) -> None:
+        if sys.stderr.isatty():
+            click.echo(f"\r\x1b[K{' '.join(safe(text).split())[:78]}", nl=False, err=True)
+
+    def on_event(event: Event) -> None:
+        data = event.data
+        if event.type == "stage":
+            show(f"{_STAGES.get(data['stage'], data['stage'].capitalize())}...")
+        elif event.type == "log":
+            last_line = data["text"].strip().rpartition("\n")[2]
+            show(f"{data['check']}: {last_line}")
+        else:
+            show(f"{data.get('name', 'Job')}: {data['status'].replace('_', ' ')}")
+
+    try:
+        yield on_event
+    finally:
+        show("")
+
+
+def finish(result: JobResult, as_json: bool) -> NoReturn:
+    if as_json:
+        click.echo(result.model_dump_json(ensure_ascii=True))
+    else:
+        _describe(result)
+    sys.exit(exit_status(result))
+
+
+def _describe(result: JobResult) -> None:
+    # Of a long batch, the calls at fault are the ones to see.
+    calls = result.calls if len(result.calls) <= MAX_ROWS else sorted(result.calls, key=lambda c: c.state != "failed")
+    _table(("CALL", "STATE", "PATHS"), [(call.call_id, call.state, ", ".join(call.paths)) for call in calls])
+    _table(("CHECK", "STATUS", "TIME"), [(c.name, c.status, f"{c.duration_ms / 1000:.2f} s") for c in result.checks])
+    sandbox = f", checked in {result.sandbox}" if result.sandbox else ""
+    click.echo(f"Job {result.job_id}: {_coloured(result.status, bold=True)}{sandbox}")
+    if result.summary:
+        click.echo(safe(result.summary))
+
+
+def _table(header: tuple[str, str, str], rows: list[tuple[str, str, str]]) -> None:
+    if not rows:
+        return
+    shown = [tuple(" ".join(safe(cell).split())[:200] for cell in row) for row in rows[:MAX_ROWS]]
+    first, second = (max(len(row[column]) for row in [header, *shown]) for column in (0, 1))
+    click.secho(f"{header[0]:{first}}  {header[1]:{second}}  {header[2]}", dim=True)
+    for name, state, detail in shown:
+        click.echo(f"{name:{first}}  {_coloured(state)}{' ' * (second - len(state))}  {detail}")
+    click.echo(f"and {len(rows) - MAX_ROWS} more\n" if len(rows) > MAX_ROWS else "")
+
+
+def _coloured(word: str, bold: bool | None = None) -> str:
+    return click.style(word, fg=next((name for name, words in _COLOURS.items() if word in words), "yellow"), bold=bold)

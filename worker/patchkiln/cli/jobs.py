@@ -1,0 +1,127 @@
+"""The commands that talk to the queue: at $PATCHKILN_REDIS_URL, or at $PATCHKILN_URL with $PATCHKILN_TOKEN."""
+
+from typing import Any, BinaryIO, NoReturn
+
+import click
+
+from patchkiln.cli.display import finish, progress, safe
+from patchkiln.cli.options import as_json, batch_options, read_input
+from patchkiln.client.client import Client
+from patchkiln.client.job import Job
+from patchkiln.errors import WrongState
+
+job_argument = click.argument("job", callback=lambda _context, _parameter, job_id: Client().job(job_id))
+wait_option = click.option("--wait", is_flag=True, help="Wait for the final result.")
+note_option = click.option("--note", default="", help="Why. It is recorded, and the model is shown a denial's.")
+
+
+@click.command()
+@click.argument("name")
+@batch_options
+@click.option("--key", metavar="K", help="An idempotency key: the same key and batch give the same job.")
+@click.option("--priority", type=click.Choice(["interactive", "normal", "background"]), default="normal")
+@click.option("--require-approval", is_flag=True, help="Have a person approve it before it lands.")
+@wait_option
+def submit(name: str, file: BinaryIO, wait: bool, as_json: bool, **options: Any) -> None:
+    """Queue a batch for the repository NAME, and print the job's id."""
+    _started(Client().submit(name, read_input(file), **options), wait, as_json)
+
+
+@click.command()
+@job_argument
+@wait_option
+@click.option("--diff", is_flag=True, help="Print the candidate's diff first.")
+@as_json
+def status(job: Job, wait: bool, diff: bool, as_json: bool) -> None:
+    """Show a job."""
+    if diff:
+        click.echo(safe(job.diff()), err=as_json)
+    _show(job, wait, as_json)
+
+
+@click.command()
+@job_argument
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+def logs(job: Job, follow: bool) -> None:
+    """Print what a job's checks wrote."""
+    current = job.status()
+    if current.final and current.checks:
+        for check in current.checks:
+            click.echo(safe(f"==> {check.name}: {check.status}\n{check.log}"))
+        return
+    writer = None
+    try:
+        for event in job.events(timeout=None if follow else 0.2):
+            if event.type == "log":
+                heading = f"==> {event.data['check']}\n" if event.data["check"] != writer else ""
+                click.echo(safe(heading + event.data["text"]), nl=False)
+                writer = event.data["check"]
+    except TimeoutError:
+        click.echo("\nThe job is still open; --follow waits for more.", err=True)
+
+
+@click.command()
+@job_argument
+@as_json
+def cancel(job: Job, as_json: bool) -> None:
+    """Stop a job, and show how it ended: its commit may have landed first."""
+    finish(job.cancel(), as_json)
+
+
+@click.command()
+@job_argument
+@wait_option
+@as_json
+def retry(job: Job, wait: bool, as_json: bool) -> None:
+    """Run a job that ended in an error again, and print the new job's id."""
+    _started(job.retry(), wait, as_json)
+
+
+@click.command()
+@job_argument
+@click.option("--candidate", metavar="SHA", help="The candidate that you saw. Without it, you are shown the diff.")
+@note_option
+@wait_option
+@as_json
+def approve(job: Job, candidate: str | None, note: str, wait: bool, as_json: bool) -> None:
+    """Approve a job that waits for it."""
+    asked = _asked_about(job)
+    if candidate is None:
+        click.echo(safe(f"{job.diff()}\n{job.status().summary}"), err=True)
+        click.confirm("Approve this change?", abort=True, err=True)
+    abbreviates = candidate is None or (len(candidate) >= 7 and asked.startswith(candidate))
+    job.approve(asked if abbreviates else str(candidate), note=note)
+    _show(job, wait, as_json)
+
+
+@click.command()
+@job_argument
+@note_option
+@as_json
+def deny(job: Job, note: str, as_json: bool) -> None:
+    """End a job that waits for approval."""
+    job.deny(_asked_about(job), note=note)
+    _show(job, False, as_json)
+
+
+def _asked_about(job: Job) -> str:
+    current = job.status()
+    if current.status != "awaiting_approval" or not current.approval:
+        raise WrongState(f"job {job.id} is {current.status}, not awaiting approval")
+    return current.approval.candidate
+
+
+def _started(job: Job, wait: bool, as_json: bool) -> None:
+    if wait or as_json:
+        _show(job, wait, as_json)
+    click.echo(job.id)
+
+
+def _show(job: Job, wait: bool, as_json: bool) -> NoReturn:
+    if wait:
+        with progress() as on_event:
+            for event in job.events():
+                on_event(event)
+                if event.data.get("status") == "awaiting_approval" and not job.status().final:
+                    click.echo(f"\nJob {job.id} asked for approval: patchkiln approve {job.id}", err=True)
+    finish(job.status(), as_json)

@@ -1,0 +1,42 @@
+"""Arguments that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from patchkiln.errors import BadRequest
+from patchkiln.intake import MAX_REQUEST_BYTES
+
+Command = Callable[..., None]
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+operator_file = click.option(
+    "--config", "config_path", type=click.Path(path_type=Path), metavar="FILE", help="The operator's file."
+)
+
+_BATCH: list[Callable[[Any], Any]] = [
+    click.argument("file", type=click.File("rb"), default="-"),
+    click.option("--branch", metavar="B", help="Where to land.  [default: a new branch, patchkiln/<job id>]"),
+    click.option("--base", metavar="REV", help="The commit that the model read.  [default: the branch's tip]"),
+    click.option("--message", "-m", help="The commit's message."),
+    click.option("--author", metavar='"NAME <EMAIL>"', help="The commit's author."),
+    click.option("--expect", metavar="SHA", help="Land only on this tip, with no merging."),
+    click.option("--replace", is_flag=True, help="Rebuild a branch that Patchkiln made, on the base."),
+    click.option("--must-pass", metavar="TEST", multiple=True, help="A test that must run and pass."),
+    click.option("--dry-run", is_flag=True, help="Check, but land nothing."),
+    as_json,
+]
+
+
+def batch_options(command: Command) -> Command:
+    for option in reversed(_BATCH):
+        command = option(command)
+    return command
+
+
+def read_input(file: BinaryIO) -> bytes:
+    if file.isatty():
+        raise BadRequest("no batch was given: name a file, or pipe one in")
+    return file.read(MAX_REQUEST_BYTES + 1)  # enough for intake to refuse it

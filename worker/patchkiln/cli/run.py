@@ -1,0 +1,85 @@
+"""`patchkiln run`: one job on a local repository, with no server."""
+
+import getpass
+import logging
+import signal
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from patchkiln.cli.display import finish, progress, safe
+from patchkiln.cli.options import batch_options, operator_file, read_input
+from patchkiln.config.operator import OperatorConfig, load_config, local_repo
+from patchkiln.intake import read_batch
+from patchkiln.interrupt import Interrupt
+from patchkiln.jobs.request import JobRequest
+from patchkiln.logs import configure_logging
+from patchkiln.pipeline.embedded import run_embedded
+from patchkiln.results import Approval
+
+
+@click.command()
+@click.argument("repo", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@batch_options
+@click.option("--check", "commands", metavar="CMD", multiple=True, help="A check, besides those of patchkiln.toml.")
+@click.option("--no-checks", is_flag=True, help="Allow a repository that has no checks.")
+@click.option("--image", metavar="I", help="The image to run the checks in.")
+@click.option("--approve", is_flag=True, help="Approve whatever needs approval, without asking.")
+@operator_file
+def run(
+    repo: Path,
+    file: BinaryIO,
+    commands: tuple[str, ...],
+    no_checks: bool,
+    image: str | None,
+    approve: bool,
+    config_path: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Run one batch on a local repository, with no server.
+
+    FILE holds a response, tool calls, operations, an envelope or a unified diff. It is standard input by default.
+    """
+    configure_logging(logging.WARNING)
+    operator = load_config(config_path) if config_path else OperatorConfig()
+    checks = {f"check-{number}": {"run": command} for number, command in enumerate(commands, 1)}
+    entry = {"checks": checks, "allow_no_checks": no_checks, "image": image}
+    config = local_repo(repo, {name: value for name, value in entry.items() if value}, operator)
+    request = JobRequest.of(repo=config.name or "/", calls=read_batch(read_input(file)), **options)
+
+    interrupt = Interrupt()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # On a thread, because the signal may arrive while this one holds a lock that stopping needs.
+        signal.signal(number, lambda *_: threading.Thread(target=interrupt.set).start())
+    with progress() as on_event:
+        decide = partial(_decide, approve)
+        result = run_embedded(request, config, operator, on_event=on_event, decide=decide, interrupt=interrupt)
+    finish(result, as_json)
+
+
+def _decide(approve: bool, asked: Approval, diff: str) -> Approval:
+    answer = {"approved": approve, "by": getpass.getuser(), "note": ""}
+    if not approve:
+        try:
+            answer["approved"] = _ask_at_terminal(asked, diff)
+        except OSError:
+            reasons = " ".join(asked.reasons)
+            answer |= {"by": None, "note": f"{reasons} There is no terminal to ask at; --approve gives approval."}
+    return asked.model_copy(update=answer)
+
+
+def _ask_at_terminal(asked: Approval, diff: str) -> bool:
+    """Standard input holds the batch, so this goes to the terminal itself."""
+    terminal = Path("/dev/tty")
+    with terminal.open() as keyboard, terminal.open("w") as screen:
+        reasons = "\n".join(asked.reasons)
+        click.echo(f"\r\x1b[K{safe(diff)}\n{safe(reasons)}\nApprove this change? [y/N] ", screen, nl=False)
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return keyboard.readline().strip().lower() in ("y", "yes")
+        finally:
+            signal.signal(signal.SIGINT, handler)
