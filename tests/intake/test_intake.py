@@ -108,6 +108,7 @@ def test_a_malformed_call_fails_alone(item, cause):
         (b" \r\n", "empty"),
         (None, "NoneType"),
         ([CALL, {"name": "x"}], "no `type`"),
+        (PATCH.replace("\n", "\r"), "lone CR"),
         ("hello", "not JSON"),
         ('[]\n{"a', "line 2"),
         ("[" * 5000, "not valid JSON"),

@@ -29,6 +29,8 @@ def read_text(source: str | bytes) -> Iterator[object]:
         return
     is_json = first[0] in '{["'
     start = None if is_json else _PATCH_START.search(text)
+    if start and "\r" in text and "\n" not in text:
+        raise BadRequest("The lines of the batch end in a lone CR. Save it with LF or CRLF.")
     if start and start["unified"]:
         # A diff holds its files' own bytes, whatever their encoding.
         yield {"type": "unified_diff", "base64": b64encode(data).decode()}

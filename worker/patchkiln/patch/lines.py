@@ -17,6 +17,9 @@ class Lines:
     def between(self, start: int, stop: int) -> bytes:
         return self.data[start + 1 : stop + 1]
 
+    def holds(self, lines: bytes, position: int) -> bool:
+        return self.data.startswith(lines, position + 1)
+
     def after(self, position: int, lines: int = 1) -> int:
         """The position so many lines on, or the end."""
         if lines > 16:

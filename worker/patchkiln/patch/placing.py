@@ -79,6 +79,8 @@ class Placer:
         old = place.hunk.old
         if place.level is not Level.EXACT:
             self._note(place, f"It matched only when ignoring {place.level.ignored}.")
+        if anchor is not None and self._cursor <= anchor < place.position and self._lines.holds(old, anchor):
+            self._note(place, f"It also matches from its anchor, at {self._numbers([anchor])}.")
         lost_anchor = bool(hunk.anchors) and anchor is None
         if hunk.at_end and self._lines.after(place.position, old.count(b"\n")) == self._lines.end:
             return place, False
