@@ -11,5 +11,5 @@ COPY --from=conda /opt/node /opt/node
 RUN for tool in node npm npx; do ln -s /opt/node/bin/$tool /usr/local/bin/; done
 
 # With nodedir, node-gyp finds its headers with no network.
-ENV npm_config_cache=/kiln/env/npm npm_config_prefix=/kiln/env npm_config_nodedir=/opt/node \
-    npm_config_update_notifier=false
+ENV npm_config_cache=/kiln/env/npm npm_config_prefix=/kiln/env npm_config_update_notifier=false \
+    npm_package_config_node_gyp_nodedir=/opt/node

@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from docker import APIClient
-from docker.errors import DockerException, ImageNotFound
+from docker.errors import ImageNotFound
 from docker.types import LogConfig, Mount
 
 from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable
 from patchkiln_sandbox.docker.egress_rules import CA_BUNDLE, SHARED, lists_loopback, needs_host_loopback, squid_config
+from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, engine_errors
 
 IMAGE = "patchkiln/proxy"
 PORT = 31280
@@ -47,16 +48,8 @@ class Route(NamedTuple):
     mounts: list[Mount]
 
 
-@contextmanager
-def engine_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (DockerException, OSError) as error:
-        raise SandboxError(f"Docker failed while {doing}: {error}") from error
-
-
 def remove_container(api: APIClient, container: str) -> None:
-    with suppress(DockerException, OSError):  # it is labelled, so a sweep finds it
+    with suppress(*ENGINE_ERRORS):  # it is labelled, so a sweep finds it
         api.remove_container(container, force=True, v=True)
 
 
@@ -69,7 +62,7 @@ def open_egress(api: APIClient, egress: Egress, labels: dict[str, str]) -> Itera
     outside = "host" if needs_host_loopback(egress) else "bridge"
 
     with ExitStack() as cleanup:
-        with engine_errors("starting the setup network"):
+        with engine_errors("start the setup network"):
             volume = api.create_volume(labels=labels)["Name"]
             cleanup.callback(_remove_volume, api, volume)
             proxy = _create(api, ["patchkiln-proxy", listen], outside, volume, labels)
@@ -147,5 +140,5 @@ def _await_ready(api: APIClient, container: str) -> None:
 
 
 def _remove_volume(api: APIClient, volume: str) -> None:
-    with suppress(DockerException, OSError):  # it is labelled, so a sweep finds it
+    with suppress(*ENGINE_ERRORS):  # it is labelled, so a sweep finds it
         api.remove_volume(volume)

@@ -10,7 +10,8 @@ from docker import APIClient
 from docker.errors import ImageNotFound
 
 from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable, UnknownPackage
-from patchkiln_sandbox.docker.egress import Route, engine_errors, open_egress, remove_container
+from patchkiln_sandbox.docker.egress import Route, open_egress, remove_container
+from patchkiln_sandbox.docker.engine import engine_errors
 from patchkiln_sandbox.owner import digest, locked
 
 REPOSITORY = "patchkiln/packages"
@@ -58,7 +59,7 @@ def with_packages(
             raise UnknownPackage(f"system_packages: {name!r} is not the name of a Debian package")
 
     tag = digest(image_id, names)
-    with engine_errors("adding system packages"):
+    with engine_errors("add system packages"):
         if built := _find(api, tag):
             return built
         with locked(Path(tempfile.gettempdir(), f"patchkiln-packages-{os.getuid()}-{tag}")):
@@ -113,6 +114,10 @@ def _build(api: APIClient, image_id: str, names: list[str], tag: str, route: Rou
             "Cmd": parent.get("Cmd") or [],
             "Labels": {LABEL: " ".join(names)},
         }
-        return str(api.commit(container, REPOSITORY, tag, conf=config)["Id"])
+        # Not api.commit(), whose time-out is the client's: a large layer takes minutes.
+        target = {"container": container, "repo": REPOSITORY, "tag": tag}
+        reply = api.post(f"{api.base_url}/v{api.api_version}/commit", params=target, json=config, timeout=BUILD_SECONDS)
+        reply.raise_for_status()
+        return str(reply.json()["Id"])
     finally:
         remove_container(api, container)
