@@ -72,6 +72,11 @@ def test_no_change_goes_unseen(sandbox, tamperings):
     assert [path for path in tamperings.values() if not covers(changed, f"repo/{path}")] == []
 
 
+def test_files_in_new_folders_are_listed(sandbox):
+    sh(sandbox, "mkdir -p new/.deep ../env/lib; touch new/.deep/file ../env/lib/token")
+    assert {"repo/new/.deep/file", "env/lib/token"} <= sandbox.changed()
+
+
 def test_changes_are_told_exactly_with_copy_on_write(backend_kind, sandbox):
     if backend_kind == "docker-plain":
         pytest.skip("a plain copy has no upper layer")

@@ -132,7 +132,8 @@ class DockerBackend:
 
     def _layers(self, spec: Spec, find: Callable[[str], Entry | None]) -> list[Entry]:
         with engine_errors("look for a layer"):
-            layers = [layer for key in spec.layers if (layer := find(self._entry_name(key)))]
+            # From the top down, so that a layer never looks less recently used than one that needs it.
+            layers = [layer for key in reversed(spec.layers) if (layer := find(self._entry_name(key)))][::-1]
         if len(layers) < len(spec.layers):
             raise SandboxError("A layer that the sandbox needs has been removed, or was never built.")
         return layers

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Literal
+from functools import partial
+from typing import NamedTuple
 
 from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError
 from patchkiln_sandbox.docker.container import Container
-from patchkiln_sandbox.docker.shell import Silence, StreamEnded, quote
+from patchkiln_sandbox.docker.shell import Silence, StreamEnded
 from patchkiln_sandbox.output import Output
 
 KILLED = 137
@@ -30,15 +31,23 @@ def launch_script(command: Command, env: Mapping[str, str]) -> str:
     steps += [f"export {shlex.quote(f'{name}={value}')}" for name, value in env.items()]
     if command.path:
         steps.append(f'export PATH={shlex.quote(":".join(command.path))}:"$PATH"')
-    steps.append(f"exec /bin/sh -c {quote([VOLUNTEER + command.script])}")
+    steps.append(f"exec /bin/sh -c {shlex.quote(VOLUNTEER + command.script)}")
     script = " && ".join(steps)
     return "echo 'A command or its environment holds a NUL character.'; exit 126" if "\0" in script else script
+
+
+class Running(NamedTuple):
+    wait: Callable[[float], int]  # for so many seconds, and then raises Silence
+    stop: Callable[[], None]  # kills every process, unless a command has seen to it that this fails
 
 
 class Runner:
     """The first command of a run goes to process 1. Each other one costs an exec, which keeps its log apart."""
 
-    def __init__(self, container: Container, env: Mapping[str, str], output_bytes: int) -> None:
+    def __init__(
+        self, container: Container, env: Mapping[str, str], output_bytes: int, *, shielded: bool = True
+    ) -> None:
+        self._shielded = shielded
         self._container = container
         self._env = env
         self._output_bytes = output_bytes
@@ -46,69 +55,98 @@ class Runner:
         self._timed_out = False
 
     def run(self, commands: Sequence[Command]) -> list[Outcome]:
-        if not commands:
-            return []
+        began = time.monotonic()
+        outputs = [Output(self._output_bytes, command.on_output) for command in commands]
+        try:
+            outcomes = self._run_all(commands, outputs) if commands else []
+            return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_memory(outcomes)
+        except SandboxError:
+            if self._oom_kills or not self._container.died_of_memory():
+                raise
+            return [Outcome("out_of_memory", None, output.text(), _ms_since(began)) for output in outputs]
+
+    def start(self, command: Command) -> Callable[[], str]:
+        output = Output(self._output_bytes, command.on_output)
+        running = self._launch(command, output, first=False)
+
+        def drain() -> None:
+            with suppress(SandboxError):
+                running.wait(FOREVER)
+
+        threading.Thread(target=drain, name="sandbox-service", daemon=True).start()
+        return output.text
+
+    def _run_all(self, commands: Sequence[Command], outputs: list[Output]) -> list[Outcome]:
         self._timed_out = False
         shell = self._container.shell
+        split = 1 if self._shielded else 0
         with ThreadPoolExecutor(len(commands)) as threads:
             try:
-                others = [threads.submit(self._run_one, command, first=False) for command in commands[1:]]
-                outcomes = [self._run_one(commands[0], first=True)]
-                if others:
+                others = threads.map(partial(self._run_one, first=False), commands[split:], outputs[split:])
+                outcomes = [self._run_one(commands[0], outputs[0], first=True)] if split else []
+                if commands[split:]:
                     with shell.reaping():
-                        outcomes += [other.result() for other in others]
+                        outcomes += others
             except BaseException:
                 self._container.hang_up()
                 raise
         if self._timed_out:
             shell.call("kill -9 -1")
-        return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_memory(outcomes)
+        return outcomes
 
-    def start(self, command: Command) -> Callable[[], str]:
-        output = Output(self._output_bytes, command.on_output)
-        wait = self._container.another_shell()[0].launch(launch_script(command, self._env), output.add)
-
-        def drain() -> None:
-            with suppress(SandboxError):
-                wait(FOREVER)
-
-        threading.Thread(target=drain, name="sandbox-service", daemon=True).start()
-        return output.text
-
-    def _run_one(self, command: Command, *, first: bool) -> Outcome:
-        shell, exec_id = (self._container.shell, None) if first else self._container.another_shell()
-        output = Output(self._output_bytes, command.on_output)
+    def _run_one(self, command: Command, output: Output, *, first: bool) -> Outcome:
+        running = self._launch(command, output, first=first)
         began = time.monotonic()
-        ending: Literal["exited", "timed_out", "out_of_memory", "aborted"] = "exited"
         try:
-            wait = shell.launch(launch_script(command, self._env), output.add)
+            status = running.wait(command.timeout)
+        except Silence:
+            self._timed_out = True
+            running.stop()
             try:
-                status: int | None = wait(command.timeout)
+                running.wait(KILL_GRACE)
             except Silence:
-                ending, self._timed_out = "timed_out", True
-                shell.send("\n")
-                try:
-                    wait(KILL_GRACE)
-                except Silence:
-                    self._container.another_shell()[0].send("kill -9 -1; exit\n")
-                    wait(KILL_PATIENCE)
-        except StreamEnded:
-            if exec_id is None:
-                if not self._container.died_of_memory():
-                    raise
-                ending = "out_of_memory"
-            elif not (status := self._container.exit_code(exec_id)):  # it was not killed, so the stream was cut
+                self._kill_from_outside()
+                running.wait(KILL_PATIENCE)
+            return Outcome("timed_out", None, output.text(), _ms_since(began))
+        if self._timed_out and status == KILLED:
+            return Outcome("aborted", None, output.text(), _ms_since(began))
+        return Outcome("exited", status, output.text(), _ms_since(began))
+
+    def _launch(self, command: Command, output: Output, *, first: bool) -> Running:
+        container, script = self._container, launch_script(command, self._env)
+        if first:
+            return Running(container.shell.launch(script, output.add), container.shell.time_out)
+        if not self._shielded:
+            shell, exec_id = container.execute(script)
+
+            def wait_for_engine(seconds: float) -> int:
+                shell.follow(output.add, seconds)
+                if (status := container.exit_code(exec_id)) is None:
+                    raise StreamEnded("The connection to a command was cut.")
+                return status
+
+            return Running(wait_for_engine, self._kill_from_outside)
+
+        shell, exec_id = container.another_shell()
+        wait = shell.launch(script, output.add)
+
+        def wait_for_shell(seconds: float) -> int:
+            try:
+                status = wait(seconds)
+            except StreamEnded:
+                if killed := container.exit_code(exec_id):
+                    return killed
                 raise
-        if ending == "exited" and self._timed_out and status == KILLED:
-            ending = "aborted"
-        if exec_id:
             shell.hang_up()
-        return Outcome(ending, status if ending == "exited" else None, output.text(), _ms_since(began))
+            return status
+
+        return Running(wait_for_shell, shell.time_out)
+
+    def _kill_from_outside(self) -> None:
+        self._container.another_shell()[0].send("kill -9 -1; exit\n")
 
     def _blame_memory(self, outcomes: list[Outcome]) -> list[Outcome]:
         """The kernel counts kills for the whole sandbox, so prefer the commands that were themselves killed."""
-        if outcomes[0].ending == "out_of_memory":
-            return outcomes
         before, self._oom_kills = self._oom_kills, int(self._container.shell.call("oom_kills")[1] or 0)
         if self._oom_kills == before:
             return outcomes

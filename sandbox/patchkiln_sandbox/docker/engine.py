@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import docker
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import Mount
+from requests import PreparedRequest, Response
 from urllib3.exceptions import HTTPError
 
 from patchkiln_sandbox.api import SandboxError, SandboxUnavailable
@@ -38,6 +39,12 @@ def connect() -> docker.APIClient:
         ) from error
     if api.base_url.startswith("http+docker"):
         api.trust_env = False  # looking for proxy settings is half the cost of a call
+    send = api.send
+
+    def send_with_timeout(request: PreparedRequest, **options: Any) -> Response:
+        return send(request, **options | {"timeout": options.get("timeout") or PATIENCE})
+
+    api.send = send_with_timeout  # type: ignore[method-assign]  # attach and pull would wait for ever
     return api
 
 

@@ -1,5 +1,6 @@
 """Making a sandbox's container: its limits, and its copy of the layers."""
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -81,7 +82,7 @@ class Launcher:
                 removal.close()
                 self._store.remove_dropped()
 
-        runner = Runner(container, env, spec.limits.output_bytes)
+        runner = Runner(container, env, spec.limits.output_bytes, shielded=container.shielded)
         return DockerSandbox(container, runner, room=room, overlay=scratch is not None, remove=remove)
 
     def _start(
@@ -98,7 +99,7 @@ class Launcher:
             container.start(first_request)
         except APIError as error:
             cause = str(error.explanation)
-            if spec.runtime and "unknown" in cause.lower() and "runtime" in cause:
+            if spec.runtime and re.search("unknown (or invalid )?runtime", cause, re.IGNORECASE):
                 raise SandboxUnavailable(
                     f"Docker has no runtime {spec.runtime!r}. Install it, and list it in the engine's daemon.json."
                 ) from error

@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import PurePosixPath
+from itertools import accumulate
 from typing import IO, cast
 
 from patchkiln_sandbox.api import ENV, REPO, ROOT, Command, DiskFull, Outcome, SandboxError
@@ -57,18 +57,14 @@ class DockerSandbox:
         return self._runner.start(command)
 
     def changed(self) -> set[str]:
-        if self._overlay:
-            survey = self._shell.call(f"cd /.patchkiln/scratch/upper && survey .; cd {ROOT}", BULK_PATIENCE)[1]
-            if survey:
-                return changed_paths(survey)
-        names = self._shell.call("list *; list .[!.]*; list ..?*")[1]
-        return {REPO, ENV, *_names(names)}
+        changed = changed_paths(self._shell.call("changes", BULK_PATIENCE)[1])
+        return changed if self._overlay else changed | {REPO, ENV}
 
     def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
-        wanted = {path: PurePosixPath(ROOT, path).relative_to("/") for path in paths}
-        folders = {folder for path in wanted.values() for folder in path.parents}
+        wanted = {path: "." + posixpath.normpath(posixpath.join(ROOT, path)) for path in paths}
+        folders = {folder for path in wanted.values() for folder in _folders(path)}
         found: dict[str, tuple[int, bytes]] = {}
-        for batch in _batches(f"./{path}" for path in {*wanted.values(), *folders}):
+        for batch in _batches({*wanted.values(), *folders}):
             reply = self._shell.ask(f"pack --no-recursion -C / {batch}", BULK_PATIENCE)
             with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], reply), mode="r|") as archive:
                 for member in archive:
@@ -80,17 +76,17 @@ class DockerSandbox:
                         found[member.name] = stat.S_IFREG | member.mode, content.read(limit + 1)
             if reply.status() > 128:
                 raise SandboxError("Reading from the sandbox was cut short.")
-        files = {PurePosixPath(name): file for name, file in found.items()}
         return {
-            name: files[path]
+            name: found[path]
             for name, path in wanted.items()
-            if path in files and not any(folder in files for folder in path.parents)  # reached through a link
+            if path in found and found.keys().isdisjoint(_folders(path))  # or it was reached through a link
         }
 
     def export(self, target: "DockerSandbox") -> int:
         """Stop every process, and make the same changes in another sandbox. Returns their size."""
         self._shell.call("kill -9 -1")
-        changed = sorted(self.changed())
+        listed = self.changed()
+        changed = sorted(path for path in listed if posixpath.dirname(path) not in listed)
         target.write(io.BytesIO(), changed)
         size = 0
         for batch in _batches(f"./{path}" for path in changed):
@@ -116,6 +112,10 @@ class DockerSandbox:
             with suppress(SandboxError):
                 self._shell.send("kill -9 -1\n")
             self.on_close(self)
+
+
+def _folders(path: str) -> Iterator[str]:
+    return accumulate(path.split("/")[:-1], "{}/{}".format)
 
 
 def _names(listing: bytes) -> list[str]:

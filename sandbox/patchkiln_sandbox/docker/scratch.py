@@ -13,16 +13,17 @@ from patchkiln_sandbox.docker.kit import KIT, kit_mounts
 from patchkiln_sandbox.docker.store import Entry
 
 SCRATCH = "/.patchkiln/scratch"
-BLANK = f"$kit/tar -xf {KIT}/blank.tar"
+# redirect_dir lets folders be renamed, and xino lets a survey see that.
+OVERLAY_FEATURES = "redirect_dir=on,xino=on,index=off,metacopy=off"
+BLANK = f"{KIT}/bin/tar -xf {KIT}/blank.tar"
 WIPE = f"remove upper work && [ ! -e upper ] && [ ! -e work ] && {BLANK}"
 
 
 def create_overlay(engine: Engine, lower: Sequence[Volume], top: Volume) -> Volume:
-    """`lower` is highest first. redirect_dir lets folders be renamed, and xino lets a survey see that."""
+    """`lower` is highest first."""
     folders = ":".join(f"{volume.path}/upper" for volume in lower)
     options = f"lowerdir={folders},upperdir={top.path}/upper,workdir={top.path}/work"
-    features = "redirect_dir=on,xino=on,index=off,metacopy=off"
-    return engine.create_volume("copy", type="overlay", device="overlay", o=f"{options},{features}")
+    return engine.create_volume("copy", type="overlay", device="overlay", o=f"{options},{OVERLAY_FEATURES}")
 
 
 class Scratch:

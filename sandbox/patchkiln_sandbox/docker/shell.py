@@ -155,6 +155,18 @@ class Shell:
 
         return wait
 
+    def time_out(self) -> None:
+        """Tell the watcher. If the command has just ended, this is an empty request."""
+        with suppress(StreamEnded):
+            self.send("\n")
+
+    def follow(self, on_log: Callable[[bytes], None], seconds: float) -> None:
+        """Pass on all that comes, until the stream ends."""
+        self._deadline = time.monotonic() + seconds
+        with suppress(StreamEnded):
+            while True:
+                on_log(self._receive()[1])
+
     def send(self, data: str | bytes) -> None:
         try:
             self._socket.settimeout(PATIENCE)

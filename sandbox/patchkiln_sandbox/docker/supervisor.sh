@@ -8,12 +8,14 @@
 exec 3>&2 2>/dev/null 4<&0
 trap : HUP INT QUIT TERM
 umask 022
-kit=/.patchkiln/kit/bin
-layers=/.patchkiln/layers
+case $0 in
+/.patchkiln/*) kit=${0%sh} ;;
+*) kit= ;;
+esac
 halted=
 
 # Only GNU tar stops at the end of an archive, or reads backslashes in names as escapes.
-case $(LC_ALL=C $kit/tar --version </dev/null) in
+case $(LC_ALL=C ${kit}tar --version </dev/null) in
 *GNU*) gnu='--no-unquote --numeric-owner' ;;
 *) gnu= ;;
 esac
@@ -58,7 +60,7 @@ remove() {
     if command -v rm; then
         rm -rf -- "$@"
     else
-        $kit/tar $gnu --ignore-failed-read --remove-files -cf /dev/null -- "$@"
+        ${kit}tar $gnu --ignore-failed-read --remove-files -cf /dev/null -- "$@"
     fi </dev/null >/dev/null 3>&- 4<&-
 }
 
@@ -66,15 +68,15 @@ remove() {
 unpack() {
     halted=yes
     if [ "$gnu" ]; then
-        LC_ALL=C $kit/tar $gnu -xBf - 2>&1
+        LC_ALL=C ${kit}tar $gnu -xBf - 2>&1
     else
-        $kit/head -c "$1" | LC_ALL=C $kit/tar -xf - 2>&1
+        ${kit}head -c "$1" | LC_ALL=C ${kit}tar -xf - 2>&1
     fi && halted=
 }
 
 # pack TAR_ARGUMENT...
 pack() {
-    LC_ALL=C $kit/tar $gnu -cf - "$@" </dev/null
+    LC_ALL=C ${kit}tar $gnu -cf - "$@" </dev/null
 }
 
 # present PATH...: those that exist.
@@ -86,7 +88,7 @@ present() {
 
 # copy_in FOLDER
 copy_in() {
-    pack ${gnu:+--format=posix} -C "$1" . | $kit/tar -xpf - 2>&1
+    pack ${gnu:+--format=posix} -C "$1" . | ${kit}tar -xpf - 2>&1
 }
 
 inode() {
@@ -103,23 +105,33 @@ list() {
     if [ -e "$1" ] || [ -L "$1" ]; then printf '%s\000' "$@"; fi
 }
 
-# survey FOLDER: list the upper layer, entering only folders that a lower layer has too. Run in the upper layer.
-# Before each folder's names comes "/INODES/FOLDER", with its inode in the copy, the upper and the lower layer.
+# survey FOLDER: every name below it. Run in the upper layer, or in a plain copy.
+# For a folder that a lower layer has too, add "/INODES/FOLDER", with its inode in the copy, here and in that layer.
 survey() {
     [ ! -L "$1" ] && [ -r "$1" ] && [ -x "$1" ] || return 0
-    for layer in "$layers"/*/upper /.patchkiln/kit/upper ''; do
-        [ -d "$layer/$1" ] && break
+    for layer in $lower; do
+        if [ -d "$layer/$1" ]; then
+            printf /
+            inode "/kiln/$1"
+            inode "$1"
+            inode "$layer/$1"
+            printf '/%s\000' "$1"
+            break
+        fi
     done
-    [ "$layer" ] || return 0
-    printf /
-    inode "/kiln/$1"
-    inode "$1"
-    inode "$layer/$1"
-    printf '/%s\000' "$1"
     list "$1"/*
     list "$1"/.[!.]*
     list "$1"/..?*
     for folder in "$1"/*/ "$1"/.[!.]*/ "$1"/..?*/; do
         [ ! -d "$folder" ] || survey "${folder%/}"
     done
+}
+
+changes() {
+    lower=
+    if cd /.patchkiln/scratch/upper; then
+        for layer in /.patchkiln/layers/*/upper /.patchkiln/kit/upper; do lower="$lower $layer"; done
+    fi
+    survey .
+    cd /kiln
 }

@@ -3,6 +3,8 @@
 import os
 import posixpath
 
+from patchkiln_sandbox.api import ENV, REPO
+
 INODE = (1 << 48) - 1  # the overlay puts the layer's number in the bits above
 
 
@@ -12,16 +14,17 @@ def changed_paths(survey: bytes) -> set[str]:
     A replaced or renamed folder is marked only by attributes that need privileges to read. Its inode gives it away:
     a folder that was merely written in keeps that of the lower layer. With no inodes to go by, it is in doubt.
     """
+    if not survey:  # the root itself cannot be read
+        return {REPO, ENV}
     changed: set[str] = set()
     merged = {"."}
     for record in os.fsdecode(survey).split("\0")[:-1]:
         if not record.startswith("/"):
-            if posixpath.dirname(record) in merged:
-                changed.add(record)
+            changed.add(record)
             continue
         _, inodes, folder = record.split("/", 2)
-        if folder in changed and _is_merged([int(inode) for inode in inodes.split()]):
-            changed.remove(folder)
+        if posixpath.dirname(folder) in merged and _is_merged([int(inode) for inode in inodes.split()]):
+            changed.discard(folder)
             merged.add(folder)
     return {path.removeprefix("./") for path in changed}
 

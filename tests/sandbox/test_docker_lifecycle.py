@@ -1,0 +1,121 @@
+"""The pool, and that everything made is removed."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from patchkiln_sandbox.api import Limits, Spec
+from patchkiln_sandbox.docker import pool
+from patchkiln_sandbox.docker.engine import INSTALLATION
+from patchkiln_sandbox.owner import installation_id
+from tests.sandbox.support import made, sh, tar
+from tests.support import until
+
+pytestmark = pytest.mark.docker
+
+BUILDER = """
+import os, sys, pathlib
+from patchkiln_sandbox.api import Command, Spec
+from patchkiln_sandbox.docker.backend import DockerBackend
+
+backend = DockerBackend(pathlib.Path(sys.argv[1]), copy_on_write=True)
+command = Command("echo; sleep 600", on_output=lambda data: os.write(1, data))
+backend.build_layer("unfinished", Spec(backend.pin(None)), lambda sandbox: sandbox.run([command]))
+"""
+
+
+@pytest.fixture
+def data_dir(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def running(engine, data_dir):
+    def running(*labels):
+        filters = {"label": [f"{INSTALLATION}={installation_id(data_dir)}", *labels]}
+        return [container["Id"] for container in engine.containers(filters=filters)]
+
+    return running
+
+
+def use(backend, spec):
+    with closing(backend.open(spec)) as sandbox:
+        sh(sandbox, "true")
+    return sandbox
+
+
+def test_the_pool_follows_demand_and_replaces_the_dead(docker_backend, engine, running):
+    backend = docker_backend(pool_size=1, copy_on_write=True)
+    spec = Spec(backend.pin(None))
+    assert not use(backend, spec).warm
+    used = until(lambda: (sandbox := use(backend, spec)).warm and sandbox or settle(backend))
+    until(lambda: used.container.id not in running() and running("patchkiln=sandbox"))
+    settle(backend)
+
+    for container in running():  # the spare and the keepers
+        engine.remove_container(container, force=True)
+    assert not use(backend, spec).warm
+    backend.retire(spec)
+    until(lambda: not running("patchkiln=sandbox"))
+
+
+def settle(backend):
+    for spare in backend._pool._spares:
+        spare.sandbox.result()
+
+
+def test_spares_are_capped_and_expire(docker_backend, running, monkeypatch):
+    monkeypatch.setattr(pool, "SPECS", 1)
+    backend = docker_backend(pool_size=1, copy_on_write=False)
+    first, second = (Spec(backend.pin(None), limits=Limits(processes=count)) for count in (50, 51))
+    use(backend, first), use(backend, second), settle(backend)
+    assert not use(backend, first).warm
+    backend.close()
+    assert running() == []
+
+    backend = docker_backend(pool_size=1, pool_idle=0.5, copy_on_write=True)
+    use(backend, first)
+    until(lambda: not running())
+
+
+@pytest.mark.parametrize("lose_data_dir", [False, True])
+def test_a_killed_owners_things_are_swept(docker_backend, engine, data_dir, tmp_path, running, lose_data_dir):
+    ours, others = docker_backend(copy_on_write=False), docker_backend(tmp_path / "other", copy_on_write=False)
+    live = [backend.open(Spec(backend.pin(None))) for backend in (ours, others)]
+    kept = made(engine, data_dir)
+    with subprocess.Popen([sys.executable, "-c", BUILDER, data_dir], stdout=subprocess.PIPE) as owner:
+        try:
+            assert owner.stdout.readline() == b"\n"
+            before = made(engine, data_dir)
+            ours.sweep(1 << 40)
+            assert sorted(made(engine, data_dir)) == sorted(before)
+        finally:
+            owner.kill()
+    until(lambda: running() == [live[0].container.id])  # with no help
+
+    if lose_data_dir:
+        shutil.rmtree(data_dir)
+    docker_backend().sweep(1 << 40)
+    assert sorted(made(engine, data_dir)) == sorted(kept)
+    assert [sh(sandbox, "echo well") for sandbox in live] == ["well", "well"]
+
+
+def test_layers_are_evicted_by_use_and_missed_when_removed(docker_backend, engine, data_dir):
+    backend = docker_backend(copy_on_write=True)
+    image = backend.pin(None)
+    for key, below in {"old": (), "new": (), "top": ("old",)}.items():
+        backend.build_layer(key, Spec(image, below), lambda sandbox: sandbox.write(tar({"env/data": bytes(4 << 20)})))
+    backend.close()
+
+    backend = docker_backend(copy_on_write=True)
+    assert backend.has_layer("new")
+    backend.sweep(11 << 20)
+    assert [backend.has_layer(key) for key in ("old", "new", "top")] == [False, True, False]
+
+    for volume in made(engine, data_dir):
+        engine.remove_volume(volume)
+    assert not backend.has_layer("new")
+    use(backend, Spec(image))
