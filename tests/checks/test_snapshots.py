@@ -1,6 +1,6 @@
 import shutil
 
-from patchkiln.checks import snapshots
+from patchkiln.checks import renewal
 
 EDIT = {"a.txt": "b\n"}
 
@@ -25,22 +25,34 @@ def test_an_evicted_layer_or_a_deleted_data_dir_is_rebuilt(project):
     assert shop.shows(EDIT, "cat a.txt") == "b\n"
 
 
-def test_a_drifted_snapshot_is_renewed_in_the_background(project):
-    shop = project(background=True)
-    shop.run(EDIT)
-    shop.land({f"new/{n}": "" for n in range(snapshots.RENEW_AFTER + 1)})
-    shop.run(EDIT)
-    old, again = shop.backend.opened[:2]
-    shop.judge.settle()
+def test_a_drifted_snapshot_catches_up_in_the_background_and_is_replaced_when_far(project, monkeypatch):
+    for name, value in {"NEAR": 1, "FAR": 7, "REST": 0}.items():
+        monkeypatch.setattr(renewal, name, value)
+    shop = project({"a.txt": "", "old/gone": ""}, background=True)
+    look = "echo *; git status --porcelain; git log --format=%s | wc -l"
 
-    assert shop.shows(EDIT, "ls new | wc -l") == f"{snapshots.RENEW_AFTER + 1}\n"
-    assert old == again != shop.backend.opened[-1]
-    assert shop.backend.retired == [old]
-    assert not shop.backend.has_layer(old.layers[-1])
+    def after_landing(files):
+        shop.land(files)
+        assert shop.run(EDIT).passed
+        shop.judge.settle()
+        return shop.backend.opened[-1]
+
+    shop.run(EDIT)
+    whole = shop.backend.opened[-1]
+    first = after_landing({"old/gone": None, "b": "", "c": ""})
+    second = after_landing({"b": None, "d": "", "e": ""})
+    assert first.layers[:-1] == second.layers[:-1] == whole.layers
+    assert shop.shows(EDIT, look) == "a.txt c d e\nM  a.txt\n3\n"
+    assert shop.backend.opened[-1] == second
+    assert {whole, first} <= set(shop.backend.retired)
+    assert not shop.backend.has_layer(first.layers[-1])
+
+    assert len(after_landing(dict.fromkeys("fghij", "")).layers) == 1
+    assert not shop.backend.has_layer(whole.layers[-1])
 
 
 def test_a_long_history_of_the_same_few_files_is_drift_too(project, monkeypatch):
-    monkeypatch.setattr(snapshots, "RENEW_AFTER", 2)
+    monkeypatch.setattr(renewal, "NEAR", 2)
     shop = project(background=True)
     shop.run(EDIT)
     for n in range(3):

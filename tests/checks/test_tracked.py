@@ -44,6 +44,13 @@ def test_litter_and_rewrites_that_change_nothing_are_ignored(plain):
     assert plain.run(EDIT, f"{litter}; echo b > a.txt; cp -r pkg copy; rm -r pkg; mv copy pkg; git status").passed
 
 
+def test_a_large_file_is_compared_whole(plain):
+    large = {"large.txt": "line\n" * 100_000}
+
+    assert plain.run(large, "touch large.txt").passed
+    assert "large.txt: changed" in plain.run(large, "echo >> large.txt").summary
+
+
 def test_a_file_is_compared_as_it_was_checked_out(project):
     shop = project({".gitattributes": "*.bat eol=crlf\n", "run.bat": "echo\n"})
 

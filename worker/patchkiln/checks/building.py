@@ -1,21 +1,23 @@
-"""Making a snapshot's layers: the source with what `prepare` makes of it, and warm caches above that."""
+"""Making a snapshot's layers: the prepared source, warm caches, and what has changed since."""
 
 import io
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 
 from patchkiln.checks.archive import EMPTY_FOLDER, archive
 from patchkiln.checks.environment import Environment, build_layer, replace_stand_ins
 from patchkiln.checks.index import Index, Snapshot
 from patchkiln.checks.products import bytecode_tags, origins
+from patchkiln.checks.sending import send
 from patchkiln.checks.steps import Rejection, Steps
 from patchkiln.checks.storage import digest
 from patchkiln.checks.tracked import TrackedFiles
 from patchkiln.checks.trial import Trial
 from patchkiln.errors import Fault
-from patchkiln.git.checkout import delta, write_snapshot
+from patchkiln.git.checkout import delta, tags, write_snapshot
 from patchkiln.results import Event
 from patchkiln_sandbox.api import ENV, REPO, Backend, Sandbox, Spec
 
@@ -29,7 +31,7 @@ _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
 
 def family_of(trial: Trial, environment: Environment) -> str:
-    return digest(environment.key, trial.policy.prepare, trial.policy.warm)
+    return digest(environment.key, trial.policy.prepare, trial.policy.warm, bool(trial.policy.build))
 
 
 class Builder:
@@ -57,7 +59,7 @@ class Builder:
             key = digest(family, trial.commit, generation)
             build_layer(self._backend, trial, key, environment.spec, build)
             for snapshot in self._index.list(family):
-                if snapshot.commit == trial.commit:
+                if snapshot.layers[0] == key and not snapshot.caught_up:
                     return snapshot
             self._backend.drop_layer(key)
         raise Fault("snapshots vanish as soon as they are built: raise cache_size, or see what is deleting data_dir")
@@ -68,7 +70,7 @@ class Builder:
         build_layer(self._backend, trial, key, environment.spec, lambda sandbox: _prepare(trial, sandbox))
         return key
 
-    def warm(self, trial: Trial, environment: Environment, snapshot: Snapshot, budget: float | None = None) -> None:
+    def warm(self, trial: Trial, environment: Environment, snapshot: Snapshot, budget: float) -> Snapshot:
         """Add a layer of caches. Built-in warming stops after `budget` seconds, and keeps what it has by then."""
         trial = replace(trial.at(snapshot.commit), emit=lambda _: None)
         scripts = trial.policy.warm
@@ -86,11 +88,30 @@ class Builder:
             products = steps.tracked.untracked(sandbox)
             bytecode = snapshot.bytecode | _beside_source(products)
             layers = (*snapshot.layers, key)
-            self._index.add(
-                replace(snapshot, layers=layers, finished=time.time(), warmed=origins(products), bytecode=bytecode)
-            )
+            warm = replace(snapshot, layers=layers, finished=time.time(), is_warm=True)
+            self._index.add(replace(warm, warmed=origins(products), bytecode=bytecode))
 
-        build_layer(self._backend, trial, key, stacked(environment, snapshot.layers), build)
+        return self._on_top(trial, environment, snapshot, key, build)
+
+    def catch_up(self, trial: Trial, environment: Environment, snapshot: Snapshot) -> Snapshot:
+        """Add a layer of what has changed up to the published commit. Its cost follows that change."""
+        trial = trial.at(trial.published)
+        key = digest(snapshot.layers, snapshot.finished, trial.commit)
+
+        def build(sandbox: Sandbox) -> None:
+            tag_objects = tags.tag_objects(tags.tags_on(trial.repository, trial.commit))
+            send(trial, sandbox, snapshot, {})
+            tags.note_held(trial.repository, trial.commit, tag_objects)  # or every job would send them again
+            layers = (*snapshot.layers, key)
+            self._index.add(replace(snapshot, commit=trial.commit, layers=layers, finished=time.time(), caught_up=True))
+
+        return self._on_top(trial, environment, snapshot, key, build)
+
+    def _on_top(
+        self, trial: Trial, environment: Environment, below: Snapshot, key: str, build: Callable[[Sandbox], None]
+    ) -> Snapshot:
+        build_layer(self._backend, trial, key, stacked(environment, below.layers), build)
+        return next((made for made in self._index.list(below.family) if made.layers[-1] == key), below)
 
 
 def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:

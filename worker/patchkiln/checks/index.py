@@ -15,16 +15,14 @@ from patchkiln_sandbox.api import Backend
 class Snapshot:
     family: str  # snapshots of one family differ in their commit alone
     commit: str
-    layers: tuple[str, ...]  # the source, and then perhaps its warm caches
+    layers: tuple[str, ...]  # the source; then perhaps warm caches; then perhaps what has changed since
     finished: float  # nothing in it is newer than this time
     trusted: bool  # it ran no code, or only the default branch's, so it may serve any branch
     prepared: frozenset[str]  # the origins of what `prepare` made
     warmed: frozenset[str] = frozenset()  # and of what warming made
     bytecode: frozenset[str] = frozenset()  # tags of the .pyc files beside the source
-
-    @property
-    def is_warm(self) -> bool:
-        return len(self.layers) > 1
+    is_warm: bool = False
+    caught_up: bool = False  # its top layer brings the snapshot below it up to `commit`
 
 
 class Index:

@@ -78,11 +78,11 @@ class Judge:
     def settle(self) -> None:
         """Wait until the background work that earlier jobs started is done."""
         if self._started:
-            self._started.snapshots.settle()
+            self._started.renewer.settle()
 
     def close(self) -> None:
         if self._started:
-            self._started.snapshots.close()
+            self._started.renewer.close()
             self._started.backend.close()
 
     def _judge(

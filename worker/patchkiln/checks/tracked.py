@@ -12,6 +12,7 @@ from patchkiln.checks.listing import files_below
 from patchkiln.checks.trial import Trial
 from patchkiln.git.checkout import checked_out
 from patchkiln.git.checkout.submodules import open_submodule
+from patchkiln.git.loose import new_object
 from patchkiln.git.repository import Repository
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Entry, File
 from patchkiln_sandbox.api import REPO, Sandbox
@@ -59,6 +60,7 @@ class _Checkout:
         self._repository, self._commit, self._prefix = repository, commit, prefix
         self._tree = repository.tree(commit)
         self._listings: dict[str, Mapping[str, Entry]] = {}
+        self._entries: dict[str, Entry | None] = {}
 
     def suspects(self, written: Iterable[str]) -> set[str]:
         return {path for top in written for path in self._at_or_below(top)}
@@ -66,14 +68,19 @@ class _Checkout:
     def compare(self, sandbox: Sandbox, suspects: set[str]) -> dict[str, Alteration]:
         paths, altered = sorted(suspects), {}
         for start in range(0, len(paths), _FILES_AT_ONCE):
-            # A folder is expected to read as nothing, which fails if a file or a link has taken its place.
-            chunk = paths[start : start + _FILES_AT_ONCE]
-            expected = {self._prefix + path: checked_out(self._repository, self._commit, path) for path in chunk}
-            limit = max([_SHOWN_BYTES, *(len(file.data) for file in expected.values() if file)])
-            found = read_copy(sandbox, expected, limit)
-            for path, file in expected.items():
-                if file != found.get(path):
-                    altered[path] = Alteration(file, found.get(path))
+            chunk = {self._prefix + path: path for path in paths[start : start + _FILES_AT_ONCE]}
+            files = read_copy(sandbox, chunk, _SHOWN_BYTES)
+            for name, path in chunk.items():
+                found, entry = files.get(name), self.entry(path)
+                is_whole = found and len(found.data) <= _SHOWN_BYTES
+                if found and is_whole and entry == (found.mode, new_object("blob", found.data, like=self._commit).oid):
+                    continue
+                # A folder is expected to read as nothing, which fails if a file or a link has taken its place.
+                expected = checked_out(self._repository, self._commit, path)
+                if expected and len(expected.data) > _SHOWN_BYTES:
+                    found = read_copy(sandbox, [name], len(expected.data)).get(name)
+                if expected != found:
+                    altered[name] = Alteration(expected, found)
         return altered
 
     def in_submodules(self, sandbox: Sandbox, written: list[str]) -> dict[str, Alteration]:
@@ -106,8 +113,10 @@ class _Checkout:
                 yield from self._at_or_below(f"{path}/{name}" if path else name)
 
     def entry(self, path: str) -> Entry | None:
-        folder, _, name = path.rpartition("/")
-        return self._list(folder).get(name)
+        if path not in self._entries:
+            folder, _, name = path.rpartition("/")
+            self._entries[path] = self._list(folder).get(name)
+        return self._entries[path]
 
     def _list(self, folder: str) -> Mapping[str, Entry]:
         if folder not in self._listings:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from patchkiln.interrupt import Interrupt
 from patchkiln.results import Event
-from patchkiln.tree import Entry
 
 if TYPE_CHECKING:
     from patchkiln.config.operator import RepoConfig
     from patchkiln.config.policy import Policy
     from patchkiln.git.repository import Repository
+    from patchkiln.git.trees import Differences
 
 
 class RunCache(Protocol):
@@ -40,16 +39,23 @@ class Trial:
     only: Sequence[str] = ()  # names of the checks to run; empty: all
     extra_args: Sequence[str] = ()
     reuse_passes: bool = False
+    _compared: dict[str, Differences] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    @cached_property
-    def differences(self) -> dict[str, tuple[Entry | None, Entry | None]]:
+    @property
+    def differences(self) -> Differences:
         """The batch's files, before and after."""
-        return self.repository.compare(self.parent, self.commit)
+        return self.since(self.parent)
 
     @property
     def present(self) -> list[str]:
         """The batch's files that the commit has."""
         return [path for path, (_, new) in self.differences.items() if new]
+
+    def since(self, old: str) -> Differences:
+        """The files that differ between another commit and this one."""
+        if old not in self._compared:
+            self._compared[old] = self.repository.compare(old, self.commit)
+        return self._compared[old]
 
     def at(self, commit: str) -> Trial:
         """A trial of an ancestor, with no batch on top."""

@@ -1,6 +1,5 @@
 """A fresh sandbox that holds a candidate, on the right environment and snapshot."""
 
-import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -10,14 +9,15 @@ from patchkiln.checks.changed import ChangedList
 from patchkiln.checks.environment import Environment, Environments
 from patchkiln.checks.finder import Finder
 from patchkiln.checks.index import Snapshot
+from patchkiln.checks.renewal import Renewer
+from patchkiln.checks.sending import send
 from patchkiln.checks.snapshots import Snapshots
 from patchkiln.checks.steps import Rejection, Steps
 from patchkiln.checks.tracked import TrackedFiles
 from patchkiln.checks.trial import Trial
 from patchkiln.errors import Fault
-from patchkiln.git.checkout import delta
-from patchkiln.tree import REGULAR, File
-from patchkiln_sandbox.api import REPO, Backend, DiskFull, Sandbox, SandboxError
+from patchkiln.tree import File
+from patchkiln_sandbox.api import Backend, DiskFull, Sandbox, SandboxError
 
 
 class AlreadyBroken(Fault):
@@ -34,6 +34,8 @@ class Workspaces:
         self.backend = backend
         self.environments = Environments(backend, finder)
         self.snapshots = Snapshots(backend, data_dir, background)
+        self.renewer = Renewer(backend, self.snapshots)
+        self._background = background
 
     @contextmanager
     def open(self, trial: Trial, environment: Environment, lists: Iterable[ChangedList] = ()) -> Iterator[Steps]:
@@ -47,10 +49,11 @@ class Workspaces:
             stack.enter_context(closing(sandbox))
             with trial.interrupt.ending(sandbox.kill):
                 _write(trial, sandbox, snapshot, dict(lists))
-                sent = trial.repository.compare(snapshot.commit, trial.commit) if snapshot else {}
+                sent = trial.since(snapshot.commit) if snapshot else {}
                 yield Steps(trial, sandbox, TrackedFiles(trial, sent))
-        if snapshot and self.snapshots.needs_tending(trial, snapshot) and self._is_published(trial, environment):
-            self.snapshots.tend(trial, environment, snapshot)
+        is_due = self._background and snapshot and self.renewer.is_due(trial, snapshot)
+        if snapshot and is_due and self._is_published(trial, environment):
+            self.renewer.start(trial, environment, snapshot)
 
     def _set_up(self, trial: Trial, environment: Environment) -> None:
         """Build the environment. A failure counts against the batch only if setup works without it."""
@@ -100,32 +103,12 @@ class Workspaces:
 
 def _write(trial: Trial, sandbox: Sandbox, snapshot: Snapshot | None, extra: Mapping[str, File]) -> None:
     try:
-        if snapshot is None:
+        if snapshot:
+            send(trial, sandbox, snapshot, extra)
+        else:
             sandbox.write(archive(extra))
-            return
-        change = delta(trial.repository, snapshot.commit, trial.parent, trial.commit, newer_than=snapshot.finished)
-        emptied, removed = _stale_bytecode(trial, snapshot)
-        sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
     except DiskFull:
         raise Rejection("policy", "The batch's files do not fit within limits.disk.") from None
-
-
-def _stale_bytecode(trial: Trial, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:
-    """Python would notice that it is stale, but `grep -r` would find the old text in it."""
-    emptied, removed = {}, []
-    tree = trial.repository.tree(trial.commit)
-    differences = trial.repository.compare(snapshot.commit, trial.commit) if snapshot.bytecode else {}
-    for path, (old, new) in differences.items():
-        folder, name = posixpath.split(path)
-        cache = posixpath.join(folder, "__pycache__")
-        if old and name.endswith(".py") and not tree.entry(cache):
-            for tag in snapshot.bytecode:
-                bytecode = f"{REPO}/{cache}/{name.removesuffix('.py')}.{tag}.pyc"
-                if new:
-                    emptied[bytecode] = File(REGULAR, b"")  # cheaper than starting `rm`
-                elif tree.list(folder):
-                    removed.append(bytecode)
-    return emptied, removed
 
 
 def _succeeds(step: Callable[[], None]) -> bool:
