@@ -7,9 +7,15 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import docker
+import psutil
+
 from patchkiln.pipeline.backends import make_backend
 from patchkiln.queue import registry
 from patchkiln.queue.store import Store
+from patchkiln_sandbox.docker.engine import INSTALLATION
+from patchkiln_sandbox.docker.store import ENTRY
+from patchkiln_sandbox.owner import installation_id
 from tests.conftest import engine_answers
 from tests.support import until
 
@@ -48,6 +54,12 @@ def _call(operation, call_id):
     return {"type": "apply_patch_call", "call_id": call_id, "status": "completed", "operation": operation}
 
 
+def send(number, processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Worker:
     """`patchkiln worker` in a process group of its own. Use it as a context manager."""
 
@@ -68,9 +80,29 @@ class Worker:
         until(self._is_published)
         return self
 
+    def family(self):
+        """The worker and every process below it."""
+        try:
+            leader = psutil.Process(self.process.pid)
+            return [leader, *leader.children(recursive=True)] if self.process.returncode is None else []
+        except psutil.NoSuchProcess:
+            return []
+
+    def pool(self):
+        family = self.family()
+        with suppress(psutil.NoSuchProcess):
+            return [one for one in family[1:] if one.ppid() == family[0].pid and "worker" in one.cmdline()]
+        return []
+
+    def things(self):
+        """The ids of the containers and volumes that its data folder owns, but for cached layers."""
+        api, label = docker.from_env().api, f"{INSTALLATION}={installation_id(self.data_dir)}"
+        volumes = api.volumes(filters={"label": label})["Volumes"] or []
+        containers = api.containers(all=True, filters={"label": label})
+        return [one["Id"] for one in containers], [one["Name"] for one in volumes if ENTRY not in one["Labels"]]
+
     def kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        send(signal.SIGKILL, self.family())
         self.process.wait()
 
     def stop(self):

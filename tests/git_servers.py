@@ -30,14 +30,15 @@ class HttpsRemote:
         self.read_only = False
         self.replies_to_lose = 0  # that many pushes take effect, and then the connection drops
         self.on_request = lambda path: None
-        self.ca_file = str(self.root / "ca.pem")
+        self.before_reply = lambda path: None  # the request has taken effect
 
         authority = trustme.CA()
-        authority.cert_pem.write_to_path(self.ca_file)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert("127.0.0.1").configure_cert(context)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _SmartHttp)
         self._server.socket = context.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
+        self.ca_file = str(self.root / f"ca-{self._server.server_port}.pem")
+        authority.cert_pem.write_to_path(self.ca_file)
         self._server.remote = self
         self._server.handle_error = lambda *_: None  # clients hang up on purpose
 
@@ -87,6 +88,7 @@ class _SmartHttp(BaseHTTPRequestHandler):
             "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
         }
         output = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True).stdout
+        remote.before_reply(self.path)
         if path.endswith("git-receive-pack") and b"PACK" in body and remote.replies_to_lose:
             remote.replies_to_lose -= 1
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\n")  # or curl would just send it again

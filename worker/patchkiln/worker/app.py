@@ -58,6 +58,7 @@ def run_worker(config_path: Path) -> int:
         runner().run_one("checks")
 
     named_task.register(app, settings)
+    signals.worker_shutting_down.connect(lambda **_: log.info("worker stopping"), weak=False)
     signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)
 
     steward = _StewardProcess(settings.path)
