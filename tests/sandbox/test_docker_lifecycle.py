@@ -51,7 +51,9 @@ def test_the_pool_follows_demand_and_replaces_the_dead(docker_backend, engine, r
     backend = docker_backend(pool_size=1, copy_on_write=True)
     spec = Spec(backend.pin(None))
     assert not use(backend, spec).warm
-    used = until(lambda: (sandbox := use(backend, spec)).warm and sandbox or settle(backend))
+    settle(backend)
+    used = use(backend, spec)
+    assert used.warm
     until(lambda: used.container.id not in running() and running("patchkiln=sandbox"))
     settle(backend)
 

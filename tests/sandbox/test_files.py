@@ -64,6 +64,7 @@ def test_read_takes_files_and_links_as_they_are(sandbox):
             "echo >quiet/deep/.hidden": "quiet/deep/.hidden",
         },
         {"cd ..; mv repo old; mkdir repo": "top.txt"},
+        {"echo >top.txt; chmod 0 /kiln": "top.txt"},
     ],
 )
 def test_no_change_goes_unseen(sandbox, tamperings):

@@ -1,6 +1,7 @@
 """The Docker backend."""
 
 import io
+import platform
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -38,6 +39,9 @@ class DockerBackend:
         self._launcher = Launcher(self._engine, self._store)
         self._pool = Pool(self._launch, pool_size)
         self._overlay = copy_on_write
+        self._probe_record = (
+            data_dir / "docker" / f"overlay-{digest(api.base_url, api.api_version, platform.release())}"
+        )
         self._probe_lock = threading.Lock()
         self._closed = threading.Event()
         self._tender = threading.Thread(target=self._tend, args=(pool_idle,), name="sandbox-tend", daemon=True)
@@ -119,7 +123,11 @@ class DockerBackend:
         self._engine.api.close()
 
     def _launch(self, spec: Spec) -> DockerSandbox:
-        return self._launcher.launch(spec, self._layers(spec, self._store.get), overlay=self._uses_overlay(spec))
+        try:
+            return self._launcher.launch(spec, self._layers(spec, self._store.get), overlay=self._uses_overlay(spec))
+        except NoOverlay:
+            self._probe_record.unlink(missing_ok=True)  # the engine has changed, so the next backend tries afresh
+            raise
 
     def _keep(self, builder: DockerSandbox, spec: Spec, layers: list[Entry], volume: Volume) -> int:
         with self._engine.holding(spec.image, volume, "/.patchkiln") as container:
@@ -144,7 +152,7 @@ class DockerBackend:
     def _known_overlay(self) -> bool | None:
         if self._overlay is None:
             with suppress(FileNotFoundError):
-                self._overlay = {"yes": True, "no": False}.get(self._probe_record().read_text())
+                self._overlay = {"yes": True, "no": False}.get(self._probe_record.read_text())
         return self._overlay
 
     def _uses_overlay(self, spec: Spec) -> bool:
@@ -156,13 +164,8 @@ class DockerBackend:
                     self._overlay = True
                 except NoOverlay:
                     self._overlay = False
-                write_atomically(self._probe_record(), "yes" if self._overlay else "no")
+                write_atomically(self._probe_record, "yes" if self._overlay else "no")
             return bool(self._overlay)
-
-    def _probe_record(self) -> Path:
-        with engine_errors("give its version"):
-            version = self._engine.api.version()
-        return self._data_dir / "docker" / f"overlay-{digest(version['Version'], version.get('KernelVersion'))}"
 
     def _pull(self, image: str) -> None:
         if image.startswith("patchkiln/"):

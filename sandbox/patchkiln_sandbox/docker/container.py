@@ -39,7 +39,7 @@ class Container:
 
     def another_shell(self) -> tuple[Shell, str]:
         """A further supervisor, with output of its own, and its exec id. Unlike the first, it can be killed."""
-        shell, exec_id = self._exec(self._supervisor, {})
+        shell, exec_id = self._exec([*self._supervisor], {})
         shell.start()
         return shell, exec_id
 
@@ -49,9 +49,9 @@ class Container:
         shell.send("\n")
         return shell, exec_id
 
-    def _exec(self, command: Sequence[str], env: dict[str, str]) -> tuple[Shell, str]:
+    def _exec(self, command: list[str], env: dict[str, str]) -> tuple[Shell, str]:
         with engine_errors("start a command"):
-            exec_id: str = self._engine.api.exec_create(self.id, list(command), stdin=True, environment=env)["Id"]
+            exec_id: str = self._engine.api.exec_create(self.id, command, stdin=True, environment=env)["Id"]
             shell = Shell(self._engine.api.exec_start(exec_id, socket=True))
         self._shells.append(shell)
         return shell, exec_id

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import docker
+from docker.constants import MINIMUM_DOCKER_API_VERSION
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import Mount
 from requests import PreparedRequest, Response
@@ -32,7 +33,10 @@ def engine_errors(doing: str) -> Iterator[None]:
 
 def connect() -> docker.APIClient:
     try:
-        api = docker.from_env(timeout=PATIENCE).api
+        # The client would ask /version, for which the engine runs several programs. /_ping is ten times as quick.
+        with docker.from_env(version=MINIMUM_DOCKER_API_VERSION).api as greeter:
+            version = greeter.get(f"{greeter.base_url}/_ping", timeout=PATIENCE).headers.get("Api-Version")
+        api = docker.from_env(version=version, timeout=PATIENCE).api
     except ENGINE_ERRORS as error:
         raise SandboxUnavailable(
             f"No Docker engine answers. Start one, or set DOCKER_HOST, and check that this user may use it. ({error})"

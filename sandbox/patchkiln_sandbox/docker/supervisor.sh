@@ -91,13 +91,13 @@ copy_in() {
     pack ${gnu:+--format=posix} -C "$1" . | ${kit}tar -xpf - 2>&1
 }
 
+# inode PATH: add its number to $inodes.
 inode() {
     {
         while read -r name number; do
-            [ "$name" != ino: ] || printf %s "$number"
+            if [ "$name" = ino: ]; then inodes="$inodes $number" && return; fi
         done </proc/self/fdinfo/5
     } 5<"$1"
-    printf ' '
 }
 
 # list MATCH...: a pattern that matches nothing is left as it is, so look at the first.
@@ -106,16 +106,15 @@ list() {
 }
 
 # survey FOLDER: every name below it. Run in the upper layer, or in a plain copy.
-# For a folder that a lower layer has too, add "/INODES/FOLDER", with its inode in the copy, here and in that layer.
+# For a folder that a lower layer has too, add "/INODES/FOLDER", with its inode in the copy and in that layer.
 survey() {
     [ ! -L "$1" ] && [ -r "$1" ] && [ -x "$1" ] || return 0
     for layer in $lower; do
-        if [ -d "$layer/$1" ]; then
-            printf /
+        if [ "$1" != . ] && [ -d "$layer/$1" ]; then
+            inodes=
             inode "/kiln/$1"
-            inode "$1"
             inode "$layer/$1"
-            printf '/%s\000' "$1"
+            printf '/%s/%s\000' "$inodes" "$1"
             break
         fi
     done
@@ -132,6 +131,6 @@ changes() {
     if cd /.patchkiln/scratch/upper; then
         for layer in /.patchkiln/layers/*/upper /.patchkiln/kit/upper; do lower="$lower $layer"; done
     fi
-    survey .
+    if [ -r . ] && [ -x . ]; then survey .; else printf '%s\000' ./repo ./env; fi
     cd /kiln
 }

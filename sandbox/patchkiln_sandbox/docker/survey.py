@@ -3,9 +3,7 @@
 import os
 import posixpath
 
-from patchkiln_sandbox.api import ENV, REPO
-
-INODE = (1 << 48) - 1  # the overlay puts the layer's number in the bits above
+INODE = (1 << 48) - 1  # the overlay puts a lower layer's number in the bits above
 
 
 def changed_paths(survey: bytes) -> set[str]:
@@ -14,8 +12,6 @@ def changed_paths(survey: bytes) -> set[str]:
     A replaced or renamed folder is marked only by attributes that need privileges to read. Its inode gives it away:
     a folder that was merely written in keeps that of the lower layer. With no inodes to go by, it is in doubt.
     """
-    if not survey:  # the root itself cannot be read
-        return {REPO, ENV}
     changed: set[str] = set()
     merged = {"."}
     for record in os.fsdecode(survey).split("\0")[:-1]:
@@ -30,7 +26,4 @@ def changed_paths(survey: bytes) -> set[str]:
 
 
 def _is_merged(inodes: list[int]) -> bool:
-    if len(inodes) != 3:
-        return False
-    seen, upper, lower = inodes
-    return seen != upper and seen & INODE == lower
+    return len(inodes) == 2 and inodes[0] > INODE and inodes[0] & INODE == inodes[1]
