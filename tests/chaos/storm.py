@@ -8,8 +8,10 @@ import subprocess
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import docker
+import psutil
 import pytest
 
 from patchkiln import Client, Fault
@@ -20,7 +22,8 @@ from tests.support import RedisServer, make_repo, until
 
 LEASE = 2
 BRANCHES = ["main", "main", "busy", None]
-POLICY = '[checks.tests]\nrun = "sleep 0.1; ! ls bad-* 2> /dev/null"\n'
+NAP = ["sleep", "0.25"]
+POLICY = f'[checks.tests]\nrun = "{" ".join(NAP)}; ! ls bad-* 2> /dev/null"\n'
 FETCH, PUSH = "git-upload-pack", "/git-receive-pack"
 
 
@@ -94,11 +97,11 @@ class Storm(ExitStack):
 
     def checks_of(self, worker):
         """The worker's containers that are running a check just now."""
-        api, busy = docker.from_env().api, []
-        for container in worker.things()[0]:
-            with suppress(docker.errors.APIError):
-                busy += [container] * ("sleep 0.1" in str(api.top(container)))
-        return busy
+        groups = ""
+        for process in psutil.process_iter(["cmdline"]):
+            with suppress(OSError):
+                groups += Path(f"/proc/{process.pid}/cgroup").read_text() if process.info["cmdline"] == NAP else ""
+        return groups and [container for container in worker.things()[0] if container in groups]
 
     def holders(self):
         return {job.decode() for job in self.redis.client.hvals(key("held"))}

@@ -40,7 +40,8 @@ def test_a_stale_attempt_can_neither_land_nor_answer(rig):
     with pytest.raises(Released):
         rig.fire(stale)
     fresh = rig.claim()
-    stale.conclude(Ending(status="unchanged"))
+    with pytest.raises(Released):
+        stale.conclude(Ending(status="unchanged"))
     assert (job.status().status, rig.landed()) == ("running", [])
 
     rig.work(fresh, "second")

@@ -113,6 +113,8 @@ class Lease:
         )
         if reply.get("error") == "stale_draft":
             return self.conclude(rejected("conflict", "Rejected: the draft has expired, or another writer changed it."))
+        if "error" in reply:
+            raise Released
         return result
 
     def release(self, fault: Fault | None = None) -> None:

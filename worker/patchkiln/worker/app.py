@@ -6,11 +6,14 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
+import billiard
 import structlog
 from celery import bootsteps, signals
+from celery.exceptions import CeleryWarning, CPendingDeprecationWarning
 
 from patchkiln.config.operator import OperatorConfig
 from patchkiln.errors import ConfigError
@@ -47,8 +50,7 @@ def run_worker(config_path: Path) -> int:
     start = settings.current()
     if not start.repos:
         raise ConfigError(f"{config_path} names no repository; add a [repos.NAME] table with its url")
-    configure_logging()
-    signals.setup_logging.connect(lambda **_: None, weak=False)  # else Celery sets up logging of its own
+    _take_over_logging()
 
     app = make_app(start)
     runner = functools.cache(lambda: Runner(settings, start))  # first called in a pool child, after the fork
@@ -94,6 +96,15 @@ def run_worker(config_path: Path) -> int:
     finally:
         steward.stop()
     return int(worker.exitcode or 0)
+
+
+def _take_over_logging() -> None:
+    configure_logging()
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # else Celery sets up logging of its own
+    billiard.get_logger().propagate = True
+    # These advise options of Celery's that `patchkiln worker` does not have.
+    warnings.filterwarnings("ignore", category=CeleryWarning)
+    warnings.filterwarnings("ignore", category=CPendingDeprecationWarning)
 
 
 def _queues(config: OperatorConfig) -> list[str]:

@@ -102,6 +102,7 @@ operations.finish = as_holder(function(job)
   if args.status ~= 'error' then set(job, { request = false, draft_state = false }) end
   if args.landed then redis.call('PEXPIRE', key('candidate', job.repo, args.landed), LANDED_CANDIDATE_TTL) end
   conclude(job, 'finish', args.status, args.landed, args.figures)
+  return {}
 end)
 
 local reply, record = operations[ARGV[1]]()
