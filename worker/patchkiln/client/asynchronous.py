@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from patchkiln.client.client import Client
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
-from patchkiln.client.job import Job, Watch, final
+from patchkiln.client.job import Job, Watch
 from patchkiln.client.options import JobOptions, LandOptions, SubmitOptions
 from patchkiln.client.transport import Transport
-from patchkiln.errors import Fault, StillOpen
+from patchkiln.errors import Fault
 from patchkiln.jobs.steps import DRAFT_TTL
 from patchkiln.results import Event, JobResult
 
@@ -40,10 +39,14 @@ class AsyncJob:
     diff = _threaded(Job.diff)
 
     async def result(self, timeout: float | None = None) -> JobResult:
-        with suppress(StillOpen):
-            async for _ in self.events(timeout=timeout):
-                pass
-        return final(await self.status(), timeout)
+        watch = Watch(self.id, "0", timeout)
+        while True:
+            try:
+                if watch.settled(current := await self._transport.wait_async(self.id, watch.wait)):
+                    return current
+            except Fault as fault:
+                watch.lost_touch(fault)
+                await asyncio.sleep(0.1)
 
     async def events(self, after: str = "0", timeout: float | None = None) -> AsyncIterator[Event]:
         watch = Watch(self.id, after, timeout)
@@ -76,6 +79,14 @@ class AsyncDraft:
     ls = _threaded(Draft.ls)
     grep = _threaded(Draft.grep)
     diff = _threaded(Draft.diff)
+    handle = _threaded(Draft.handle)
+
+    @property
+    def tools(self) -> list[Any]:
+        return self.sync.tools
+
+    def offer_exec(self) -> None:
+        self.sync.offer_exec()
 
     async def apply(
         self, calls: object, *, timeout: float | None = STEP_TIMEOUT, wait: bool = True, **options: Unpack[JobOptions]

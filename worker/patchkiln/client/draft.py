@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
+from patchkiln.client import responses
 from patchkiln.client.job import Job, answered
 from patchkiln.client.options import JobOptions, LandOptions
+from patchkiln.client.tools import FUNCTIONS, Exec
 from patchkiln.client.transport import Transport
 from patchkiln.intake import read_batch
 from patchkiln.jobs.request import JobRequest
@@ -19,6 +21,7 @@ class Draft:
     def __init__(self, transport: Transport, info: DraftInfo) -> None:
         self._transport = transport
         self.id, self.repo = info.id, info.repo
+        self.functions = FUNCTIONS  # the model's tools, besides apply_patch
         self._head = info.head
         self._pending: tuple[Job, bool] | None = None  # a step that may move the head, and whether it is short
 
@@ -32,6 +35,19 @@ class Draft:
             job, is_short = self._pending
             self._adopt(job.result(STEP_TIMEOUT) if is_short else job.status())
         return self._head
+
+    @property
+    def tools(self) -> list[Any]:
+        """The model's tools, for `responses.create(tools=...)`."""
+        return responses.declare(self)
+
+    def offer_exec(self) -> None:
+        """Add `exec` to this object's tools. The operator must allow it too."""
+        self.functions = (*FUNCTIONS, Exec)
+
+    def handle(self, response: object) -> list[Any]:
+        """Answer, in order, each call to one of `tools`. Handling a response again applies nothing twice."""
+        return responses.answer(self, response)
 
     @overload
     def apply(

@@ -19,8 +19,10 @@ from patchkiln.logs import configure_logging
 from patchkiln.pipeline.backends import make_backend
 from patchkiln.queue.registry import Terms, WorkerInfo, publish
 from patchkiln.queue.store import faults, key
+from patchkiln.worker.replies import Replier
 from patchkiln.worker.runner import Runner
 from patchkiln.worker.settings import Settings
+from patchkiln.worker.webhooks import Webhooks
 from patchkiln_sandbox.api import Backend, SandboxError
 
 SHORT_THREADS = 4
@@ -44,6 +46,8 @@ class Steward:
         sweep_every = SWEEP_LEASES * self._start.lease
         duties: list[tuple[Callable[[], None], float]] = [
             (self._reap, REAP_EVERY),
+            (Webhooks(self._settings).tend, REAP_EVERY),
+            (Replier(self._start).send_replies, 0),
             (self._sweep_sandboxes, sweep_every),
             (self._sweep_repositories, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,

@@ -1,0 +1,101 @@
+"""A draft as an MCP server. Whoever starts it fixes the branch."""
+
+from importlib.metadata import version
+from typing import Any
+
+from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from pydantic import Field
+
+from patchkiln.adapters.turns import Turns
+from patchkiln.client.client import Client
+from patchkiln.client.draft import Draft
+from patchkiln.client.job import Job
+from patchkiln.client.tools import Answer, ApplyPatch, Tool, settled
+from patchkiln.errors import PatchkilnError, StaleDraft
+
+INSTRUCTIONS = (
+    "These tools work on a draft of the repository {repo}, not on files on disk. Edits reach the branch {branch} "
+    "only when you call land, and only if the repository's checks pass."
+)
+
+
+def land_tool(branch: str) -> type[Tool]:
+    waiting: list[Job] = []  # the landing that a person has been asked about
+
+    class Land(Tool):
+        """Run all the checks and, if they pass, commit the whole draft to the branch that the user chose.
+
+        If it waits for a person's approval, call it again later to learn the outcome.
+        """
+
+        name = "land"
+        changes_nothing = False
+        message: str = Field(description="The commit's message.")
+
+        def run(self, draft: Draft, key: str | None) -> Answer:
+            if not waiting:
+                waiting.append(draft.land(branch=branch, message=self.message, wait=False))
+                return outcome()
+            earlier = outcome()
+            if earlier.ok and draft.diff():
+                return Answer(False, f"Only the earlier edits landed. Call land again for the rest.\n{earlier.text}")
+            return earlier
+
+    def outcome() -> Answer:
+        result = settled(waiting[0])
+        if result.final:
+            waiting.clear()
+        return Answer.of(result)
+
+    return Land
+
+
+def make_server(kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = False) -> Server[Any]:
+    draft = kiln.resume_draft(draft_id)
+    if offer_exec:
+        draft.offer_exec()
+    tools = {tool.name: tool for tool in (ApplyPatch, *draft.functions, land_tool(branch))}
+    turns = Turns()
+
+    def answer(name: str, arguments: object) -> Answer:
+        nonlocal draft
+        if name not in tools:
+            return Answer(False, f"There is no such tool. The tools are {', '.join(tools)}.")
+        try:
+            return tools[name].answer(draft, arguments)
+        except StaleDraft:
+            draft = kiln.resume_draft(draft_id)
+            return Answer(False, "Nothing was done: the draft has been changed from elsewhere. Read it again first.")
+        except PatchkilnError as error:  # there is no caller to raise it to
+            return Answer(False, f"{error}\nThe call is not the cause. Tell the user.")
+
+    async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_declare(tool) for tool in tools.values()])
+
+    async def call_tool(_context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
+        ok, text = await turns.take(lambda: answer(params.name, params.arguments))
+        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=not ok)
+
+    return Server(
+        "patchkiln",
+        version=version("patchkiln"),
+        instructions=INSTRUCTIONS.format(repo=draft.repo, branch=branch),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+async def serve_stdio(server: Server[Any]) -> None:
+    async with stdio_server() as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+def _declare(tool: type[Tool]) -> types.Tool:
+    return types.Tool(
+        name=tool.name,
+        description=tool.describe(),
+        input_schema=tool.parameters(strict=False),
+        annotations=types.ToolAnnotations(read_only_hint=tool.changes_nothing, open_world_hint=False),
+    )
