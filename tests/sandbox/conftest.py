@@ -1,11 +1,13 @@
 """`backend` runs a test on every kind of backend. `docker_backend` makes Docker ones for a single test."""
 
+import os
 from contextlib import ExitStack, closing, contextmanager
 
 import docker
 import pytest
 
-from patchkiln_sandbox.api import Limits, Spec
+from patchkiln_sandbox.api import Limits, SandboxUnavailable, Spec
+from patchkiln_sandbox.bubblewrap.backend import BubblewrapBackend
 from patchkiln_sandbox.docker.backend import DockerBackend
 from tests.sandbox.support import BASE_FILES, tar
 
@@ -20,9 +22,24 @@ def temporary_docker(data_dir, **options):
             janitor.sweep(0)
 
 
+def temporary_bubblewrap(data_dir, **options):
+    try:
+        return closing(BubblewrapBackend(data_dir, **options))
+    except SandboxUnavailable as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+# What a host may be unable to give bubblewrap, as its diagnosis words it, by the test that needs it.
+HOST_NEEDS = {
+    "test_memory_is_limited": ("Memory limit", True, "by cgroup"),
+    "test_changes_are_told_exactly_with_copy_on_write": ("Copy-on-write", True, "in use"),
+}
 BACKENDS = {
     "docker": lambda data_dir: temporary_docker(data_dir, pool_size=1, copy_on_write=True),
     "docker-plain": lambda data_dir: temporary_docker(data_dir, pool_size=1, copy_on_write=False),
+    "bubblewrap": temporary_bubblewrap,
 }
 
 
@@ -49,7 +66,10 @@ def image(backend):
 
 
 @pytest.fixture
-def open_sandbox(backend, image):
+def open_sandbox(backend, image, request):
+    need = HOST_NEEDS.get(request.node.originalname)
+    if need and backend.name == "bubblewrap" and need not in backend.diagnose():
+        pytest.skip(f"not on this host: {need[0]} {need[2]}")
     with ExitStack() as stack:
 
         def open_sandbox(layers=("base",), **limits):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from patchkiln_sandbox.api import ENV, REPO, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
-from patchkiln_sandbox.bubblewrap import host
+from patchkiln_sandbox.bubblewrap import host, syscalls
 from patchkiln_sandbox.bubblewrap.launcher import Launcher
 from patchkiln_sandbox.bubblewrap.layers import Layers
 from patchkiln_sandbox.docker.kit import archive
@@ -31,6 +31,7 @@ class BubblewrapBackend:
     name: Literal["docker", "bubblewrap"] = "bubblewrap"
 
     def __init__(self, data_dir: Path, *, copy_on_write: bool | None = None) -> None:
+        syscalls.architecture()
         for name in host.PACKAGES:
             host.program(name)
         self._folder = data_dir.absolute() / "bubblewrap"

@@ -50,7 +50,8 @@ def mounts(data_dir: Path) -> list[str]:
             options += ["--ro-bind", str(path), str(path)]
     for path in (path for pattern in ETC for path in Path("/etc").glob(pattern)):
         options += ["--ro-bind-try", str(path), str(path)]
-    private = {Path(path).expanduser().resolve() for path in (*PRIVATE, "~", data_dir)}
+    private = {Path(path).resolve() for path in (*PRIVATE, os.environ.get("HOME", "/home"), data_dir)}
+    private -= {Path(path) for path in ("/", "/usr", *PATH.split(":"))}  # the homes of some system accounts
     for path in sorted(private):
         if path.is_relative_to("/usr") and path.is_dir() and private.isdisjoint(path.parents):
             options += ["--tmpfs", str(path), "--remount-ro", str(path)]

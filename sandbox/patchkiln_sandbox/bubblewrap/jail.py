@@ -1,5 +1,6 @@
 """The processes of one sandbox, standing where a container does for the Docker backend."""
 
+import fcntl
 import json
 import os
 import select
@@ -9,15 +10,18 @@ import socket
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 
 from patchkiln_sandbox.api import UID, SandboxError
-from patchkiln_sandbox.bubblewrap import host
+from patchkiln_sandbox.bubblewrap import host, syscalls
 from patchkiln_sandbox.bubblewrap.cgroups import Cgroup
 from patchkiln_sandbox.docker.container import Container
 from patchkiln_sandbox.docker.kit import KIT
 from patchkiln_sandbox.docker.shell import LOG, STDOUT, Shell, Silence, StreamEnded
 
+NS_GET_USERNS = 0xB701  # ioctl_ns(2)
 NAMESPACES = ("--mount", "--net", "--pid", "--ipc", "--uts", "--root", "--wd")
 # Kills process 1, and so the sandbox, when its owner's end of stdin closes. bwrap's --die-with-parent would
 # fire when the starting thread ends, and cannot signal a process that has changed its user.
@@ -37,7 +41,8 @@ class ChildShell(Shell):
         with theirs, os.fdopen(writer, "wb") as log:
             if os.geteuid() == 0:
                 os.fchown(writer, UID, UID)
-            self.process = subprocess.Popen(
+            spawn = partial(
+                subprocess.Popen[bytes],
                 ["/bin/sh", "-c", f'{join}exec "$@"', "sh", *command],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
@@ -47,6 +52,7 @@ class ChildShell(Shell):
                 cwd="/",
                 start_new_session=True,
             )
+            self.process = syscalls.filtered(spawn)
         self._poll = select.poll()
         for channel in (ours, self._log):
             self._poll.register(channel, select.POLLIN)
@@ -91,6 +97,7 @@ class Jail(Container):
         self._children: list[ChildShell] = []
         self._leash: subprocess.Popen[bytes] | None = None
         self._pid = 0
+        self._opened = ExitStack()
 
     @property
     def shell(self) -> ChildShell:
@@ -118,13 +125,12 @@ class Jail(Container):
         if status:
             raise SandboxError(f"The sandbox could not be set up: {output.decode(errors='replace').strip()}")
 
-    def _exec(self, command: list[str], env: dict[str, str]) -> tuple[Shell, str]:
+    def _exec(self, command: Sequence[str], env: dict[str, str]) -> tuple[Shell, str]:
         if self.killed or not self._lives():
             raise StreamEnded("The sandbox has gone.")
-        user = () if os.geteuid() == 0 else ("--user", "--preserve-credentials")
-        enter = ["nsenter", f"--target={self._pid}", *user, *NAMESPACES, "setsid", *self._demotion]
         try:
-            shell = ChildShell([*enter, *map("=".join, env.items()), *command], self._cgroup)
+            enter = ["nsenter", f"--target={self._pid}", *self._user_namespace(), *NAMESPACES, "setsid"]
+            shell = ChildShell([*enter, *self._demotion, *map("=".join, env.items()), *command], self._cgroup)
         except OSError as error:
             raise SandboxError(f"A command could not be started: {error}") from error
         self._children.append(shell)
@@ -160,7 +166,17 @@ class Jail(Container):
             with suppress(subprocess.TimeoutExpired):
                 shell.process.wait(2)  # bwrap ends once every process inside has
             shell.close()
+        self._opened.close()
         self._cgroup.remove()
+
+    def _user_namespace(self) -> list[str]:
+        """Options for nsenter. Process 1 has moved on to a namespace below the one that owns all the others."""
+        if os.geteuid() == 0:
+            return []
+        with Path(f"/proc/{self._pid}/ns/mnt").open("rb") as mounts:
+            owner = fcntl.ioctl(mounts, NS_GET_USERNS)
+        self._opened.callback(os.close, owner)
+        return [f"--user=/proc/{os.getpid()}/fd/{owner}", "--preserve-credentials"]
 
     def _lives(self) -> bool:
         """bwrap ends with process 1, after which that id may be someone else's."""
