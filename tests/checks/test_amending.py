@@ -1,3 +1,5 @@
+import pytest
+
 from patchkiln.tree import EXECUTABLE, REGULAR, File
 
 SHOUT = 'xargs -d "\\n" sed -i "s/.*/\\U&/" < "$PATCHKILN_CHANGED"'
@@ -26,6 +28,7 @@ def test_a_failed_fix_rejects_the_batch_with_its_log(plain):
     assert (verdict.reason, verdict.checks[0].log) == ("checks_failed", "cannot parse\n")
 
 
+@pytest.mark.docker
 def test_lock_runs_without_the_source_and_before_a_setup_that_needs_it(project):
     shop = project(
         {"deps.in": "1\n", "deps.lock": "1\n", "source.txt": ""},
@@ -44,6 +47,7 @@ def test_lock_runs_without_the_source_and_before_a_setup_that_needs_it(project):
     assert [spec.egress is not None for spec in shop.backend.opened] == [True, False]
 
 
+@pytest.mark.docker
 def test_a_lock_file_that_holds_a_credential_is_refused(plain):
     policy = {"setup_files": ["a.txt"], "lock": ["echo $TOKEN > a.lock"], "lock_paths": ["a.lock"]}
     verdict = plain.amend({"a.txt": "b"}, setup_secrets={"TOKEN": "s3cr3t-t0ken"}, **policy)

@@ -39,6 +39,7 @@ def test_the_parent_is_run_once_and_a_landed_candidate_is_the_next_baseline(red)
     assert shop.stages().count("baseline") == 1
 
 
+@pytest.mark.docker
 def test_the_parent_is_run_in_its_own_environment(red):
     files = {"deps": "v1", "cases/pinned": "v1"}
     shop = red(files, setup_files=["deps"], setup=["cp deps $PATCHKILN_ENV/installed"])

@@ -9,6 +9,7 @@ INSTALL = "cp deps.txt $PATCHKILN_ENV/installed"
 EDIT = {"source.txt": "edited\n"}
 
 
+@pytest.mark.docker
 def test_setup_sees_its_files_alone_and_jobs_share_one_build(project):
     setup = [
         "mkdir -p node_modules $PATCHKILN_ENV/bin; ls -A > node_modules/seen",
@@ -23,6 +24,7 @@ def test_setup_sees_its_files_alone_and_jobs_share_one_build(project):
     assert [spec.egress for spec in shop.backend.opened] == [None] * 3
 
 
+@pytest.mark.docker
 def test_a_bump_gets_its_own_environment_and_a_snapshot_that_serves_no_other_job(project):
     shop = project(FILES, setup_files=["deps.txt"], setup=[INSTALL], prepare=["cp source.txt mark"])
     look = "cat $PATCHKILN_ENV/installed mark; git diff --name-only HEAD"
@@ -38,6 +40,7 @@ def test_a_bump_gets_its_own_environment_and_a_snapshot_that_serves_no_other_job
     assert shop.backend.opened[-1].layers[0] == environment
 
 
+@pytest.mark.docker
 def test_setup_is_blamed_on_the_batch_only_if_it_worked_before(project):
     shop = project({"deps.sh": "true\n"} | FILES, setup_files=["deps.sh"], setup=["sh deps.sh"])
 
@@ -70,6 +73,7 @@ def test_a_prepare_that_the_batch_broke_is_its_fault(project):
     assert "source.txt: deleted" in verdict.summary
 
 
+@pytest.mark.docker
 def test_credentials_reach_setup_alone(project):
     secret = "s3cr3t-t0ken"
     setup = [
@@ -90,6 +94,7 @@ def test_credentials_reach_setup_alone(project):
     assert "bad token ***" in str(raised.value)
 
 
+@pytest.mark.docker
 def test_a_stand_in_that_setup_compiled_is_older_than_the_real_source(project):
     shop = project({"src/main": "source\n"}, setup=["mkdir src; echo dummy > src/main; cp src/main product"])
 

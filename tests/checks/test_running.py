@@ -117,6 +117,14 @@ def test_a_time_out_costs_neither_the_check_beside_it_nor_the_services(plain):
     assert statuses(verdict) == {"hangs": "timed_out", "beside": "passed"}
 
 
+def test_a_service_that_cannot_start_twice_does_not_hide_a_time_out(plain):
+    services = {"db": {"run": "mkdir /tmp/db && sleep 600", "ready": "mkdir /tmp/db/asked"}}
+    checks = {"hangs": {"run": "sleep 600", "timeout": 0.1}, "later": {"run": "true"}}
+    verdict = plain.run(EDIT, checks=checks, services=services)
+
+    assert (verdict.reason, statuses(verdict)) == ("checks_failed", {"hangs": "timed_out", "later": "skipped"})
+
+
 def test_a_service_answers_on_loopback(plain):
     fetch = "python3 -c \"import urllib.request as u; print(u.urlopen('http://localhost:8123/a.txt').read())\""
     services = {"web": {"run": "python3 -m http.server -b 127.0.0.1 $PORT", "ready": fetch, "env": {"PORT": "8123"}}}

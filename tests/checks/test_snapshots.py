@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from patchkiln.checks import renewal
 
 EDIT = {"a.txt": "b\n"}
@@ -70,6 +72,17 @@ def test_a_changed_policy_retires_the_warm_sandboxes(plain):
     before, after = plain.backend.opened
 
     assert after.limits.processes == 77
+    assert before in plain.backend.retired
+
+
+@pytest.mark.docker
+def test_a_changed_image_retires_the_warm_sandboxes(plain):
+    plain.run(EDIT)
+    plain.backend.retired.clear()
+    plain.run(EDIT, image="patchkiln/base")
+    before, after = plain.backend.opened
+
+    assert before.image != after.image
     assert before in plain.backend.retired
 
 

@@ -1,5 +1,7 @@
 """Caches and deltas must never make a check see anything but the candidate."""
 
+import os
+
 import pytest
 
 PYTHON = {"mod.py": "X = 'old'\n", "gone.py": "", "pkg/__init__.py": "", "pkg/sub/leaf.py": ""}
@@ -61,12 +63,12 @@ def test_a_patched_c_file_never_meets_the_old_library(project, batch):
 
 @pytest.mark.slow
 @pytest.mark.docker
-def test_an_editable_install_imports_the_patched_copy_and_mypy_sees_a_same_size_edit(project, registry):
+def test_an_editable_install_imports_the_patched_copy_and_mypy_sees_a_same_size_edit(project):
     pyproject = '[project]\nname = "shop"\nversion = "1"\n'
     files = {"pyproject.toml": pyproject, "src/shop/__init__.py": "", "src/shop/price.py": "X: int = 111\n"}
     shop = project(
         files,
-        network=registry,
+        network={"private": os.environ.get("PATCHKILN_TEST_PRIVATE", "").split()},  # where a package mirror is
         setup=["pip install mypy setuptools"],
         prepare=["pip install --no-deps --no-build-isolation -e ."],
         warm=["mypy src"],

@@ -22,10 +22,12 @@ from patchkiln.errors import Fault
 from patchkiln.git.checkout import checked_out
 from patchkiln.interrupt import Interrupt
 from patchkiln.tree import REGULAR, File
-from patchkiln_sandbox.api import ENV, REPO, Backend, Egress, Limits, Sandbox, Spec
+from patchkiln_sandbox.api import ENV, REFUSALS, REPO, Backend, Egress, Limits, Sandbox, Spec
 
 T = TypeVar("T")
+_REFUSALS_READ = 64 << 10
 _STAND_INS = "written-by-setup"
+_LAST_WORDS = 8000  # characters of a log
 _INIT = "init=/usr/local/bin/patchkiln-env-init; [ ! -x $init ] || $init"
 # How pip, uv, npm, cargo, go, curl and git say that they got no answer. A 403 or a 404 is an answer.
 _UNREACHABLE = re.compile(
@@ -135,9 +137,18 @@ def run_online(steps: Steps, name: str, scripts: list[str]) -> None:
     try:
         steps.run(name, scripts, "setup_failed")
     except Rejection as rejection:
-        if _UNREACHABLE.search(rejection.verdict.summary):
+        if refusals := _refusals(steps):
+            raise Rejection("setup_failed", f"{rejection}\n{refusals}", rejection.verdict.checks) from None
+        if _UNREACHABLE.search(rejection.verdict.checks[0].log[-_LAST_WORDS:]):
             raise Fault(f"a registry did not answer, and {rejection}") from None
         raise
+
+
+def _refusals(steps: Steps) -> str:
+    """Which hosts the proxy refused, and what would allow them. Tools say no more than "403" or "tunnel error"."""
+    _, log = steps.sandbox.read([REFUSALS], _REFUSALS_READ).get(REFUSALS, (0, b""))
+    lines = dict.fromkeys(log.decode(errors="replace").split("\n")[:-1])
+    return steps.credentials.mask("\n".join(list(lines)[:5]))
 
 
 def build_layer(backend: Backend, trial: Trial, key: str, spec: Spec, build: Callable[[Sandbox], object]) -> None:

@@ -98,16 +98,16 @@ class Judge:
                 runs[name] = run
             else:
                 missing.append(planned)
+        is_own_parent = bool(missing) and trial.commit == trial.parent
+        before = {} if is_own_parent else baseline(workspaces, self._finder, trial, checks)
         if checks and not missing:
-            return decide(
-                policy, list(runs.values()), baseline(workspaces, self._finder, trial, checks), trial.must_pass
-            )
+            return decide(policy, list(runs.values()), before, trial.must_pass, trial.altered)
 
-        before = baseline(workspaces, self._finder, trial, checks)
         with workspaces.open(trial, environment, [planned.changed for planned in missing]) as steps:
             runner = Runner(steps, before)
             runner.run(missing)
-        verdict = decide(policy, list((runs | runner.runs).values()), before, trial.must_pass)
+        runs |= runner.runs
+        verdict = decide(policy, list(runs.values()), runs if is_own_parent else before, trial.must_pass, trial.altered)
         passed = {result.name for result in verdict.checks if result.status == "passed"}
         for planned in missing:
             if planned.name in passed:

@@ -11,6 +11,7 @@ from patchkiln.checks.changed import ChangedList, changed_list
 from patchkiln.checks.services import Services
 from patchkiln.checks.steps import Steps, result_of
 from patchkiln.config.policy import Check
+from patchkiln.errors import Fault
 from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import CheckRun, decide
 from patchkiln.results import CheckResult, Event
@@ -59,7 +60,10 @@ class Runner:
             waiting = again + waiting[len(together) :]
             steps.guard(" or ".join(f"check {one.name}" for one in together), "checks_failed", self._results.values())
             if waiting and any(outcome.ending == "timed_out" for outcome in outcomes):
-                services.start()  # the time-out killed them too
+                try:
+                    services.start()  # the time-out killed them too
+                except Fault:
+                    return  # and may have left their files torn. It is the time-out that counts.
         statuses = {result.status for result in self._results.values()}
         if "failed" in statuses and "out_of_memory" not in statuses:
             services.check_alive()
@@ -77,7 +81,9 @@ class Runner:
             return False
         name, check = planned.name, planned.check
         run = CheckRun(result=result_of(name, outcome))
-        if check.report:
+        if check.report == "log":
+            run.report = parse_report("log", outcome.log.encode(), root=f"{ROOT}/{REPO}", cwd=check.cwd)
+        elif check.report:
             path = command.env["PATCHKILN_REPORT"]
             mode, data = self._steps.sandbox.read([path], MAX_REPORT_BYTES).get(path, (0, b""))
             written = data if stat.S_ISREG(mode) else None

@@ -33,7 +33,7 @@ class Steps:
         self, trial: Trial, sandbox: Sandbox, tracked: TrackedFiles, credentials: Credentials = NO_CREDENTIALS
     ) -> None:
         self.trial, self.sandbox, self.tracked = trial, sandbox, tracked
-        self._credentials = credentials
+        self.credentials = credentials
         cpus = min(math.ceil(trial.policy.limits.cpus), os.cpu_count() or 1)
         self._variables = {"PATCHKILN_ENV": f"{ROOT}/{ENV}", "PATCHKILN_CPUS": str(cpus)}
 
@@ -51,7 +51,7 @@ class Steps:
         return Command(
             script,
             cwd=posixpath.normpath(f"{REPO}/{cwd}"),
-            env={**policy.env, **self._credentials.env, **self._variables, **(env or {})},
+            env={**policy.env, **self.credentials.env, **self._variables, **(env or {})},
             path=(GIT_SHIM_DIR, f"{ROOT}/{ENV}/bin"),
             timeout=min(timeout or math.inf, policy.limits.timeout),
             on_output=self._live_log(name) if name else None,
@@ -65,14 +65,14 @@ class Steps:
             [outcome] = self.sandbox.run([self.command(name, script, env=env)])
             if not outcome.ok:
                 result = result_of(name, outcome)
-                result.log = self._credentials.mask(result.log)
+                result.log = self.credentials.mask(result.log)
                 raise Rejection(reason, f"{name} {ending(result)}: {script}\n{tail(result.log)}", [result])
 
     def guard(self, name: str, reason: Reason, checks: Iterable[CheckResult] = ()) -> None:
         """Raise Rejection if the step called `name` has changed a tracked file."""
         if altered := self.tracked.altered(self.sandbox):
             problem = f"{name} changed tracked files, so what is tested is not what would land:"
-            raise Rejection(reason, self._credentials.mask(f"{problem}\n{describe(altered)}\n"), checks)
+            raise Rejection(reason, self.credentials.mask(f"{problem}\n{describe(altered)}\n"), checks)
 
     def _live_log(self, name: str) -> Callable[[bytes], None]:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -80,7 +80,7 @@ class Steps:
 
         def on_output(chunk: bytes) -> None:
             nonlocal held
-            text, held = self._credentials.mask_so_far(held + decoder.decode(chunk))
+            text, held = self.credentials.mask_so_far(held + decoder.decode(chunk))
             if text:
                 self.trial.emit(Event(type="log", data={"check": name, "text": text}))
 

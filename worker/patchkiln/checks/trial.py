@@ -57,6 +57,11 @@ class Trial:
             self._compared[old] = self.repository.compare(old, self.commit)
         return self._compared[old]
 
+    @property
+    def altered(self) -> list[str]:
+        """The batch's files that the parent has."""
+        return [path for path, (old, _) in self.differences.items() if old]
+
     def at(self, commit: str) -> Trial:
         """A trial of an ancestor, with no batch on top."""
         published = commit if self.published == self.commit else self.published

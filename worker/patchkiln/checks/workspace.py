@@ -20,11 +20,6 @@ from patchkiln.tree import File
 from patchkiln_sandbox.api import Backend, DiskFull, Sandbox, SandboxError
 
 
-class AlreadyBroken(Fault):
-    def __init__(self, rejection: Rejection) -> None:
-        super().__init__(f"the environment is broken without the batch too: {rejection}", lasting=True)
-
-
 class _Evicted(SandboxError):
     """A layer went between our finding it and our opening it."""
 
@@ -63,7 +58,7 @@ class Workspaces:
             parent = trial.at(trial.parent)
             before = self.environments.describe(parent)
             if before.key == environment.key or not _succeeds(lambda: self.environments.build(parent, before)):
-                raise AlreadyBroken(rejection) from None
+                raise _not_the_batch(rejection) from None
             raise
 
     def _start(self, trial: Trial, environment: Environment, stack: ExitStack) -> tuple[Sandbox, Snapshot | None]:
@@ -75,7 +70,7 @@ class Workspaces:
                 self.snapshots.make(trial, environment)
             except Rejection as rejection:
                 if trial.commit == trial.published:
-                    raise AlreadyBroken(rejection) from None
+                    raise _not_the_batch(rejection) from None
                 broken_before = True  # the batch may be the one that mends it
             snapshot = self.snapshots.find(trial, environment)
         if snapshot:
@@ -85,7 +80,7 @@ class Workspaces:
                 spec = stack.enter_context(self.snapshots.private(trial, environment))
             except Rejection as rejection:
                 if broken_before:
-                    raise AlreadyBroken(rejection) from None
+                    raise _not_the_batch(rejection) from None
                 raise
         try:
             return self.backend.open(spec), snapshot
@@ -109,6 +104,11 @@ def _write(trial: Trial, sandbox: Sandbox, snapshot: Snapshot | None, extra: Map
             sandbox.write(archive(extra))
     except DiskFull:
         raise Rejection("policy", "The batch's files do not fit within limits.disk.") from None
+
+
+def _not_the_batch(rejection: Rejection) -> Fault:
+    timed_out = any(result.status == "timed_out" for result in rejection.verdict.checks)
+    return Fault(f"the environment is broken without the batch too: {rejection}", lasting=not timed_out)
 
 
 def _succeeds(step: Callable[[], None]) -> bool:
