@@ -15,7 +15,8 @@ from patchkiln.results import JobResult, Status
 class Client:
     """Sends jobs to workers. Safe across threads.
 
-    `url` is that of Redis (by default $PATCHKILN_REDIS_URL), or that of `patchkiln serve`, with its `token`.
+    `url` is that of Redis, or that of `patchkiln serve` with its `token`. By default they are $PATCHKILN_URL and
+    $PATCHKILN_TOKEN, else $PATCHKILN_REDIS_URL.
     """
 
     def __init__(self, url: str | None = None, *, token: str | None = None) -> None:

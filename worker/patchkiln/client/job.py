@@ -4,7 +4,6 @@ import getpass
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 from patchkiln.client.transport import Transport
 from patchkiln.errors import BadRequest, Fault, StillOpen
@@ -13,7 +12,8 @@ from patchkiln.results import Approval, Event, JobResult
 
 CANCEL_WAIT = 60.0
 OUTAGE_LIMIT = 60.0  # how long a wait outlasts a server that is away, as in a restart
-LOOK_EVERY = 2.0
+# Seconds between looks at a job that is silent. They grow with the silence, so that an idle watcher costs little.
+FIRST_LOOK, LAST_LOOK = 2.0, 20.0
 
 
 class Watch:
@@ -22,18 +22,26 @@ class Watch:
     def __init__(self, job_id: str, after: str, timeout: float | None) -> None:
         self.after, self.over = after, False
         self._job_id, self._timeout = job_id, timeout
-        self._heard = time.monotonic()
+        self._heard = self._silent_since = time.monotonic()
         self._deadline = math.inf if timeout is None else self._heard + timeout
 
     @property
     def wait(self) -> float:
-        return max(0, min(LOOK_EVERY, self._deadline - time.monotonic()))
+        now = time.monotonic()
+        return max(0, min(max(FIRST_LOOK, now - self._silent_since), LAST_LOOK, self._deadline - now))
 
     def saw(self, events: list[Event]) -> None:
         self._heard = time.monotonic()
         if events:
-            self.after = events[-1].id
+            self.after, self._silent_since = events[-1].id, self._heard
             self.over |= events[-1].final
+
+    def settled(self, current: JobResult) -> bool:
+        """Whether a wait for the result is over. Raises StillOpen if it is the time that ran out."""
+        self._heard = time.monotonic()
+        if not current.final and self._heard >= self._deadline:
+            raise StillOpen(f"job {self._job_id} is {current.status} after {self._timeout} s")
+        return current.final
 
     def lost_touch(self, fault: Fault) -> None:
         if time.monotonic() > min(self._deadline, self._heard + OUTAGE_LIMIT):
@@ -58,10 +66,14 @@ class Job:
 
     def result(self, timeout: float | None = None) -> JobResult:
         """Wait for the final result. After `timeout` seconds this raises StillOpen, and the job goes on."""
-        with suppress(StillOpen):
-            for _ in self.events(timeout=timeout):
-                pass
-        return final(self.status(), timeout)
+        watch = Watch(self.id, "0", timeout)
+        while True:
+            try:
+                if watch.settled(current := self._transport.wait(self.id, watch.wait)):
+                    return current
+            except Fault as fault:
+                watch.lost_touch(fault)
+                time.sleep(0.1)
 
     def events(self, after: str = "0", timeout: float | None = None) -> Iterator[Event]:
         """The events after the one with that id, as they happen, up to the final status."""
@@ -107,12 +119,6 @@ class Job:
     def _decide(self, candidate: str, approved: bool, by: str | None, note: str) -> None:
         decision = Approval(candidate=candidate, approved=approved, by=by or getpass.getuser(), note=note)
         self._transport.decide(self.id, decision)
-
-
-def final(result: JobResult, timeout: float | None) -> JobResult:
-    if not result.final:
-        raise StillOpen(f"job {result.job_id} is {result.status} after {timeout} s")
-    return result
 
 
 def answered(result: JobResult) -> JobResult:

@@ -14,6 +14,11 @@ class Transport(Protocol):
     def look(self, job_id: str) -> JobResult:
         """The job as it is now."""
 
+    def wait(self, job_id: str, wait: float) -> JobResult:
+        """The job as soon as it is final, or as it is after `wait` seconds."""
+
+    async def wait_async(self, job_id: str, wait: float) -> JobResult: ...
+
     def events(self, job_id: str, after: str, wait: float) -> list[Event]:
         """The next events after the one with that id ("0": from the start). Waits up to `wait` seconds for one."""
 
@@ -35,7 +40,11 @@ class Transport(Protocol):
 
 
 def connect(url: str | None, token: str | None) -> Transport:
-    url = url or os.environ.get("PATCHKILN_REDIS_URL") or "redis://localhost:6379/0"
+    url = url or os.environ.get("PATCHKILN_URL") or os.environ.get("PATCHKILN_REDIS_URL") or "redis://localhost:6379/0"
+    if url.lower().startswith(("http://", "https://")):
+        from patchkiln.client.http import HttpTransport
+
+        return HttpTransport(url, token or os.environ.get("PATCHKILN_TOKEN"))
     from patchkiln.queue.desk import Desk
 
     return Desk(url)

@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import heapq
 import json
+import re
+import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -13,6 +15,7 @@ import redis.asyncio
 
 from patchkiln.config.names import match_entry
 from patchkiln.errors import (
+    BadRequest,
     KeyReused,
     PatchkilnError,
     QueueFull,
@@ -23,14 +26,16 @@ from patchkiln.errors import (
     WrongState,
 )
 from patchkiln.jobs import steps
-from patchkiln.jobs.record import DraftState, new_job_id
+from patchkiln.jobs.record import DraftState, Job, new_job_id
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
-from patchkiln.queue.store import CONNECTION, MAX_BLOCK, Record, Store, faults, key
+from patchkiln.queue.store import CONNECTION, Record, Store, faults, key
 from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
 
+EVENT_ID = r"^[0-9]{1,19}(-[0-9]{1,19})?$"
 _RANKS = {"interactive": 1, "normal": 2, "background": 3}
 _RETRY_AFTER = 5.0
+_MAX_WAIT = 20.0  # seconds, and within the socket's timeout
 _PAGE = 100
 _MAX_SCANNED = 20_000
 
@@ -49,7 +54,7 @@ _REFUSALS: dict[str, tuple[Callable[[str], PatchkilnError], str]] = {
 }
 
 
-def _refusal(error: str, /, **facts: object) -> PatchkilnError:
+def refusal(error: str, /, **facts: object) -> PatchkilnError:
     kind, message = _REFUSALS[error]
     return kind(message.format(**facts))
 
@@ -66,7 +71,7 @@ class Desk:
             entries = [entry.decode() for entry in self.store.redis.hkeys(key("entries"))]
         entry = match_entry(request.repo, entries)
         if entry is None:
-            raise _refusal("unknown_repository", repo=request.repo)
+            raise refusal("unknown_repository", repo=request.repo)
         scope = json.dumps([request.repo, request.draft, request.key]).encode()
         quiet = isinstance(request.step, steps.View)
         reply = self._call(
@@ -96,6 +101,24 @@ class Desk:
             record |= self._record(job_id, b"request")
         return read_result(job_id, record)
 
+    def wait(self, job_id: str, wait: float) -> JobResult:
+        after, deadline = "0", time.monotonic() + wait
+        while (left := deadline - time.monotonic()) > 0 and _goes_on(events := self.events(job_id, after, left)):
+            after = events[-1].id
+        return self.look(job_id)
+
+    async def wait_async(self, job_id: str, wait: float) -> JobResult:
+        after, deadline = "0", time.monotonic() + wait
+        while (left := deadline - time.monotonic()) > 0 and _goes_on(
+            events := await self.events_async(job_id, after, left)
+        ):
+            after = events[-1].id
+        return await asyncio.to_thread(self.look, job_id)
+
+    def brief(self, job_id: str) -> Job:
+        """What was asked, without the calls, and how far an open job has come."""
+        return read_job(job_id, self._record(job_id, *BRIEF_FIELDS))
+
     def events(self, job_id: str, after: str, wait: float) -> list[Event]:
         with faults():
             return _events(self.store.redis.xread(**_reading(job_id, after, wait)))
@@ -124,16 +147,24 @@ class Desk:
         base = job.request.base or (None if job.draft else job.progress.base)
         return self.submit(job.request.model_copy(update={"key": f"retry of {job_id}", "base": base}))
 
-    def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
+    def jobs(
+        self,
+        repo: str | None,
+        status: Status | None,
+        limit: int,
+        before: float | None,
+        visible: Callable[[str], bool] = lambda repo: True,
+    ) -> list[JobResult]:
         indexes = [status if status in OPEN else "final"] if status else [*OPEN, "final"]
         newest = heapq.merge(*(self._index(name, before) for name in indexes), key=lambda row: -row[1])
-        return list(islice(self._matching(islice(newest, _MAX_SCANNED), repo, status), limit))
+        rows = islice(newest, _MAX_SCANNED)
+        return list(islice(self._matching(rows, lambda name: repo in (None, name) and visible(name), status), limit))
 
     def draft(self, draft_id: str) -> DraftInfo:
         with faults():
             record = self.store.redis.hgetall(key("draft", draft_id))
         if not record:
-            raise _refusal("unknown_draft", draft=draft_id)
+            raise refusal("unknown_draft", draft=draft_id)
         check_format(record)
         state = DraftState.model_validate_json(record[b"state"])
         return DraftInfo(id=state.id, repo=state.repo, base=state.base, head=state.head)
@@ -148,14 +179,14 @@ class Desk:
     def _call(self, operation: str, *blobs: str, **arguments: object) -> dict[str, Any]:
         reply, _ = self.store.call(operation, *blobs, **arguments)
         if "error" in reply:
-            raise _refusal(reply["error"], **arguments | reply)
+            raise refusal(reply["error"], **arguments | reply)
         return reply
 
     def _record(self, job_id: str, *fields: bytes) -> Record:
         with faults():
             values = self.store.redis.hmget(key("job", job_id), fields)
         if not any(values):
-            raise _refusal("unknown_job", id=job_id)
+            raise refusal("unknown_job", id=job_id)
         return {field: value for field, value in zip(fields, values, strict=True) if value is not None}
 
     def _index(self, name: str, before: float | None) -> Iterator[tuple[bytes, float]]:
@@ -169,21 +200,27 @@ class Desk:
             below = f"({rows[-1][1]:.0f}"
 
     def _matching(
-        self, rows: Iterator[tuple[bytes, float]], repo: str | None, status: Status | None
+        self, rows: Iterator[tuple[bytes, float]], wanted: Callable[[str], bool], status: Status | None
     ) -> Iterator[JobResult]:
         for job_id in (row[0].decode() for row in rows):
             try:
                 found = self._record(job_id, b"repo", b"status")
-                if repo in (None, found[b"repo"].decode()) and status in (None, found[b"status"].decode()):
+                if wanted(found[b"repo"].decode()) and status in (None, found[b"status"].decode()):
                     result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
                     yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
             except UnknownJob:
                 continue  # expired, and the reaper has yet to drop it from the index
 
 
+def _goes_on(events: list[Event]) -> bool:
+    return bool(events) and not events[-1].final
+
+
 def _reading(job_id: str, after: str, wait: float) -> dict[str, Any]:
+    if not re.fullmatch(EVENT_ID, after):
+        raise BadRequest(f"{after!r:.100} is not the id of an event")
     # To Redis, a block of 0 means for ever.
-    return {"streams": {key("events", job_id): after}, "count": 500, "block": int(min(wait, MAX_BLOCK) * 1000) or None}
+    return {"streams": {key("events", job_id): after}, "count": 500, "block": int(min(wait, _MAX_WAIT) * 1000) or None}
 
 
 def _events(reply: Any) -> list[Event]:
