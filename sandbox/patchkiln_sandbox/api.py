@@ -13,6 +13,7 @@ REPO = "repo"  # folders under ROOT
 ENV = "env"
 HOME = "/home/kiln"
 UID = 1000
+REFUSALS = "/run/patchkiln-egress/refusals"  # in a sandbox with an Egress: a sentence for each request that was refused
 
 
 class SandboxError(Exception):

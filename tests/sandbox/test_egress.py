@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import docker
 import pytest
 
-from patchkiln_sandbox.api import Egress, SandboxUnavailable
+from patchkiln_sandbox.api import REFUSALS, Egress, SandboxUnavailable
 from patchkiln_sandbox.docker.egress import open_egress
 from tests.sandbox.egress_support import PUBLIC, leftovers, make_pem, own_address, own_label, serve
 
@@ -85,6 +85,15 @@ def test_the_proxy_is_the_only_way_out(api, public):
         assert server.seen == []
         assert box.run("python", "-c", f"import urllib.request as r; r.urlopen('http://{server.at}/')") == (0, "")
         assert server.seen == [("GET", "/", None)]
+
+
+def test_a_refusal_names_the_host_and_the_setting_that_allows_it(api, public):
+    with serve(public) as server, guest(api, domains=("localhost", public)) as box:
+        box.expect(both_ways(200, server.at) | both_ways(403, "unlisted.invalid:443", "localhost:443"))
+        assert set(box.run("cat", REFUSALS)[1].splitlines()) == {
+            "The setup network refused unlisted.invalid. The operator can allow it in [network] domains.",
+            "The setup network refused localhost. The operator can allow it in [network] private.",
+        }
 
 
 def test_addresses_that_are_not_public_are_refused_unless_listed(api):

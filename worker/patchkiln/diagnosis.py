@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import redis
@@ -100,6 +101,9 @@ def _repository(config: RepoConfig, repository: Repository, judge: Judge) -> Ite
             True,
             f"checks load {', '.join(modules)} from the copy" if modules else "built",
         )
+        verdict = judge.judge(replace(trial, only=list(policy.checks)))
+        warning = "" if verdict.passed else f"as {branch} stands, they reject every batch that does not mend this:\n"
+        yield f"{config.name}: checks", verdict.passed, warning + verdict.summary
     elif verdict.checks and verdict.checks[0].name == "exec":
         advice = "Install the project in `prepare` (`pip install --no-deps -e .`), or set PYTHONPATH in `env`."
         yield f"{config.name}: environment", False, f"{tail(verdict.checks[0].log)}\n{advice}"

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from docker import APIClient
 from docker.errors import ImageNotFound
-from docker.types import LogConfig, Mount
+from docker.types import LogConfig, Mount, Ulimit
 
 from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable
 from patchkiln_sandbox.docker.egress_rules import CA_BUNDLE, SHARED, lists_loopback, needs_host_loopback, squid_config
@@ -26,6 +26,7 @@ from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, engine_errors
 
 IMAGE = "patchkiln/proxy"
 PORT = 31280
+_MAX_REFUSALS = 64 << 20  # bytes in their log, which a sandbox could otherwise grow without end
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY")
 _CA_VARIABLES = (
@@ -74,8 +75,7 @@ def open_egress(api: APIClient, egress: Egress, labels: dict[str, str]) -> Itera
             api.start(relay)
             _await_ready(api, proxy)
             _await_ready(api, relay)
-        mounts = [Mount(SHARED, volume, read_only=True, no_copy=True)] if egress.ca_file else []
-        yield Route(f"container:{relay}", _environment(egress), mounts)
+        yield Route(f"container:{relay}", _environment(egress), [Mount(SHARED, volume, read_only=True, no_copy=True)])
 
 
 def _environment(egress: Egress) -> dict[str, str]:
@@ -117,6 +117,7 @@ def _create(api: APIClient, command: list[str], network: str, volume: str, label
         security_opt=["no-new-privileges"],
         mem_limit="512m",
         pids_limit=512,
+        ulimits=[Ulimit(name="fsize", soft=_MAX_REFUSALS, hard=_MAX_REFUSALS)],
         log_config=LogConfig(type="json-file", config={"max-size": "1m"}),
     )
     try:

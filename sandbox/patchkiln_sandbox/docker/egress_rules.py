@@ -1,5 +1,6 @@
 """Turns the operator's network settings into squid's configuration."""
 
+import posixpath
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,11 +8,11 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from urllib.parse import quote, unquote, urlsplit
 
-from patchkiln_sandbox.api import Egress, SandboxUnavailable
+from patchkiln_sandbox.api import REFUSALS, Egress, SandboxUnavailable
 
 Network = IPv4Network | IPv6Network
 
-SHARED = "/run/patchkiln-egress"
+SHARED = posixpath.dirname(REFUSALS)
 CA_BUNDLE = f"{SHARED}/ca.pem"
 
 _LOOPBACK = [ip_network("127.0.0.0/8"), ip_network("::1")]
@@ -41,10 +42,15 @@ NOT_PUBLIC: list[Network] = [
 
 _HOST = re.compile(r"(\*?\.)?([a-z0-9_-]+(?:\.[a-z0-9_-]+)*)\.?", re.IGNORECASE | re.ASCII)
 
-_SETTINGS = """\
+_SETTINGS = f"""\
 visible_hostname patchkiln-proxy
 pid_filename none
-access_log none
+umask 022
+acl needs_domains annotate_transaction setting=domains
+acl needs_private annotate_transaction setting=private
+acl needs_setting note setting
+logformat refusal The setup network refused %.255>rd. The operator can allow it in [network] %{{setting}}note.
+access_log stdio:{REFUSALS} logformat=refusal needs_setting
 cache_log /dev/null
 netdb_filename none
 pinger_enable off
@@ -165,16 +171,17 @@ def squid_config(egress: Egress, listen: str) -> str:
         ("dst -n", domains.networks),
         ("dst -n", private.networks),
     ]
-    lines = [f"http_port {listen}", _SETTINGS, "acl named any-of !all"]
+    lines = [f"http_port {listen}", _SETTINGS, "acl named any-of !all", "acl refused any-of !all"]
     for index, (kind, values) in enumerate(named):
         lines += _rules("acl named any-of", f"named{index}_", kind, values)
 
     lines += _rules("http_access allow", "private_name", "dstdom_regex -n -i", private.patterns)
     if egress.domains:  # before any lookup, so that a refused name carries nothing out by DNS
-        lines.append("http_access deny !named")
-    lines += _rules("http_access deny", "refused", "dst", refused_networks(private.networks))
+        lines.append("http_access deny !named needs_domains")
+    lines += _rules("acl refused any-of", "refused", "dst", refused_networks(private.networks))
+    lines.append("http_access deny refused needs_private")
     lines += _rules("http_access allow", "private_network", "dst", private.networks)
-    lines += ["http_access allow named", "http_access allow web_port", "http_access deny all"]
+    lines += ["http_access allow named", "http_access allow web_port", "http_access deny needs_private"]
 
     if egress.upstream is not None:
         peer = Upstream.parse(egress.upstream)

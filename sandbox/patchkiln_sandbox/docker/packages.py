@@ -9,7 +9,7 @@ from pathlib import Path
 from docker import APIClient
 from docker.errors import ImageNotFound
 
-from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable, UnknownPackage
+from patchkiln_sandbox.api import REFUSALS, Egress, SandboxError, SandboxUnavailable, UnknownPackage
 from patchkiln_sandbox.docker.egress import Route, open_egress, remove_container
 from patchkiln_sandbox.docker.engine import engine_errors
 from patchkiln_sandbox.owner import digest, locked
@@ -40,6 +40,7 @@ run() {{
 log=$(run "$@" 2>&1)
 status=$?
 printf '%s\\n' "$log" | tail -n 20
+[ $status = 0 ] || sort -u {REFUSALS} | head -n 5
 exit $status
 """
 

@@ -43,6 +43,12 @@ def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchkiln"
 
 
+def _hosts_ca_file() -> str | None:
+    """What the host's own package tools trust. Like them, pass over a variable that names no file."""
+    paths = (Path(os.environ.get(name, "")) for name in ("SSL_CERT_FILE", "PIP_CERT"))
+    return next((str(path.absolute()) for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
+
+
 HostFile = Annotated[Text, AfterValidator(lambda path, info: str(_beside_the_file(path, info)))]
 
 
@@ -51,7 +57,7 @@ class SetupNetwork(Table):
 
     domains: tuple[Text, ...] = ()  # empty: any public host
     private: tuple[Text, ...] = ()
-    ca_file: HostFile | None = None
+    ca_file: HostFile | None = Field(default_factory=_hosts_ca_file)
     upstream_proxy: Sensitive | None = Field(default=None, repr=False)
 
 

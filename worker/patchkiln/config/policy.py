@@ -28,7 +28,7 @@ OPERATOR_ONLY = ("allow_no_checks", "allow_exec")
 Name = Annotated[str, Field(pattern=r"^\w[\w.:-]*$", max_length=64)]
 Package = Annotated[str, Field(pattern=r"^[a-z0-9][A-Za-z0-9+.:=~-]+$")]
 Environment = dict[VariableName, Annotated[str, Field(pattern=r"^[^\x00]*$")]]
-ReportKind = Literal["junit", "sarif"]
+ReportKind = Literal["junit", "sarif", "log"]
 
 
 class _Subtable(Table):

@@ -1,7 +1,7 @@
 """Whether one check's run counts against the batch."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from patchkiln.config.policy import Check, Policy
 from patchkiln.gate.comparing import Difference, compare
@@ -26,7 +26,8 @@ class Assessment:
     run: CheckRun
     difference: Difference
     objection: str | None  # why the run counts against the batch, as a clause
-    caveat: str | None = None  # why it could not be compared with the parent's
+    caveat: str | None = None  # what kept it from being compared with the parent's
+    blind: bool = False  # a test that the batch took away may have gone unseen
 
 
 def needs_baseline(policy: Policy, check: Check) -> bool:
@@ -41,7 +42,8 @@ def assess(policy: Policy, run: CheckRun, baseline: CheckRun | None) -> Assessme
         run = CheckRun(result=run.result, report=Report(kind=check.report, problem="its report is missing"))
     difference = Difference(run.report.failures if run.report else [], [], [], [])
     if unfinished := _unfinished(run):
-        return Assessment(run, difference, unfinished)
+        is_old = baseline and baseline.report and run.report and _same_trouble(baseline.report, run.report)
+        return Assessment(run, difference, unfinished, "the parent commit has this fault too" if is_old else None)
     if not (check and run.report and needs_baseline(policy, check)):
         return _on_its_own(run, difference, None)
 
@@ -56,9 +58,14 @@ def assess(policy: Policy, run: CheckRun, baseline: CheckRun | None) -> Assessme
         difference = difference._replace(vanished=compare(known, run.report).vanished)
         cause = (baseline and _unfinished(baseline)) or "it gave no report"
         assessment = _on_its_own(run, difference, f"not compared with the parent commit, where {cause}")
+        assessment = replace(assessment, blind=check.report == "junit")
     if difference.vanished and policy.vanished_tests == "reject" and not assessment.objection:
         return Assessment(run, difference, f"{count(len(difference.vanished), 'test')} no longer ran")
     return assessment
+
+
+def _same_trouble(before: Report, after: Report) -> bool:
+    return bool(after.problem and after.failures) and before.problem == after.problem and not compare(before, after).new
 
 
 def _on_its_own(run: CheckRun, difference: Difference, caveat: str | None) -> Assessment:

@@ -1,4 +1,4 @@
-"""JUnit XML, in the dialects of pytest, cargo-nextest, Go's reporters and Node's runner."""
+"""JUnit XML, in the dialects of pytest, xmlrunner, cargo-nextest, Go's reporters and Node's runner."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import ElementTree
 
-from patchkiln.gate.report import Place, Report, Unreadable, gist
+from patchkiln.gate.report import NOT_LOADED, Place, Report, Unreadable, gist
 from patchkiln.gate.text import clip, plain
 from patchkiln.results import Failure
 
@@ -22,6 +22,7 @@ _PYTEST_FRAME = re.compile(r"^([^\s:]+):(\d{1,9}):", re.M)
 _ANY_FRAME = re.compile(r"""(?<![^\s("'])(?:file://)?([\w./@+-]+\.[a-z]+)(?::|", line )(\d{1,9})""")
 _INSTALLED = re.compile(r"(^|/)(node_modules|site-packages)/")
 _GO_CRASH = re.compile(r"^(panic|fatal error): ", re.M)
+_SUBTEST = re.compile(r" .*", re.DOTALL)
 _NODE_FILE = re.compile(r"\.[cm]?[jt]sx?$")
 
 
@@ -37,6 +38,7 @@ def parse(text: str, place: Place) -> Report:
     report = Report(kind="junit")
     for suites, case in _cases(root, ()):
         from_pytest = root.get("name") == "pytest tests" or suites == ("pytest",)
+        from_unittest = not from_pytest and case.get("file", "").endswith(".py") and bool(case.get("classname"))
         group, name = case.get("classname", ""), case.get("name", "").removeprefix(place.root + "/")
         if not name:  # pytest's entry for the test under way when it was stopped
             report.problem = "its run was cut short"
@@ -48,6 +50,8 @@ def parse(text: str, place: Place) -> Report:
             around = " > ".join(level for level in (file, *suites) if level and level != name)
             test = f"{clip(around, 300)} > {name}" if around else name
         else:
+            if from_unittest:  # which names a subtest only when it fails
+                name = _SUBTEST.sub("", name)
             test = "::".join(filter(None, [group or "".join(suites[-1:]), name]))
         fault = next((child for child in case if child.tag in ("failure", "error")), None)
         skip = case.find("skipped")
@@ -56,7 +60,8 @@ def parse(text: str, place: Place) -> Report:
             report.skipped.append(test)
         elif fault is None:
             report.passed.append(test)
-        elif not (from_pytest and report.failures and report.failures[-1].id == test):  # again, for its teardown
+        # Python's runners list a test again for its teardown, or for another subtest.
+        elif not ((from_pytest or from_unittest) and report.failures and report.failures[-1].id == test):
             report.failures.append(_failure(test, case, fault, place, from_pytest))
             report.problem = report.problem or _incomplete(case, fault, from_node)
     if not (report.passed or report.failures):
@@ -99,8 +104,8 @@ def _failure(test: str, case: Element, fault: Element, place: Place, from_pytest
         causes = _PYTEST_CAUSE.findall(text)[-6:] if from_pytest else []
         message = "\n".join(causes) or _NOISE.sub("", text[:4000]).strip() or message
     # Python prints the innermost frame last; the others print it first.
-    frames = _PYTEST_FRAME.findall(text)[::-1] if from_pytest else _ANY_FRAME.findall(text)
-    for path, line in frames:
+    frames = (_PYTEST_FRAME if from_pytest else _ANY_FRAME).findall(text)
+    for path, line in reversed(frames) if from_pytest or "Traceback (most recent call last)" in text else frames:
         if (file := place.locate(path)) and not _INSTALLED.search(file):
             # Go gives a bare file name, in a folder that the report does not name.
             bare = "/" not in path and path.endswith(".go")
@@ -121,7 +126,7 @@ def _incomplete(case: Element, fault: Element, from_node: bool) -> str | None:
         or name in ("[build failed]", "[setup failed]")  # go-junit-report
         or (from_node and _NODE_FILE.search(name) and message == "test failed")
     ):
-        return "some tests could not be loaded"
+        return NOT_LOADED
     if message.startswith("worker ") and " crashed " in message:  # pytest-xdist
         return "a test crashed its process"
     if message in ("Failed", "Runtime error") and _GO_CRASH.search(fault.text or ""):

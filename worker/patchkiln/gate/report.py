@@ -7,6 +7,8 @@ from patchkiln.config.policy import ReportKind
 from patchkiln.gate.text import clip, lines_of
 from patchkiln.results import Failure, Model
 
+NOT_LOADED = "some tests could not be loaded"
+
 
 class Report(Model):
     """Ids may repeat: some runners let two tests share a name."""

@@ -6,21 +6,23 @@ from patchkiln.gate.report import Place, Report, Unreadable
 __all__ = ["MAX_REPORT_BYTES", "Report", "parse_report"]
 
 MAX_REPORT_BYTES = 32 << 20
-_MAX_PARTS = 500_000  # XML tags or JSON objects: each costs far more memory than its few bytes
+_MAX_PARTS = 500_000  # XML tags, JSON objects or lines: each costs far more memory than its few bytes
+_PART_MARKS = {"junit": b"<", "sarif": b"{", "log": b"\n"}
 
 
 def parse_report(kind: ReportKind, data: bytes | None, *, root: str, cwd: str) -> Report:
     """Never raises: what is wrong with a report is its `problem`. `root` is the copy's path in the sandbox."""
-    if not data:
+    if not data and kind != "log":
         return Report(kind=kind, problem="it wrote no report to $PATCHKILN_REPORT")
+    data = data or b""
     if len(data) > MAX_REPORT_BYTES:
         return Report(kind=kind, problem=f"its report is larger than {MAX_REPORT_BYTES >> 20} MiB")
-    if data.count(b"<" if kind == "junit" else b"{") > _MAX_PARTS:
+    if data.count(_PART_MARKS[kind]) > _MAX_PARTS:
         return Report(kind=kind, problem=f"its report has more than {_MAX_PARTS:,} parts")
     # Imported here, so that a job with no report does not load the parsers.
-    from patchkiln.gate import junit, sarif
+    from patchkiln.gate import junit, log, sarif
 
-    parse = junit.parse if kind == "junit" else sarif.parse
+    parse = {"junit": junit.parse, "sarif": sarif.parse, "log": log.parse}[kind]
     try:
         return parse(data.decode("utf-8-sig", errors="replace"), Place(root, cwd))
     except Unreadable as error:

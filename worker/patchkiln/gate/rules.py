@@ -59,6 +59,10 @@ def touched_tests(paths: Iterable[str]) -> list[str]:
     return sorted(filter(matcher(_TESTS + _RUNNER_CONFIG), paths))
 
 
+def only_tests(paths: Iterable[str]) -> list[str]:
+    return sorted(filter(matcher(_TESTS), paths))
+
+
 def _too_large(policy: Policy, changes: Changes, stat: DiffStat) -> list[str]:
     sizes = {
         "files": (len(changes), policy.max_changed_files),

@@ -1,11 +1,13 @@
 """Turn the runs of a candidate's checks into yes or no."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from patchkiln.config.policy import Policy
 from patchkiln.gate.assessing import Assessment, CheckRun, assess, needs_baseline
+from patchkiln.gate.report import NOT_LOADED
 from patchkiln.gate.required import unmet
+from patchkiln.gate.rules import only_tests
 from patchkiln.gate.summary import summarize
 from patchkiln.gate.text import clip, count, some
 from patchkiln.results import CheckResult, Model
@@ -35,9 +37,16 @@ def counts_against(policy: Policy, run: CheckRun, baseline: CheckRun | None) -> 
 
 
 def decide(
-    policy: Policy, runs: Sequence[CheckRun], baseline: Mapping[str, CheckRun], must_pass: Sequence[str] = ()
+    policy: Policy,
+    runs: Sequence[CheckRun],
+    baseline: Mapping[str, CheckRun],
+    must_pass: Sequence[str] = (),
+    altered: Sequence[str] = (),
 ) -> Verdict:
-    """`baseline` has the parent's runs by check name. Each result's status becomes the gate's word on that check."""
+    """Each result's status becomes the gate's word on that check.
+
+    `baseline` has the parent's runs by check name, and `altered` the parent's files that the batch changed or deleted.
+    """
     assessments = [assess(policy, run, baseline.get(run.result.name)) for run in runs]
     missing = unmet(
         must_pass,
@@ -54,12 +63,30 @@ def decide(
         reason="checks_failed" if failed else None,
         summary=summarize(assessments, missing),
         checks=list(map(_result, assessments)),
-        approval_reasons=[
-            f"{count(len(vanished), 'test')} of check {assessment.run.result.name} no longer ran: {some(vanished)}"
-            for assessment in assessments
-            if (vanished := assessment.difference.vanished) and policy.vanished_tests == "approve" and not failed
-        ],
+        approval_reasons=[] if failed else list(_doubts(policy, assessments, baseline, altered)),
     )
+
+
+def _doubts(
+    policy: Policy, assessments: list[Assessment], baseline: Mapping[str, CheckRun], altered: Sequence[str]
+) -> Iterator[str]:
+    """Tests that are gone, or may be, for a person to judge."""
+    if policy.vanished_tests == "report":
+        return
+    for assessment in assessments:
+        name = assessment.run.result.name
+        if vanished := assessment.difference.vanished:
+            yield f"{count(len(vanished), 'test')} of check {name} no longer ran: {some(vanished)}"
+        if assessment.blind:
+            broken = _broken_files(baseline.get(name))
+            if unseen := [path for path in only_tests(altered) if path not in broken]:
+                yield f"Check {name} did not finish on the parent commit, so {some(unseen)} may have lost tests unseen."
+
+
+def _broken_files(run: CheckRun | None) -> set[str]:
+    """The test files that the run could not load: those that a batch has to change, to mend it."""
+    failures = run.report.failures if run and run.report and run.report.problem == NOT_LOADED else []
+    return {name for failure in failures for name in (failure.id, failure.file) if name}
 
 
 def _result(assessment: Assessment) -> CheckResult:

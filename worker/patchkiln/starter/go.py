@@ -14,7 +14,7 @@ def plan(project: Project) -> Plan:
         policy.setup = ["go mod download"]
         policy.lock, policy.lock_paths = ["go mod download all"], ["/go.sum"]
     policy.warm = ["go vet ./...", "go test -run '^$' ./..."]
-    policy.checks["vet"] = Check(run="go vet ./...")
+    policy.checks["vet"] = Check(run="go vet ./...", report="log")
     if project.find("*_test.go"):
         policy.checks["tests"] = Check(run=f"gotestsum --junitfile {REPORT} -- ./...", report="junit")
     return policy

@@ -69,7 +69,7 @@ def _tests(project: Project, manifest: Any, script: str) -> Check | None:
         return Check(run=script.replace("node", f"node {_NODE_REPORTERS}", 1), report="junit")
     if script.startswith("vitest"):
         return Check(run=f"npm test -- --run --reporter=default --reporter=junit --outputFile={REPORT}", report="junit")
-    if script.startswith("mocha") and not re.search(r" (--reporter|-R)\b", script):
+    if script.startswith("mocha"):  # the last --reporter wins
         return Check(run=f"npm test -- --reporter xunit --reporter-option output={REPORT}", report="junit")
     if script.startswith("jest") and dig(manifest, "devDependencies", "jest-junit"):
         run = f"JEST_JUNIT_OUTPUT_FILE={REPORT} npm test -- --reporters=default --reporters=jest-junit"

@@ -17,6 +17,15 @@ _PRINT_BUILD_REQUIREMENTS = (
 )
 # What a backend asks for only once it is running, when there is no network.
 _LATE_REQUIREMENTS = {"hatchling": "editables", "mesonpy": "ninja", "scikit_build_core": "cmake ninja"}
+# Runs a script that starts Django's test runner, which has no option to write a report.
+_REPORTING = """python -c '
+import os, runpy, sys, xmlrunner
+from django.test.runner import DiscoverRunner
+report = open(os.environ["PATCHKILN_REPORT"], "wb", buffering=0)
+DiscoverRunner.test_runner = lambda _, **options: xmlrunner.XMLTestRunner(report, **options)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+'"""
 _OWN_PATH = r"^(-e *|--editable[ =]*)?\."
 
 
@@ -26,6 +35,8 @@ def plan(project: Project) -> Plan:
     policy = Plan("patchkiln/python", checks=_checks(project, pyproject, sources))
     commands = " ".join(check.run for check in policy.checks.values())
     _add_setup(policy, project, pyproject, choose(sources, re.findall(r"\b(?:pytest|ruff|mypy)\b", commands)))
+    if _REPORTING in commands:
+        policy.setup.append("uv pip install unittest-xml-reporting")
     folder, modules = find_code(project.folder)
     if "build-system" in pyproject or project.has("setup.py"):
         _add_install(policy, project, pyproject)
@@ -48,16 +59,18 @@ def _checks(project: Project, pyproject: dict[str, Any], sources: list[Source]) 
             dig(tools, "mypy", key) for key in ("files", "packages", "modules")
         )
         targets = [] if has_targets else [f"-p {name}" for name in top_level_modules(project.folder)] or ["."]
-        checks["types"] = Check(run=" ".join(["mypy", *targets]))
+        checks["types"] = Check(run=" ".join(["mypy --no-pretty", *targets]), report="log")
     if project.has("tests/runtests.py") and project.has("django/__init__.py"):
         # Django's whole suite is too slow for a gate; `basic` stands for the modules that matter to the user.
-        checks["tests"] = Check(run="python tests/runtests.py --parallel $PATCHKILN_CPUS basic")
+        checks["tests"] = Check(run=f"{_REPORTING} runtests.py --parallel 1 basic", report="junit", cwd="tests")
     elif project.has("manage.py") and "pytest-django" not in declared:
-        checks["tests"] = Check(run="python manage.py test")
+        checks["tests"] = Check(run=f"{_REPORTING} manage.py test", report="junit")
     elif project.find("test_*.py", "*_test.py") or "pytest" in tools or project.has("pytest.ini"):
         checks["tests"] = Check(run=f"python -m pytest -q --junitxml={REPORT}", report="junit")
-    elif project.find("tests.py", "/test*.py", "/test*/test*.py"):
-        checks["tests"] = Check(run="python -m unittest")
+    elif project.find("tests.py", "/test*.py", "/test*/test*.py"):  # unittest's names; it writes no report itself
+        checks["tests"] = Check(
+            run=f"python -m pytest -q -o 'python_files=test*.py' --junitxml={REPORT}", report="junit"
+        )
     return checks
 
 
