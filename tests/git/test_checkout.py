@@ -4,14 +4,11 @@ import shutil
 import subprocess
 import tarfile
 import time
-from contextlib import ExitStack, closing
 
 import pytest
 
 from patchkiln.errors import Fault
 from patchkiln.git.checkout import checked_in, checked_out, delta, write_snapshot
-from patchkiln.git.repository import Repository
-from patchkiln.git.source import Source
 from patchkiln.tree import EXECUTABLE, LINK, REGULAR, File
 from tests.git.copies import Copy, candidate, contents, real_checkout
 from tests.support import commit_files, git, make_repo
@@ -55,12 +52,6 @@ ODD_NAMES = [
     os.fsdecode(b"\xff"),
     "d" * 200 + "/f" * 60,
 ]
-
-
-@pytest.fixture
-def open_repository(tmp_path):
-    with ExitStack() as stack:
-        yield lambda url: stack.enter_context(closing(Repository(Source(str(url)), tmp_path / "data")))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from patchkiln.git.repository import Repository
 from patchkiln.git.source import Source
 from patchkiln.tree import EXECUTABLE, REGULAR
 
-_SCP_LIKE = re.compile(r"(?:[\w.-]+@)?(\w[\w.-]*):(?![:-]|//)")
+_SCP_LIKE = re.compile(r"(?:\w[\w.-]*@)?(\w[\w.-]*):(?![:-]|//)")
 
 
 def published_settings(repository: Repository, commit: str, path: str) -> dict[str, str]:

@@ -3,9 +3,12 @@
 import io
 import posixpath
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from threading import Lock
+
+from cachetools import LRUCache, cached
 
 from patchkiln.git import trees
 from patchkiln.git.checkout import dotgit, formats, history, tags
@@ -41,7 +44,9 @@ def delta(repository: Repository, snapshot: str, parent: str, commit: str, *, ne
     before, after = repository.tree(snapshot), repository.tree(commit)
     differences = repository.compare(snapshot, commit)
     written = {path: new for path, (_, new) in differences.items() if new}
-    written |= _under_new_attributes(repository, snapshot, commit, differences)
+    if rules := tuple((path, new) for path, (_, new) in differences.items() if posixpath.basename(path) == ATTRIBUTES):
+        converts = _under_new_attributes(repository, snapshot, commit, rules)
+        written |= {path: entry for path, entry in converts.items() if path not in differences}
     for path in differences:
         check_path(path)
 
@@ -74,17 +79,17 @@ def _in_the_way(after: Tree, differences: trees.Differences) -> Iterator[str]:
             yield next((folder for folder in _folders_above(path) if not is_folder(after.entry(folder))), path)
 
 
+# The answer depends on `commit` only through `changed`, so jobs that follow such a commit share one listing.
+@cached(LRUCache(16), key=lambda repository, snapshot, _, changed: (repository, snapshot, changed), lock=Lock())
 def _under_new_attributes(
-    repository: Repository, snapshot: str, commit: str, changed: Iterable[str]
+    repository: Repository, snapshot: str, commit: str, changed: tuple[tuple[str, Entry | None], ...]
 ) -> dict[str, Entry]:
-    """Files that a changed .gitattributes may check out differently, though their blobs are the same."""
-    scopes = tuple(path.removesuffix(ATTRIBUTES) for path in changed if posixpath.basename(path) == ATTRIBUTES)
-    if not scopes:
-        return {}
+    """The snapshot's files that the changed .gitattributes files may check out differently."""
+    scopes = tuple(path.removesuffix(ATTRIBUTES) for path, _ in changed)
     old, new = Attributes(repository.tree(snapshot)), Attributes(repository.tree(commit))
     return {
         path: entry
-        for path, entry in list_tree(repository, commit).items()
+        for path, entry in list_tree(repository, snapshot).items()
         if entry.mode in (REGULAR, EXECUTABLE)
         and path.startswith(scopes)
         and (old.may_convert(path) or new.may_convert(path))

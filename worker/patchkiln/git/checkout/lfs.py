@@ -43,6 +43,7 @@ def _fetch(repository: Repository, commit: str, paths: list[str], store: Path) -
     if not shutil.which("git-lfs"):
         raise Fault(f"{paths[0]} is kept in Git LFS. Install git-lfs where Patchkiln runs.", lasting=True)
     options = ["-c", f"lfs.storage={store}", "-c", f"remote.origin.url={repository.source.public_url}"]
+    options += ["-c", "lfs.transfer.maxRetries=1"]  # its own eight take most of a minute, and the job is retried
     if named := published_settings(repository, commit, ".lfsconfig").get("lfs.url"):
         url = beside(repository.source, named)
         if url is None:

@@ -71,7 +71,7 @@ def _write_checkout(archive: Archive, repository: Repository, commit: str) -> No
     dotgit.write_skeleton(git_dir, commit)
     # Git rereads files that are not older than the index.
     index = index_file(tracked, archive.mtime, object_format(commit))
-    replace(git_dir, mtime=git_dir.mtime + 1).file("index", index)
+    replace(git_dir, mtime=min(git_dir.mtime + 1, int(time.time()))).file("index", index)
     on_history = tags.tags_on(repository, commit)
     dotgit.write_refs(git_dir, commit, {tag.name: tag.oid for tag in on_history})
     if boundary := history.shallow_boundary(repository):
