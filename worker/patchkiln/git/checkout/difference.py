@@ -98,7 +98,8 @@ def _under_new_attributes(
 
 def _write_git_dir(git_dir: Archive, repository: Repository, snapshot: str, parent: str, commit: str) -> None:
     objects = history.objects_of(repository)
-    commits = history.commits_beyond(objects, snapshot, parent)
+    boundary = history.shallow_boundary(repository)
+    commits = history.commits_beyond(objects, snapshot, parent, boundary)
     on_history = tags.tags_on(repository, snapshot, commits)
     kinds = dict.fromkeys(commits, "commit")
     kinds |= dict.fromkeys(tags.tag_objects(on_history) - tags.held(repository, snapshot), "tag")
@@ -111,7 +112,7 @@ def _write_git_dir(git_dir: Archive, repository: Repository, snapshot: str, pare
     for name, data in formats.pack_files(pack, formats.object_format(parent)).items():
         git_dir.file(f"objects/pack/{name}", data)
     dotgit.write_refs(git_dir, parent, {tag.name: tag.oid for tag in on_history})
-    if commits and not commits.isdisjoint(boundary := history.shallow_boundary(repository)):
+    if commits & boundary:
         git_dir.file("shallow", dotgit.lines(boundary))
     dotgit.stage_on_first_use(git_dir, repository.tree_id(commit))
 

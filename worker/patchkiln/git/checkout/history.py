@@ -4,10 +4,16 @@ import heapq
 import re
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from patchkiln.git.objects import Objects
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
+
+
+class Outline(NamedTuple):
+    time: int
+    parents: tuple[str, ...]
 
 
 def objects_of(repository: Repository) -> Objects:
@@ -24,7 +30,7 @@ def shallow_boundary(repository: Repository) -> set[str]:
     return set((read_text(repository.git_dir / "shallow") or "").split())
 
 
-def commits_beyond(objects: Objects, snapshot: str, head: str) -> set[str]:
+def commits_beyond(objects: Objects, snapshot: str, head: str, boundary: set[str]) -> set[str]:
     """The history of `head` that the snapshot lacks.
 
     Both histories are walked newest first until they meet. Skewed dates can only add a commit that was not needed.
@@ -36,7 +42,7 @@ def commits_beyond(objects: Objects, snapshot: str, head: str) -> set[str]:
         if oid not in held and oid not in side and (side is held or oid not in beyond):
             side.add(oid)
             # Commits of one second take turns, so that neither side runs far past the meeting point.
-            heapq.heappush(queue, (-_commit_time(objects, oid), len(held) + len(beyond), oid))
+            heapq.heappush(queue, (-_outline(objects, oid).time, len(held) + len(beyond), oid))
 
     reach(snapshot, held)
     reach(head, wanted)
@@ -45,12 +51,12 @@ def commits_beyond(objects: Objects, snapshot: str, head: str) -> set[str]:
         wanted.discard(oid)
         if oid not in held:
             beyond.add(oid)
-        for parent in objects.parents(oid):
+        for parent in () if oid in boundary else _outline(objects, oid).parents:
             reach(parent, held if oid in held else wanted)
     return beyond - held
 
 
 @lru_cache(maxsize=8192)
-def _commit_time(objects: Objects, oid: str) -> int:
+def _outline(objects: Objects, oid: str) -> Outline:
     stamp = re.search(rb"^committer .*> (\d{1,18})", objects.read("commit", oid), re.M)
-    return int(stamp[1]) if stamp else 0
+    return Outline(int(stamp[1]) if stamp else 0, objects.commit(oid).parents)
