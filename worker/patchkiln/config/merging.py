@@ -6,7 +6,7 @@ from typing import Any
 
 from patchkiln.config.policy import POLICY_FILE, Limits, Policy, PolicyLayer, parse_policy
 
-CI_WORKFLOWS = (
+PROTECTED_BY_DEFAULT = (
     "/.github/workflows/",
     "/.github/actions/",
     "/.gitea/workflows/",
@@ -22,6 +22,9 @@ CI_WORKFLOWS = (
     "/azure-pipelines.y*ml",
     "/bitbucket-pipelines.yml",
     "/Jenkinsfile",
+    # Once these have landed, the worker fetches from the URLs in them.
+    "/.gitmodules",
+    "/.lfsconfig",
 )
 _SIZE_LIMITS = ("max_changed_files", "max_changed_lines", "max_changed_bytes")
 
@@ -58,7 +61,7 @@ def merge(rules: OperatorRules, policy_file: bytes | None) -> Policy:
         "env": defaults.env | repository.env | entry.env,
         "protected_paths": [
             [f"/{POLICY_FILE}"],
-            [*CI_WORKFLOWS, *defaults.protected_paths, *entry.protected_paths],
+            [*PROTECTED_BY_DEFAULT, *defaults.protected_paths, *entry.protected_paths],
             repository.protected_paths,
         ],
         "allowed_paths": [
