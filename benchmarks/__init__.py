@@ -1,0 +1,1 @@
+"""Patchkiln and its peers, measured in one run: `python -m benchmarks --help`."""

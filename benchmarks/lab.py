@@ -1,0 +1,143 @@
+"""What scenarios share: the repositories, one worker, and the way that a job is timed."""
+
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from benchmarks.kiln import Kiln
+from benchmarks.peers import PEERS
+from benchmarks.report import OURS, Report, Series
+from benchmarks.work import Contender, Edit, Work
+from patchkiln import JobResult
+from tests.git_servers import HttpsRemote
+
+PAUSE = 0.4  # seconds before every timed job, for everyone
+PEER_SECONDS, PEER_RUNS = 10, 5  # a slow peer stops early, once it has had both
+REAL_CHECK = (
+    "PYTHONPATH=. python tests/runtests.py --parallel=1 utils_tests.test_text"
+    " && ruff check --no-fix --select=E9,F63,F7 django"
+)
+WORKS = {
+    "small": {"source": "small"},
+    "django": {"source": "django"},
+    "large": {"source": "large"},
+    "django-moving": {"source": "django"},
+    "django-check": {"source": "django", "check": REAL_CHECK},
+    "small-remote": {"source": "small"},
+    "django-remote": {"source": "django"},
+    "unchecked": {"source": "small", "checks": {}, "allow_no_checks": True},
+}
+
+
+class Lab:
+    def __init__(self, folder: Path, stack: ExitStack, report: Report, runs: int, peers: bool, quick: bool) -> None:
+        self.folder, self.stack, self.report, self.runs = folder, stack, report, runs
+        self.peer_names = list(PEERS) if peers else []
+        self._quick = quick
+        self._first: dict[str, float] = {}
+        self._ours: dict[str, Series] = {}
+        self._peers: dict[tuple[str, str], Series | None] = {}
+
+    def count(self, full: int) -> int:
+        return max(full // 10, 1) if self._quick else full
+
+    @functools.cached_property
+    def works(self) -> dict[str, Work]:
+        works = {name: Work(name, self.folder, **options) for name, options in WORKS.items()}
+        remote = self.stack.enter_context(HttpsRemote(self.folder))
+        for work in works["small-remote"], works["django-remote"]:
+            login = {"ca_file": remote.ca_file, "credential_helper": remote.credential_helper}
+            work.entry |= {"url": remote.url(work.repo.name), **login}
+        return works
+
+    @functools.cached_property
+    def kiln(self) -> Kiln:
+        kiln = Kiln(self.folder / "kiln", self.stack)
+        kiln.start_worker(*self.works.values())
+        return kiln
+
+    @contextmanager
+    def new_kiln(self) -> Iterator[Kiln]:
+        """A Redis with no worker yet, for a scenario that must not share one."""
+        with ExitStack() as stack:
+            yield Kiln(Path(tempfile.mkdtemp(dir=self.folder)), stack)
+
+    def warmed(self, name: str) -> Work:
+        work = self.works[name]
+        if name not in self._first:
+            self._first[name] = time_job(work, functools.partial(self.kiln.job, work))
+        self.kiln.warm_up(work)
+        return work
+
+    def series(self, work: str, who: str, once: Callable[[], float], first: float | None = None) -> Series:
+        """Call `once`, which gives milliseconds, with the same pause before each run."""
+        series, deadline = Series(work, who, first=first), time.monotonic() + PEER_SECONDS
+        while len(series.samples) < self.runs:
+            time.sleep(PAUSE)
+            series.samples.append(once())
+            if who != OURS and len(series.samples) >= PEER_RUNS and time.monotonic() > deadline:
+                break
+        self.report.series.append(series)
+        return series
+
+    def our_series(self, work: str, once: Callable[[], float], first: float | None = None) -> Series:
+        """Also keeps the stages of the results that `once` adds to the kiln's."""
+        self.kiln.results.clear()
+        series = self.series(work, OURS, once, first)
+        series.stages = _stages(self.kiln.results)
+        if starts := [result.warm for result in self.kiln.results if result.warm is not None]:
+            series.warm_starts = sum(starts)
+        return series
+
+    def ours(self, name: str) -> Series:
+        """Our warm job on that work. It is measured once, however many scenarios ask."""
+        if name not in self._ours:
+            work = self.warmed(name)
+            job = functools.partial(self.kiln.job, work)
+            self._ours[name] = self.our_series(name, lambda: time_job(work, job), self._first[name])
+        return self._ours[name]
+
+    def fastest_peer(self, name: str, among: Sequence[str] = tuple(PEERS)) -> float | None:
+        """The lowest of the peers' medians."""
+        work, peers = self.works[name], [who for who in self.peer_names if who in among]
+        for who in peers:
+            if (name, who) not in self._peers:
+                self._peers[name, who] = None
+                with self.noting_failure(f"{who} on {name}"), PEERS[who](work) as job:
+                    once = functools.partial(time_job, work, job)
+                    self._peers[name, who] = self.series(name, who, once, first=once())
+        return min((series.p50 for who in peers if (series := self._peers[name, who])), default=None)
+
+    @contextmanager
+    def noting_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report.failures[what] = f"{type(error).__name__}: {str(error)[-1000:]}"
+
+
+def time_job(work: Work, job: Contender, edit: Edit | None = None) -> float:
+    """Milliseconds until the commit is on its branch, which is then verified."""
+    edit = edit or work.edit()
+    started = time.perf_counter()
+    with job(edit):
+        elapsed = since(started)
+    work.verify(edit)
+    return elapsed
+
+
+def since(started: float) -> float:
+    return (time.perf_counter() - started) * 1000
+
+
+def ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None
+
+
+def _stages(results: list[JobResult]) -> dict[str, float]:
+    names = dict.fromkeys(name for result in results for name in result.timings)
+    return {name: statistics.median(result.timings.get(name, 0) for result in results) for name in names}
