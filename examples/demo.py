@@ -173,8 +173,9 @@ def service(folder: Path, repo: Path, sandbox: Sandbox) -> Iterator[Client]:
             running(log, sys.executable, "-m", "patchkiln", "worker", "--config", config) as worker,
             Client(url) as kiln,
         ):
+            deadline = time.monotonic() + 60
             while not is_served(kiln):
-                if redis.poll() is not None or worker.poll() is not None:
+                if redis.poll() is not None or worker.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"Redis or the worker did not start:\n{log.read_text()}")
                 time.sleep(0.1)
             yield kiln

@@ -56,7 +56,8 @@ def make_server(kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = 
     draft = kiln.resume_draft(draft_id)
     if offer_exec:
         draft.offer_exec()
-    tools = {tool.name: tool for tool in (ApplyPatch, *draft.functions, land_tool(branch))}
+    offered: list[type[Tool]] = [ApplyPatch, *draft.functions, land_tool(branch)]
+    tools = {tool.name: tool for tool in offered}
     turns = Turns()
 
     def answer(name: str, arguments: object) -> Answer:
@@ -72,7 +73,7 @@ def make_server(kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = 
             return Answer(False, f"{error}\nThe call is not the cause. Tell the user.")
 
     async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_declare(tool) for tool in tools.values()])
+        return types.ListToolsResult(tools=[_declare(tool) for tool in offered])
 
     async def call_tool(_context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         ok, text = await turns.take(lambda: answer(params.name, params.arguments))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from patchkiln.client.client import Client
@@ -79,7 +80,6 @@ class AsyncDraft:
     ls = _threaded(Draft.ls)
     grep = _threaded(Draft.grep)
     diff = _threaded(Draft.diff)
-    handle = _threaded(Draft.handle)
 
     @property
     def tools(self) -> list[Any]:
@@ -87,6 +87,13 @@ class AsyncDraft:
 
     def offer_exec(self) -> None:
         self.sync.offer_exec()
+
+    async def handle(self, response: object) -> list[Any]:
+        """It may wait for checks, so it has a thread of its own and leaves the loop's few to short calls."""
+        thread = ThreadPoolExecutor(max_workers=1)
+        outputs = thread.submit(self.sync.handle, response)
+        thread.shutdown(wait=False)
+        return await asyncio.wrap_future(outputs)
 
     async def apply(
         self, calls: object, *, timeout: float | None = STEP_TIMEOUT, wait: bool = True, **options: Unpack[JobOptions]

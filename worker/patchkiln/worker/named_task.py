@@ -29,7 +29,7 @@ def register(app: Celery, settings: Settings) -> None:
     connect = functools.cache(lambda: (Client(url), Store(url)))  # first called in a pool child, after the fork
 
     @app.task(name=TASK, bind=True, shared=False, throws=(PatchkilnError,), max_retries=100)
-    def submit(task: "Task[Any, Any]", repo: str, calls: object, **options: Any) -> dict[str, Any]:
+    def submit(task: "Task[Any, Any]", /, repo: str, calls: object, **options: Any) -> dict[str, Any]:
         if unknown := sorted(options.keys() - SubmitOptions.__optional_keys__):
             raise BadRequest(f"unknown options: {', '.join(unknown)}")
         options["key"] = options.get("key") or f"celery task {task.request.id}"
@@ -48,7 +48,7 @@ def register(app: Celery, settings: Settings) -> None:
 def complete(app: Celery, parked: Request, result: dict[str, Any]) -> None:
     """Do what Celery does when a task returns: send its callbacks and the rest of its chain, and store the result."""
     request = Context(parked)
-    lineage = {"parent_id": request.id, "root_id": request.root_id}
+    lineage: dict[str, Any] = {"parent_id": request.id, "root_id": request.root_id}
     with denied_join_result():  # else the app subscribes to the result of each task that it sends
         for callback in parked["callbacks"] or ():
             app.signature(callback).apply_async((result,), **lineage)

@@ -1,0 +1,3 @@
+from tests.shops import kiln, model, shop, worker
+
+__all__ = ["kiln", "model", "shop", "worker"]
