@@ -1,6 +1,7 @@
 """One suite for the client, over Redis and over HTTP."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -99,6 +100,16 @@ def test_bad_requests_raise_by_name(kiln):
         kiln.submit("shop", batch(), branch="a..b")
     with pytest.raises(BadRequest):
         next(kiln.submit("shop", batch()).events(after="yesterday"))
+
+
+def test_metadata_is_refused_unless_it_can_be_given_back(kiln):
+    def nested(depth):
+        return {"a": json.loads("[" * depth + "1" + "]" * depth)}
+
+    assert kiln.submit("shop", batch(), metadata=nested(197)).result(60).metadata == nested(197)
+    assert kiln.jobs(limit=1)[0].metadata == nested(197)
+    with pytest.raises(BadRequest, match="nested"):
+        kiln.submit("shop", batch(), metadata=nested(198))
 
 
 def test_a_full_queue_says_when_to_come_back(kiln, service):

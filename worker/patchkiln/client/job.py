@@ -28,7 +28,7 @@ class Watch:
     @property
     def wait(self) -> float:
         now = time.monotonic()
-        return max(0, min(max(FIRST_LOOK, now - self._silent_since), LAST_LOOK, self._deadline - now))
+        return max(0, min(max(FIRST_LOOK, 4 * (now - self._silent_since)), LAST_LOOK, self._deadline - now))
 
     def saw(self, events: list[Event]) -> None:
         self._heard = time.monotonic()

@@ -7,11 +7,13 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import redis.asyncio
+from pydantic_core import from_json
 
 from patchkiln.config.names import match_entry
 from patchkiln.errors import (
@@ -74,10 +76,15 @@ class Desk:
             raise refusal("unknown_repository", repo=request.repo)
         scope = json.dumps([request.repo, request.draft, request.key]).encode()
         quiet = isinstance(request.step, steps.View)
+        brief = request.model_dump_json(exclude={"calls"})
+        try:
+            from_json(f"[{brief}]")  # a record that could not be read back would break every list that it is in
+        except ValueError:
+            raise BadRequest("metadata: is nested too deeply") from None
         reply = self._call(
             "submit",
             request.model_dump_json(),
-            request.model_dump_json(exclude={"calls"}),
+            brief,
             id=new_job_id(),
             repo=request.repo,
             entry=entry,
@@ -114,6 +121,11 @@ class Desk:
         ):
             after = events[-1].id
         return await asyncio.to_thread(self.look, job_id)
+
+    def origin(self, job_id: str) -> tuple[str, str | None]:
+        """The job's repository and sender, for much less than a look costs."""
+        request = json.loads(self._record(job_id, b"brief")[b"brief"])
+        return request["repo"], request["by"]
 
     def brief(self, job_id: str) -> Job:
         """What was asked, without the calls, and how far an open job has come."""
@@ -202,14 +214,18 @@ class Desk:
     def _matching(
         self, rows: Iterator[tuple[bytes, float]], wanted: Callable[[str], bool], status: Status | None
     ) -> Iterator[JobResult]:
-        for job_id in (row[0].decode() for row in rows):
-            try:
-                found = self._record(job_id, b"repo", b"status")
-                if wanted(found[b"repo"].decode()) and status in (None, found[b"status"].decode()):
-                    result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
-                    yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
-            except UnknownJob:
-                continue  # expired, and the reaper has yet to drop it from the index
+        while page := [row[0].decode() for row in islice(rows, _PAGE)]:
+            pipeline = self.store.redis.pipeline(transaction=False)
+            for job_id in page:
+                pipeline.hmget(key("job", job_id), "repo", "status")
+            with faults():
+                found = pipeline.execute()
+            # A job may have expired, which the index learns only when the reaper comes by.
+            for job_id, (repo, present) in zip(page, found, strict=True):
+                if repo and status in (None, present.decode()) and wanted(repo.decode()):
+                    with suppress(UnknownJob):
+                        result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
+                        yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
 
 
 def _goes_on(events: list[Event]) -> bool:

@@ -11,7 +11,6 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 
 from patchkiln.client.asynchronous import AsyncJob
-from patchkiln.client.job import Job
 from patchkiln.errors import StillOpen
 from patchkiln.intake import MAX_REQUEST_BYTES
 from patchkiln.queue.desk import EVENT_ID
@@ -42,9 +41,9 @@ async def submit(request: Request, caller: Who, wait: Wait = 0, key: Key = None)
 
 
 @router.get("/jobs/{job_id}")
-async def get_job(job: VisibleJob, caller: Who, wait: Wait = 0) -> JobResult:
+async def get_job(job: VisibleJob, wait: Wait = 0) -> JobResult:
     """The job as it is now. While it is open it has no outputs."""
-    return await _awaited(caller, job, wait)
+    return await _awaited(job, wait)
 
 
 @router.get("/jobs")
@@ -63,13 +62,14 @@ async def list_jobs(
 async def get_diff(job: VisibleJob, caller: Who) -> str:
     """The job's candidate as a unified diff, which is empty while it has none."""
     caller.grant.need("read")
-    return await run_in_threadpool(Job(caller.desk, job.job_id).diff)
+    # It waits for a worker, so it keeps out of the threads that every request needs.
+    return await run_in_threadpool(job.sync.diff)
 
 
 @router.get("/jobs/{job_id}/events", response_class=EventSourceResponse)
 async def stream_events(job: VisibleJob, caller: Who, after: LastEventId = "0") -> AsyncIterator[ServerSentEvent]:
     """The job's events as they happen, up to its final status."""
-    async for event in follow(caller, job.job_id, after):
+    async for event in follow(caller, job, after):
         yield ServerSentEvent(id=event.id, event=event.type, data=event.data)
 
 
@@ -81,7 +81,7 @@ async def next_events(
     wait: Annotated[float, Query(ge=0, le=20, description="Seconds to wait for one.")] = 0,
 ) -> list[Event]:
     """The events after the one with that id, for a caller that polls."""
-    return await caller.desk.events_async(job.job_id, after, 0 if job.final else wait)
+    return await caller.desk.events_async(job.id, after, wait)
 
 
 @router.post("/jobs/{job_id}/cancel", **_STARTS_A_JOB)
@@ -141,15 +141,14 @@ async def _decide(request: Request, caller: Caller, job_id: str, approved: bool)
 
 
 async def _answer(caller: Caller, job: JobResult, wait: float) -> Response:
-    job = await _awaited(caller, job, wait)
+    if wait and not job.final:
+        job = await _awaited(AsyncJob(caller.desk, job.job_id), wait)
     headers = {"Location": f"{router.prefix}/jobs/{job.job_id}"}
     return Response(job.model_dump_json(), 200 if job.final else 202, headers, "application/json")
 
 
-async def _awaited(caller: Caller, job: JobResult, wait: float) -> JobResult:
-    if job.final or not wait:
-        return job
-    handle = AsyncJob(caller.desk, job.job_id)
-    with suppress(StillOpen):
-        return await handle.result(wait)
-    return await handle.status()
+async def _awaited(job: AsyncJob, wait: float) -> JobResult:
+    if wait:
+        with suppress(StillOpen):
+            return await job.result(wait)
+    return await job.status()

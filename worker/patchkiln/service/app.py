@@ -1,6 +1,7 @@
 """The application, and the server that runs it."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,7 @@ def make_app(redis_url: str) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+        gc.freeze()  # so that no request waits for a collection that walks all of the framework
         yield
         await desk.close_async()
 

@@ -27,13 +27,17 @@ class Caller:
             grant.need("submit", request.branch)
         if request.draft and isinstance(request.step, steps.Edit):
             add_writers(self.desk, request.draft, grant.name)
-        return self.look(self.desk.submit(request.model_copy(update={"by": grant.name})))
+        job = self.desk.look(self.desk.submit(request.model_copy(update={"by": grant.name})))
+        self._need_sight_of(job.submitted_by)  # a key may have named another token's job
+        return job
+
+    def need_job(self, job_id: str) -> None:
+        """Refuse unless the token may see the job."""
+        self._need_sight_of(self._sender(job_id))
 
     def look(self, job_id: str) -> JobResult:
-        job = self._find(job_id)
-        if job.submitted_by != self.grant.name:
-            self.grant.need("read")
-        return job
+        self.need_job(job_id)
+        return self.desk.look(job_id)
 
     def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
         self.grant.need("read")
@@ -57,7 +61,8 @@ class Caller:
         return self.look(again)
 
     def decide(self, job_id: str, candidate: str, approved: bool, note: str) -> None:
-        job = self._find(job_id)
+        self._sender(job_id)
+        job = self.desk.look(job_id)
         self.grant.need("approve", job.branch)
         if approved and (objection := self.objection(job)):
             raise NotAllowed(objection)
@@ -71,11 +76,16 @@ class Caller:
             return f"the token {self.grant.name} sent or wrote part of this job, so another must approve it"
         return None
 
-    def _find(self, job_id: str) -> JobResult:
-        job = self.desk.look(job_id)
-        if not self.grant.covers(job.repo):
+    def _sender(self, job_id: str) -> str | None:
+        """A job of another repository is refused just as one that does not exist."""
+        repo, sender = self.desk.origin(job_id)
+        if not self.grant.covers(repo):
             raise refusal("unknown_job", id=job_id)
-        return job
+        return sender
+
+    def _need_sight_of(self, sender: str | None) -> None:
+        if sender != self.grant.name:
+            self.grant.need("read")
 
     def _need_repo(self, repo: str) -> None:
         # Asked before the queue is, so the answer says nothing of the repository or of its keys.

@@ -14,8 +14,14 @@ def fork_with_lifeline() -> threading.Event:
     """
     reading, writing = os.pipe()
     if child := os.fork():
+
+        def pass_on(*_: object) -> None:
+            os.write(writing, b".")
+            with suppress(OSError):  # the terminal may be gone
+                os.write(sys.stderr.fileno(), b"\nStopping...\n")
+
         for how in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(how, lambda *_: os.write(writing, b"."))
+            signal.signal(how, pass_on)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         with suppress(ProcessLookupError):
             os.killpg(child, signal.SIGKILL)

@@ -1,6 +1,5 @@
 """The review page's routes."""
 
-import asyncio
 import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
@@ -58,7 +57,8 @@ def show_queue(request: Request, caller: Who, before: Annotated[float | None, Qu
 
 
 @router.get("/jobs/{job_id}")
-def show_job(request: Request, job: VisibleJob, caller: Who) -> Response:
+def show_job(request: Request, job_id: str, caller: Who) -> Response:
+    job = caller.look(job_id)
     caller.grant.need("read")
     return render(
         request,
@@ -73,12 +73,11 @@ def show_job(request: Request, job: VisibleJob, caller: Who) -> Response:
 @router.get("/jobs/{job_id}/live", response_class=EventSourceResponse)
 async def stream_job(job: VisibleJob, caller: Who, after: LastEventId = "0") -> AsyncIterator[ServerSentEvent]:
     """The text of the live log, and a word when the page is out of date."""
-    async for event in follow(caller, job.job_id, after):
+    async for event in follow(caller, job, after):
         match event.type:
             case "status":
                 # Events are replayed from the start, so it is the present status that counts.
-                status = (await asyncio.to_thread(caller.look, job.job_id)).status
-                yield ServerSentEvent(id=event.id, event="status", data=status)
+                yield ServerSentEvent(id=event.id, event="status", data=(await job.status()).status)
             case "log":
                 yield ServerSentEvent(id=event.id, event="log", data=plain_log(event.data["text"]))
             case _:

@@ -14,7 +14,7 @@ from patchkiln.client.asynchronous import AsyncJob
 from patchkiln.client.problems import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, PatchkilnError, RequestTooLarge
 from patchkiln.queue.desk import EVENT_ID
-from patchkiln.results import Event, JobResult
+from patchkiln.results import Event
 from patchkiln.service.caller import Caller
 from patchkiln.service.tokens import Tokens
 
@@ -30,11 +30,12 @@ async def _caller(request: Request) -> Caller:
 Who = Annotated[Caller, Depends(_caller)]
 
 
-async def _visible_job(job_id: str, caller: Who) -> JobResult:
-    return await asyncio.to_thread(caller.look, job_id)
+async def _visible_job(job_id: str, caller: Who) -> AsyncJob:
+    await asyncio.to_thread(caller.need_job, job_id)
+    return AsyncJob(caller.desk, job_id)
 
 
-VisibleJob = Annotated[JobResult, Depends(_visible_job)]
+VisibleJob = Annotated[AsyncJob, Depends(_visible_job)]
 LastEventId = Annotated[str, Header(alias="Last-Event-ID", pattern=EVENT_ID)]
 
 
@@ -60,11 +61,11 @@ def problem_response(problem: Problem, headers: Mapping[str, str] | None = None)
     return response
 
 
-async def follow(caller: Caller, job_id: str, after: str) -> AsyncIterator[Event]:
+async def follow(caller: Caller, job: AsyncJob, after: str) -> AsyncIterator[Event]:
     """A job's events, until it is final or the token is revoked."""
     tokens, grant, trusted_until = Tokens(caller.desk.store), caller.grant, time.monotonic() + TRUSTED_FOR
     with suppress(PatchkilnError):  # the headers are gone, so the reader learns the cause when it connects again
-        async for event in AsyncJob(caller.desk, job_id).events(after):
+        async for event in job.events(after):
             if time.monotonic() > trusted_until:
                 if not await asyncio.to_thread(tokens.current, grant.name, grant.digest):
                     return
