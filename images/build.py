@@ -26,7 +26,7 @@ EXTRA_SOURCES = {
     "go": ["images/use-backports"],
     "node": ["images/conda_install.py"],
     "rust": ["images/conda_install.py", "images/use-backports"],
-    "worker": ["pyproject.toml", "constraints.txt", "README.md", "worker", "sandbox"],
+    "worker": ["pyproject.toml", "constraints.txt", "README.md", "LICENSE", "worker", "sandbox"],
 }
 PIP_SETTINGS = ["PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_DEFAULT_TIMEOUT"]
 CA_SETTINGS = ["PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"]

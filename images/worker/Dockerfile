@@ -4,7 +4,7 @@ RUN apt-install git-lfs openssh-client python3 python3-venv
 # The build host's settings stay behind in this stage.
 FROM system AS install
 COPY host /host
-COPY pyproject.toml constraints.txt README.md /source/
+COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY worker /source/worker
 COPY sandbox /source/sandbox
 RUN . /host/env && python3 -m venv /opt/patchkiln \
