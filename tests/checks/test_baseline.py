@@ -62,6 +62,28 @@ def test_a_parent_that_cannot_be_built_excuses_nothing_but_can_be_mended(red):
     assert shop.run({"build.sh": "true", "cases/red": "pass"}).passed
 
 
+def test_the_parent_gets_what_an_earlier_check_leaves(red):
+    checks = {"make": {"run": "sh make.sh"}, "tests": {"run": "sh suite.sh", "report": "junit"}}
+    shop = red({"make.sh": "echo pass > cases/made"})
+
+    assert shop.run({"make.sh": ""}, checks=checks).checks[1].vanished == ["made"]
+
+
+def test_a_commit_with_no_batch_is_its_own_baseline(red):
+    shop = red()
+    trial = shop.trial({})
+
+    assert shop.judge.judge(trial.at(trial.parent)).checks[0].already_failing == ["red"]
+    assert "baseline" not in shop.stages()
+
+
+def test_findings_in_a_log_are_compared_with_the_parents(red):
+    shop, checks = red({"found": "a.py:1: old\n"}), {"types": {"run": "cat found; false", "report": "log"}}
+
+    [result] = shop.run({"found": "a.py:1: new\na.py:5: old\n"}, checks=checks).checks
+    assert ([failure.message for failure in result.failures], len(result.already_failing)) == (["new"], 1)
+
+
 def test_passes_are_reused_only_on_the_same_tree_and_policy(plain):
     report = "echo \"<testsuite><testcase name='t'/></testsuite>\" > $PATCHKILN_REPORT"
     checks = {"lint": {"run": "true"}, "tests": {"run": report, "report": "junit"}}

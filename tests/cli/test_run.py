@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -109,6 +110,18 @@ def test_the_user_at_the_terminal_approves(repo, tmp_path, answer, status):
     assert terminal.process.wait(60) == status
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_at_the_question_cancels(repo, tmp_path, number):
+    terminal = Terminal(tmp_path, [create(".github/workflows/ci.yml", "on: push")], "--no-checks", repo)
+    terminal.expect("[y/N]")
+    terminal.process.send_signal(number)
+    try:
+        assert terminal.process.wait(20) == 1
+    finally:
+        terminal.process.kill()
+    terminal.expect("was cancelled")
+
+
 def test_progress_is_shown_and_ctrl_c_cancels(repo, tmp_path):
     terminal = Terminal(tmp_path, [create("x")], "--check", "echo working; sleep 600", repo)
     terminal.expect("check-1: working")
@@ -123,6 +136,14 @@ def test_doctor_notices_checks_that_would_not_load_the_copy(tmp_path):
     assert (astray.returncode, "not from the copy" in astray.stdout) == (1, True), astray.stdout
     files["patchkiln.toml"] = 'env = {PYTHONPATH = "src"}\n' + files["patchkiln.toml"]
     assert "checks load shop from the copy" in patchkiln("doctor", make_repo(tmp_path / "mended", files)).stdout
+
+
+def test_doctor_notices_checks_that_would_reject_every_batch(tmp_path):
+    files = {"patchkiln.toml": '[checks.tests]\nrun = "echo no runner; false"\n'}
+    examined = patchkiln("doctor", make_repo(tmp_path / "red", files))
+    assert examined.returncode == 1
+    assert "reject every batch" in examined.stdout
+    assert "no runner" in examined.stdout
 
 
 def test_doctor_says_how_to_make_redis_durable(repo, tmp_path, redis_server):

@@ -121,3 +121,18 @@ def test_the_manual_names_every_key_and_its_examples_load(load, monkeypatch):
         monkeypatch.setenv(name, "redis://localhost")
     policy, operator = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     assert load(operator).repo("shop").policy(policy.encode()).checks.keys() == tomllib.loads(policy)["checks"].keys()
+
+
+def test_setup_trusts_what_the_host_trusts_unless_told_otherwise(load, tmp_path, monkeypatch):
+    def trusted(text=""):
+        return load(f'{text}\n[repos.shop]\nurl = "x"\nnetwork.domains = ["a.test"]').repo("shop").network.ca_file
+
+    (tmp_path / "host.pem").touch()
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "gone.pem"))
+    monkeypatch.delenv("PIP_CERT", raising=False)
+    assert trusted() is None
+    for variable in ("PIP_CERT", "SSL_CERT_FILE"):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, str(tmp_path / "host.pem"))
+            assert trusted() == str(tmp_path / "host.pem")
+            assert trusted('network.ca_file = "own.pem"') == str(tmp_path / "own.pem")

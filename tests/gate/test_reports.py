@@ -73,6 +73,11 @@ def test_a_collection_error_is_a_problem_that_names_its_cause(tmp_path):
     assert failures(report) == [("tests/test_b.py", "app/tests/test_b.py", 2, cause)]
 
 
+def test_a_missing_fixture_is_named_without_the_list_of_all_others(tmp_path):
+    [failure] = run_pytest(tmp_path, {"test_a.py": "def test_a(absent): pass"}).failures
+    assert failure.message == "fixture 'absent' not found"
+
+
 def test_a_run_that_a_test_ends_with_status_zero_is_not_complete(tmp_path):
     text = "import pytest\ndef test_a(): pass\ndef test_b(): pytest.exit('', 0)\ndef test_c(): assert 0"
     assert run_pytest(tmp_path, {"test_a.py": text}).problem == "its run was cut short"
@@ -169,3 +174,14 @@ def test_any_bytes_give_a_report_that_can_be_stored(noise, suite):
     report = parse_report("junit", b'<testsuite name="%s">%s</testsuite>' % (suite.encode(), case), root="/r", cwd=".")
     assert report.problem or report.failures
     assert type(report).model_validate_json(report.model_dump_json()) == report
+
+
+def test_a_unittest_failure_is_one_test_however_many_subtests_fail():
+    frames = ['File "/repo/tests.py", line 9, in test_tax', 'File "/repo/shop.py", line 4, in tax']
+    error = "<error message='no rate'>Traceback (most recent call last):\n" + "\n".join(frames) + "</error>"
+    names = ["test_tax (rate=1)", "test_tax [reduced] (rate=2)"]
+    cases = "".join(
+        f"<testcase classname='tests.Cart' name='{name}' file='tests.py'>{error}</testcase>" for name in names
+    )
+    [failure] = parse_report("junit", f"<testsuite>{cases}</testsuite>".encode(), root="/repo", cwd=".").failures
+    assert (failure.id, failure.file, failure.line) == ("tests.Cart::test_tax", "shop.py", 4)

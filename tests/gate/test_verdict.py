@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkiln.config.policy import Check, Policy
-from patchkiln.gate.reports import Report
+from patchkiln.gate.report import NOT_LOADED, Report
 from patchkiln.gate.summary import MAX_SUMMARY
 from patchkiln.gate.verdict import CheckRun, counts_against, decide
 from patchkiln.results import CheckResult, Failure
@@ -193,3 +193,43 @@ def test_without_a_report_the_summary_has_the_logs_clean_tail():
     assert summary.startswith("Check t failed: exit status 2.")
     assert summary.endswith("x...\n    100%\n    error: no")
     assert len(summary) < MAX_SUMMARY
+
+
+@pytest.mark.parametrize(
+    ("before", "altered", "vanished_tests", "asks"),
+    [
+        (ran(status="timed_out"), "tests/test_a.py", "reject", True),
+        (ran(problem="its report holds no tests"), "tests/test_a.py", "approve", True),
+        (None, "tests/test_a.py", "reject", True),
+        (ran(failed="tests/test_b.py", problem=NOT_LOADED), "tests/test_a.py", "reject", True),
+        (ran(failed="tests/test_a.py", problem=NOT_LOADED), "tests/test_a.py", "reject", False),
+        (ran(status="timed_out"), "shop.py", "reject", False),
+        (ran(status="timed_out"), "tests/test_a.py", "report", False),
+        (ran("a"), "tests/test_a.py", "reject", False),
+    ],
+)
+def test_a_person_sees_test_files_change_when_the_parent_has_no_results(before, altered, vanished_tests, asks):
+    policy = Policy(checks={"t": Check(run="x", report="junit")}, gate="no_new_failures", vanished_tests=vanished_tests)
+    verdict = decide(policy, [ran("a")], {"t": before} if before else {}, altered=[altered])
+    assert verdict.passed
+    assert [altered in reason for reason in verdict.approval_reasons] == [True] * asks
+
+
+def test_the_model_is_told_when_a_fault_is_not_of_its_making():
+    broken, worse = ran(failed="a.py", problem=NOT_LOADED), ran(failed="a.py b.py", problem=NOT_LOADED)
+    assert "the parent commit has this fault too" in judge(broken, broken).summary
+    assert "parent commit" not in judge(broken, worse).summary
+
+
+def test_the_cases_of_one_test_do_not_crowd_out_other_tests():
+    cases = " ".join(f"many[{number}]" for number in range(50))
+    lines = judge(None, ran(failed=f"{cases} other"), gate="all_pass").summary.splitlines()
+    assert lines[1:] == ["  many[0] (and 49 more cases)", "  other"]
+
+
+@pytest.mark.parametrize("error", ["a.c:3:1: error: expected expression", "error[E0308]: mismatched\n  --> a.rs:1:1"])
+def test_a_compilers_first_error_is_shown_however_much_follows(error):
+    log = "\n".join(["noise"] * 50 + [error] + ["warning: deprecated " * 5] * 200 + ["build failed"])
+    lines = judge(None, finished(None, 1, log=log)).summary.splitlines()
+    assert (lines[2].strip(), lines[-1].strip()) == (error.split("\n")[0], "build failed")
+    assert len("".join(lines)) < 2200

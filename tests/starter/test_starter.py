@@ -76,6 +76,11 @@ def test_a_bump_in_a_setuptools_file_changes_what_setup_installs(tmp_path, name,
     assert asked_for(policy.setup[0], tmp_path) == ["left==2", "b"]
 
 
+def test_an_old_setuptools_gets_the_wheel_package_that_it_asks_for_late(tmp_path):
+    policy = proposed(tmp_path, PACKAGE | {"pyproject.toml": 'build-system.requires = ["setuptools<69"]'})
+    assert "uv pip install wheel" in policy.setup
+
+
 def test_computed_dependencies_are_pointed_out(tmp_path):
     assert "TODO: this project computes" in propose(write(tmp_path, {"setup.py": "setup(install_requires=f())"}))
 

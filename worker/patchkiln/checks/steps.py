@@ -10,7 +10,7 @@ from typing import Literal
 from patchkiln.checks.credentials import Credentials
 from patchkiln.checks.tracked import TrackedFiles, describe
 from patchkiln.checks.trial import Trial
-from patchkiln.gate.text import tail
+from patchkiln.gate.text import clip, excerpt
 from patchkiln.gate.verdict import Verdict
 from patchkiln.git.checkout import GIT_SHIM_DIR
 from patchkiln.results import CheckResult, CheckStatus, Event
@@ -66,7 +66,8 @@ class Steps:
             if not outcome.ok:
                 result = result_of(name, outcome)
                 result.log = self.credentials.mask(result.log)
-                raise Rejection(reason, f"{name} {ending(result)}: {script}\n{tail(result.log)}", [result])
+                summary = f"{name} {ending(result)}: {clip(' '.join(script.split()), 200)}\n{excerpt(result.log)}"
+                raise Rejection(reason, summary, [result])
 
     def guard(self, name: str, reason: Reason, checks: Iterable[CheckResult] = ()) -> None:
         """Raise Rejection if the step called `name` has changed a tracked file."""

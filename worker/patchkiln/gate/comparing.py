@@ -29,7 +29,7 @@ def _compare_tests(before: Report, after: Report) -> Difference:
 
     def renamed(test: str) -> Hashable:
         """A case whose id only one side knows may be the other side's case of the same function."""
-        return ("case", test) if test in known_before and test in known_after else _function(test)
+        return ("case", test) if test in known_before and test in known_after else function_of(test)
 
     mended, new = _cancel(
         before.failures, after.failures, lambda failure: failure.id, lambda failure: renamed(failure.id)
@@ -78,7 +78,7 @@ def _ran(report: Report) -> list[str]:
     return [*report.passed, *(failure.id for failure in report.failures)]
 
 
-def _function(test: str) -> str:
+def function_of(test: str) -> str:
     """The id without its parameters, which can hold a version number."""
     return test.partition("[")[0] if test.endswith("]") else _GO_SUBTEST.sub(r"\1", test)
 

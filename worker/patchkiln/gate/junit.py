@@ -13,7 +13,9 @@ from patchkiln.results import Failure
 _MAX_DEPTH = 32
 _SUITES = ("testsuites", "testsuite")
 # Messages that say nothing; the element's text then has the cause.
-_BLAND = re.compile(r"|Failed|test failed|collection failure|thread .* panicked at \S+")
+_BLAND = re.compile(
+    r'|Failed|test failed|collection failure|thread .* panicked at \S+|failed on setup with "file /[\s\S]*'
+)
 _NOISE = re.compile(
     r"^[ \t]*(=== [A-Z]+ |--- FAIL|thread .* panicked at |note: run with).*|^stack backtrace:[\s\S]*", re.M
 )

@@ -1,6 +1,7 @@
 """What a check's report says, whichever format it came in."""
 
 import posixpath
+import re
 from typing import NamedTuple
 
 from patchkiln.config.policy import ReportKind
@@ -8,6 +9,8 @@ from patchkiln.gate.text import clip, lines_of
 from patchkiln.results import Failure, Model
 
 NOT_LOADED = "some tests could not be loaded"
+# difflib's pointer at the line above, and pytest's advice to people.
+_ASIDE = re.compile(r"\?[-+^ ]+|\[\+\d+ more lines?;.*|Use -v+ to .*")
 
 
 class Report(Model):
@@ -39,4 +42,5 @@ class Place(NamedTuple):
 
 def gist(message: str) -> str:
     """The start of a failure's message."""
-    return clip("\n".join(line.strip() for line in lines_of(message[:4000])[:6]), 500)
+    lines = (line.strip() for line in lines_of(message[:4000]))
+    return clip("\n".join([line for line in lines if not _ASIDE.fullmatch(line)][:6]), 500)

@@ -1,11 +1,15 @@
 """Make what a tool printed fit to be read by a model."""
 
 import re
+from collections.abc import Iterable
 
 # Colours and cursor moves, then titles and links, then any other control character but tab and line ends.
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 )
+# As gcc, rustc and tsc write one.
+_COMPILER_ERROR = re.compile(r"^(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
+_RULED = re.compile(r"\s*[-=*_]{20,}")
 
 
 def plain(text: str) -> str:
@@ -24,13 +28,30 @@ def lines_of(text: str) -> list[str]:
 
 def tail(log: str, limit: int = 2000) -> str:
     """The last lines of a log, within `limit` characters."""
+    return "\n".join(reversed(_fitting(reversed(lines_of(log)[-30:]), limit)))
+
+
+def excerpt(log: str, limit: int = 2000) -> str:
+    """A log's end. If a compiler found errors, the first of them leads: warnings before it and after it are noise."""
+    text = "\n".join(line for line in lines_of(log) if not _RULED.fullmatch(line))
+    if not (error := _COMPILER_ERROR.search(text)):
+        return tail(text, limit)
+    lines = text[error.start() :].split("\n")
+    start = _fitting(lines[:20], limit * 2 // 3)
+    if not (rest := lines[len(start) :]):
+        return "\n".join(start)
+    end = tail("\n".join(rest[-5:]), limit // 3 - 5).split("\n")
+    return "\n".join([*start, *(["..."] if len(end) < len(rest) else []), *end])
+
+
+def _fitting(lines: Iterable[str], limit: int) -> list[str]:
     kept: list[str] = []
-    for line in reversed(lines_of(log)[-30:]):
+    for line in lines:
         kept.append(clip(line, min(limit, 400)))
         limit -= len(kept[-1]) + 1
         if limit < 40:
             break
-    return "\n".join(reversed(kept))
+    return kept
 
 
 def some(names: list[str], most: int = 5) -> str:

@@ -12,7 +12,7 @@ _WHAT_NEXT = {
     "denied": "Do not send the same change again; ask the user how to go on.",
     "push_refused": "Sending the same batch again will not help; tell the user.",
     "invalid_request": "The request around the batch must change; tell the user.",
-    "error": "The same batch can be sent again as it is.",
+    "error": "The same batch can be sent again as it is. If the same error comes back, tell the user.",
     "cancelled": "Send it again only if it is still wanted.",
 }
 

@@ -16,7 +16,12 @@ _PRINT_BUILD_REQUIREMENTS = (
     'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\\n")'
 )
 # What a backend asks for only once it is running, when there is no network.
-_LATE_REQUIREMENTS = {"hatchling": "editables", "mesonpy": "ninja", "scikit_build_core": "cmake ninja"}
+_LATE_REQUIREMENTS = {
+    "hatchling": "editables",
+    "setuptools": "wheel",
+    "mesonpy": "ninja",
+    "scikit_build_core": "cmake ninja",
+}
 # Runs a script that starts Django's test runner, which has no option to write a report.
 _REPORTING = """python -c '
 import os, runpy, sys, xmlrunner
@@ -122,7 +127,7 @@ def _add_install(policy: Plan, project: Project, pyproject: dict[str, Any]) -> N
     if re.search(r"ext_modules", project.text("setup.py")) and project.find("*.c", "*.cc", "*.cpp", "*.pyx"):
         policy.build = [
             remove_old,
-            _gently("python setup.py -q build_ext --inplace --force", project, pyproject)
+            _gently("python -W ignore setup.py -q build_ext --inplace --force", project, pyproject)
             + " && find . -name '*.so' -not -path './build/*' | grep .",
         ]
     elif backend in ("mesonpy", "scikit_build_core", "maturin") or dig(pyproject, "tool", "setuptools", "ext-modules"):
