@@ -22,7 +22,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install ruff "patchkiln[http] @ $PATCHKILN_SOURCE"
+      - run: pip install ruff "patchkiln @ $PATCHKILN_SOURCE"
         env:
           PATCHKILN_SOURCE: ${{ vars.PATCHKILN_SOURCE }} # the URL of a wheel, or a git+https URL
       - run: ruff format --no-cache .

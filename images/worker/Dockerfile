@@ -8,7 +8,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY worker /source/worker
 COPY sandbox /source/sandbox
 RUN . /host/env && python3 -m venv /opt/patchkiln \
-    && /opt/patchkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[serve,http,agents,mcp]'
+    && /opt/patchkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[serve,agents,mcp]'
 
 FROM system
 COPY --from=install /opt/patchkiln /opt/patchkiln
