@@ -58,7 +58,7 @@ class Spec:
     image: str  # from Backend.pin
     layers: tuple[str, ...] = ()  # keys of built layers, lowest first
     limits: Limits = Limits()
-    runtime: str | None = None
+    runtime: str | None = None  # not for a sandbox with an egress, which gets the engine's default
     egress: Egress | None = None  # None: loopback alone
 
 

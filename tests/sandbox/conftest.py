@@ -1,25 +1,17 @@
 """`backend` runs a test on every kind of backend. `docker_backend` makes Docker ones for a single test."""
 
+import functools
 import os
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import docker
 import pytest
 
 from patchkiln_sandbox.api import Limits, SandboxUnavailable, Spec
 from patchkiln_sandbox.bubblewrap.backend import BubblewrapBackend
-from patchkiln_sandbox.docker.backend import DockerBackend
-from tests.sandbox.support import BASE_FILES, tar
-
-
-@contextmanager
-def temporary_docker(data_dir, **options):
-    try:
-        with closing(DockerBackend(data_dir, **options)) as backend:
-            yield backend
-    finally:
-        with closing(DockerBackend(data_dir)) as janitor:
-            janitor.sweep(0)
+from patchkiln_sandbox.docker.engine import Engine
+from patchkiln_sandbox.owner import Owner
+from tests.sandbox.support import BASE_FILES, KINDS, made, tar, temporary_docker
 
 
 def temporary_bubblewrap(data_dir, **options):
@@ -36,33 +28,44 @@ HOST_NEEDS = {
     "test_memory_is_limited": ("Memory limit", True, "by cgroup"),
     "test_changes_are_told_exactly_with_copy_on_write": ("Copy-on-write", True, "in use"),
 }
-BACKENDS = {
-    "docker": lambda data_dir: temporary_docker(data_dir, pool_size=1, copy_on_write=True),
-    "docker-plain": lambda data_dir: temporary_docker(data_dir, pool_size=1, copy_on_write=False),
-    "bubblewrap": temporary_bubblewrap,
-}
 
 
-@pytest.fixture(
-    scope="session",
-    params=[pytest.param(kind, marks=[pytest.mark.docker] if "docker" in kind else []) for kind in BACKENDS],
-)
+@pytest.fixture(scope="session")
+def session_stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def backends(session_stack, tmp_path_factory):
+    """Makes each kind once, with a layer "base" that holds BASE_FILES."""
+    data_dir = tmp_path_factory.mktemp("data")
+
+    @functools.cache
+    def backends(kind):
+        if kind == "bubblewrap":
+            backend = session_stack.enter_context(temporary_bubblewrap(data_dir))
+        else:
+            backend = session_stack.enter_context(temporary_docker(data_dir, copy_on_write=kind == "docker"))
+        backend.build_layer("base", Spec(backend.pin(None)), lambda sandbox: sandbox.write(tar(BASE_FILES)))
+        return backend
+
+    return backends
+
+
+@pytest.fixture(params=KINDS)
 def backend_kind(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def backend(backend_kind, tmp_path_factory):
-    with BACKENDS[backend_kind](tmp_path_factory.mktemp("data")) as backend:
-        yield backend
+@pytest.fixture
+def backend(backends, backend_kind):
+    return backends(backend_kind)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def image(backend):
-    """Has a layer "base" with BASE_FILES."""
-    image = backend.pin(None)
-    backend.build_layer("base", Spec(image), lambda sandbox: sandbox.write(tar(BASE_FILES)))
-    return image
+    return backend.pin(None)
 
 
 @pytest.fixture
@@ -79,8 +82,23 @@ def open_sandbox(backend, image, request):
 
 
 @pytest.fixture
-def sandbox(open_sandbox):
+def fresh(open_sandbox):
     return open_sandbox()
+
+
+@pytest.fixture(scope="session")
+def shared_sandbox(session_stack):
+    @functools.cache
+    def shared_sandbox(backend):
+        return session_stack.enter_context(closing(backend.open(Spec(backend.pin(None), ("base",)))))
+
+    return shared_sandbox
+
+
+@pytest.fixture
+def sandbox(backend, shared_sandbox):
+    """Other tests use it too. One that changes BASE_FILES, or ends the sandbox, asks for `fresh`."""
+    return shared_sandbox(backend)
 
 
 @pytest.fixture
@@ -93,3 +111,11 @@ def docker_backend(tmp_path):
 def engine():
     with closing(docker.from_env()) as client:
         yield client.api
+
+
+@pytest.fixture
+def own_engine(engine, tmp_path):
+    """Fails a test that leaves a container or a volume behind."""
+    with closing(Owner(tmp_path)) as owner:
+        yield Engine(engine, owner)
+    assert made(engine, tmp_path) == []

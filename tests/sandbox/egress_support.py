@@ -14,15 +14,6 @@ import docker
 PUBLIC = "198.51.100.0/24"  # kept for documentation: the proxy takes it for public, and no real host has it
 
 
-def own_label():
-    return {"patchkiln.test": uuid.uuid4().hex}
-
-
-def leftovers(api, labels):
-    filters = {"label": [f"{key}={value}" for key, value in labels.items()]}
-    return api.containers(all=True, filters=filters) + (api.volumes(filters=filters)["Volumes"] or [])
-
-
 @contextmanager
 def own_address(api, within):
     """Give this machine an address in a range, as the gateway of a new Docker network."""

@@ -2,8 +2,12 @@
 
 import io
 import tarfile
+from contextlib import closing, contextmanager
+
+import pytest
 
 from patchkiln_sandbox.api import Command
+from patchkiln_sandbox.docker.backend import DockerBackend
 from patchkiln_sandbox.docker.engine import INSTALLATION
 from patchkiln_sandbox.owner import installation_id
 
@@ -20,6 +24,20 @@ BASE_FILES = {
     "repo/quiet/deep/file": "quiet",
     "repo/tool": (0o755, "#!/bin/sh\necho tool ran\n"),
 }
+
+KINDS = [pytest.param("docker", marks=pytest.mark.docker), "bubblewrap"]
+# For tests of how the copy is made. In all else, a plain copy is the same sandbox.
+also_plain = pytest.mark.parametrize("backend_kind", [*KINDS, pytest.param("docker-plain", marks=pytest.mark.docker)])
+
+
+@contextmanager
+def temporary_docker(data_dir, **options):
+    try:
+        with closing(DockerBackend(data_dir, **options)) as backend:
+            yield backend
+    finally:
+        with closing(DockerBackend(data_dir)) as janitor:
+            janitor.sweep(0)
 
 
 def tar(files, mtime=MTIME):

@@ -83,13 +83,13 @@ def test_a_started_command_lives_on_with_its_own_log(sandbox):
     until(lambda: log() == "ready db\nasked\n")
 
 
-def test_kill_ends_a_run_from_another_thread(sandbox):
+def test_kill_ends_a_run_from_another_thread(fresh):
     begun = threading.Event()
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(run, sandbox, "trap '' TERM; echo; sleep 600", on_output=lambda _: begun.set())
+        running = threads.submit(run, fresh, "trap '' TERM; echo; sleep 600", on_output=lambda _: begun.set())
         assert begun.wait(30)
-        sandbox.kill()
+        fresh.kill()
         with pytest.raises(SandboxError):
             running.result(30)
     with pytest.raises(SandboxError):
-        sandbox.changed()
+        fresh.changed()

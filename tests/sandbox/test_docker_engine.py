@@ -11,6 +11,7 @@ import socketserver
 import subprocess
 import tarfile
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from threading import Event, Thread
@@ -20,7 +21,8 @@ import pytest
 
 from patchkiln_sandbox.api import Command, Limits, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.docker.backend import DockerBackend
-from tests.sandbox.support import BASE_FILES, covers, made, run, sh, tar
+from patchkiln_sandbox.docker.engine import Engine
+from tests.sandbox.support import BASE_FILES, made, run, sh, tar
 
 pytestmark = pytest.mark.docker
 
@@ -49,12 +51,13 @@ def make_image(engine):
 def test_the_engine_holds_no_secret_log_or_path_of_ours(docker_backend, engine, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps({"proxies": {"default": {"httpProxy": "http://hunter2@x"}}}))
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
-    backend = docker_backend(copy_on_write=True)
+    backend = docker_backend()
     sandbox = backend.open(Spec(backend.pin(None), limits=Limits(cpus=0.5)))
+    assert backend.diagnose()[-1] == ("Copy-on-write", True, "in use")
     assert [outcome.ok for outcome in sandbox.run([Command("env", env={"TOKEN": "hunter2"})] * 2)] == [True, True]
     assert sh(sandbox, "cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us 2>/dev/null; true").split()[0] == "50000"
 
-    about = engine.inspect_container(sandbox.container.id)
+    about = engine.inspect_container(sandbox.enclosure.id)
     assert "hunter2" not in json.dumps(about)
     assert not about["LogPath"]
     assert all(mount["Source"].startswith(engine.info()["DockerRootDir"]) for mount in about["Mounts"])
@@ -84,7 +87,7 @@ def test_an_image_needs_only_sh_and_tar_and_has_no_say(make_image, docker_backen
             assert "Read-only" in run(sandbox, "echo >/data/x").log
             assert sandbox.changed() == {"repo/a/new", "repo/src", "repo/top.txt"}
             assert sandbox.read(["repo/top.txt"], 9)["repo/top.txt"][1] == b"top\n"
-            assert "Health" not in engine.inspect_container(sandbox.container.id)["State"]
+            assert "Health" not in engine.inspect_container(sandbox.enclosure.id)["State"]
 
 
 def test_what_is_missing_is_named(make_image, docker_backend, monkeypatch, tmp_path):
@@ -111,14 +114,31 @@ def test_a_limit_that_the_engine_drops_is_an_error(docker_backend, engine, monke
     assert [what for what, ok, _ in backend.diagnose() if not ok] == ["Sandbox"]
 
 
-def test_an_engine_that_cannot_mount_an_overlay_gets_a_plain_copy(docker_backend, monkeypatch, tmp_path):
+def test_an_engine_that_cannot_mount_an_overlay_gets_a_plain_copy(docker_backend, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("patchkiln_sandbox.docker.scratch.OVERLAY_FEATURES", "no-such-feature")
-        first = docker_backend().diagnose()
-    assert all(ok for _, ok, _ in first)
-    assert "copies the whole tree" in first[-1][2]
-    assert docker_backend().diagnose() == first  # the answer is kept
-    assert docker_backend(tmp_path / "other").diagnose()[-1] == ("Copy-on-write", True, "in use")
+        first = docker_backend()
+        first.build_layer("base", Spec(first.pin(None)), lambda sandbox: sandbox.write(tar(BASE_FILES)))
+    later = docker_backend()  # the answer is kept
+    assert later.has_layer("base")
+    findings = later.diagnose()
+    assert all(ok for _, ok, _ in findings)
+    assert "copies the whole tree" in findings[-1][2]
+
+
+def test_a_first_job_makes_no_more_containers_than_it_needs(docker_backend, monkeypatch):
+    kinds, create = [], Engine.create_container
+
+    def record(engine, kind, *args, **config):
+        kinds.append(kind)
+        return create(engine, kind, *args, **config)
+
+    monkeypatch.setattr(Engine, "create_container", record)
+    backend = docker_backend()
+    image = backend.pin(None)
+    backend.build_layer("base", Spec(image), lambda sandbox: sandbox.write(tar(BASE_FILES)))
+    assert sh(backend.open(Spec(image, ("base",))), "cat top.txt") == "top"
+    assert Counter(kinds) == {"keeper": 1, "loader": 2, "sandbox": 3}  # the builder, the copier and the job's own
 
 
 def test_pin_follows_a_tag(make_image, docker_backend, engine):
@@ -130,15 +150,15 @@ def test_pin_follows_a_tag(make_image, docker_backend, engine):
     engine.remove_image(before)
 
 
-def test_a_container_that_is_removed_mid_run_is_a_fault(docker_backend, engine):
-    backend = docker_backend(copy_on_write=False)
+def test_a_container_that_is_removed_mid_run_is_a_fault(backends, engine):
+    backend = backends("docker-plain")
     for first in ("true", "sleep 600"):
         sandbox, begun = backend.open(Spec(backend.pin(None))), Event()
         commands = [Command(first), Command("echo; sleep 600", on_output=lambda _, begun=begun: begun.set())]
         with ThreadPoolExecutor() as threads:
             running = threads.submit(sandbox.run, commands)
             assert begun.wait(30)
-            engine.remove_container(sandbox.container.id, force=True)
+            engine.remove_container(sandbox.enclosure.id, force=True)
             with pytest.raises(SandboxError):
                 running.result(30)
 
@@ -193,23 +213,8 @@ def test_a_cut_stream_or_a_frozen_engine_is_a_fault(relay, docker_backend, monke
             with pytest.raises(SandboxError):
                 run(frozen, "true", timeout=0.1)
             with pytest.raises(OSError, match="timed out"):
-                cut.container.start(":")  # the client gives an attach no time limit of its own
+                cut.enclosure.start(":")  # the client gives an attach no time limit of its own
         finally:
             relay.flowing.set()
     with pytest.raises(SandboxError):
         run(cut, "echo; sleep 5", on_output=lambda _: relay.cut())
-
-
-def test_gvisor(docker_backend, engine):
-    if "runsc" not in engine.info()["Runtimes"]:
-        pytest.skip("the engine has no runsc runtime")
-    backend = docker_backend(copy_on_write=True)
-    image = backend.pin(None)
-    backend.build_layer("base", Spec(image, runtime="runsc"), lambda sandbox: sandbox.write(tar(BASE_FILES)))
-    sandbox = backend.open(Spec(image, ("base",), runtime="runsc"))
-    assert "gVisor" in sh(sandbox, "dmesg")
-    assert sh(sandbox, 'id -un; echo "$TEXT"; cat top.txt; rm gone.txt', env={"TEXT": "a'b"}) == "kiln\na'b\ntop"
-    assert covers(sandbox.changed(), "repo/gone.txt")
-    outcomes = sandbox.run([Command("exit 7"), Command("sleep 600"), Command("sleep 600", timeout=1)])
-    assert [(o.ending, o.exit_code) for o in outcomes] == [("exited", 7), ("aborted", None), ("timed_out", None)]
-    assert sandbox.read(["repo/top.txt"], 9)["repo/top.txt"][1] == b"top"

@@ -54,7 +54,7 @@ def test_the_pool_follows_demand_and_replaces_the_dead(docker_backend, engine, r
     settle(backend)
     used = use(backend, spec)
     assert used.warm
-    until(lambda: used.container.id not in running() and running("patchkiln=sandbox"))
+    until(lambda: used.enclosure.id not in running() and running("patchkiln=sandbox"))
     settle(backend)
 
     for container in running():  # the spare and the keepers
@@ -84,9 +84,11 @@ def test_spares_are_capped_and_expire(docker_backend, running, monkeypatch):
 
 
 @pytest.mark.parametrize("lose_data_dir", [False, True])
-def test_a_killed_owners_things_are_swept(docker_backend, engine, data_dir, tmp_path, running, lose_data_dir):
-    ours, others = docker_backend(copy_on_write=False), docker_backend(tmp_path / "other", copy_on_write=False)
-    live = [backend.open(Spec(backend.pin(None))) for backend in (ours, others)]
+def test_a_killed_owners_things_are_swept(
+    docker_backend, backends, shared_sandbox, engine, data_dir, running, lose_data_dir
+):
+    ours = docker_backend(copy_on_write=False)
+    live = [ours.open(Spec(ours.pin(None))), shared_sandbox(backends("docker"))]  # the second is another installation's
     kept = made(engine, data_dir)
     with subprocess.Popen([sys.executable, "-c", BUILDER, data_dir], stdout=subprocess.PIPE) as owner:
         try:
@@ -96,7 +98,7 @@ def test_a_killed_owners_things_are_swept(docker_backend, engine, data_dir, tmp_
             assert sorted(made(engine, data_dir)) == sorted(before)
         finally:
             owner.kill()
-    until(lambda: running() == [live[0].container.id])  # with no help
+    until(lambda: running() == [live[0].enclosure.id])  # with no help
 
     if lose_data_dir:
         shutil.rmtree(data_dir)

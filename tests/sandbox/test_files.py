@@ -6,31 +6,31 @@ import stat
 import pytest
 
 from patchkiln_sandbox.api import UID
-from tests.sandbox.support import MIB, MTIME, covers, sh, tar
+from tests.sandbox.support import MIB, MTIME, also_plain, covers, sh, tar
 
 ODD_NAMES = ["-rf", "a b", "it's", "new\nline", "back\\nslash", "*", "[a]", "$(x)", "é", "\udcff", "..dots", "x" * 200]
 
 
-def test_write_deletes_and_then_unpacks(sandbox):
+def test_write_deletes_and_then_unpacks(fresh):
     files = {"repo/a": "now a file", "repo/top.txt/in": "now a folder", "repo/new/run": (0o755, "")}
-    sandbox.write(tar(files, MTIME + 5), ["repo/a", "repo/top.txt", "repo/gone.txt", "repo/never"])
-    assert sh(sandbox, "cat a top.txt/in; ls gone.txt 2>/dev/null; true") == "now a filenow a folder"
-    assert sh(sandbox, "stat -c '%a %u %Y' new/run") == f"755 {UID} {MTIME + 5}"
-    sandbox.write(tar({}))
-    sandbox.write(io.BytesIO(), ["repo/new"])
-    sh(sandbox, "[ ! -e new ]")
+    fresh.write(tar(files, MTIME + 5), ["repo/a", "repo/top.txt", "repo/gone.txt", "repo/never"])
+    assert sh(fresh, "cat a top.txt/in; ls gone.txt 2>/dev/null; true") == "now a filenow a folder"
+    assert sh(fresh, "stat -c '%a %u %Y' new/run") == f"755 {UID} {MTIME + 5}"
+    fresh.write(tar({}))
+    fresh.write(io.BytesIO(), ["repo/new"])
+    sh(fresh, "[ ! -e new ]")
 
 
-def test_any_name_and_content_make_the_round_trip(sandbox):
+def test_any_name_and_content_make_the_round_trip(fresh):
     files = {f"repo/{name}": b"exit\n\0" + bytes([number]) for number, name in enumerate(ODD_NAMES)}
     files["repo/large"] = bytes(range(256)) * (12 << 10)
-    sandbox.write(tar(files))
-    assert {path: content for path, (_, content) in sandbox.read(files, 4 * MIB).items()} == files
-    sh(sandbox, 'for file in ./* ./..d*; do [ -d "$file" ] || echo >>"$file"; done')
-    changed = sandbox.changed()
+    fresh.write(tar(files))
+    assert {path: content for path, (_, content) in fresh.read(files, 4 * MIB).items()} == files
+    sh(fresh, 'for file in ./* ./..d*; do [ -d "$file" ] || echo >>"$file"; done')
+    changed = fresh.changed()
     assert all(covers(changed, path) for path in files)
-    sandbox.write(tar({}), files)
-    assert list(sandbox.read([*files, "repo/tool"], 0)) == ["repo/tool"]
+    fresh.write(tar({}), files)
+    assert list(fresh.read([*files, "repo/tool"], 0)) == ["repo/tool"]
 
 
 def test_read_takes_files_and_links_as_they_are(sandbox):
@@ -67,23 +67,22 @@ def test_read_takes_files_and_links_as_they_are(sandbox):
         {"echo >top.txt; chmod 0 /kiln": "top.txt"},
     ],
 )
-def test_no_change_goes_unseen(sandbox, tamperings):
-    sh(sandbox, "set -e; " + "; ".join(tamperings))
-    changed = sandbox.changed()
+def test_no_change_goes_unseen(fresh, tamperings):
+    sh(fresh, "set -e; " + "; ".join(tamperings))
+    changed = fresh.changed()
     assert [path for path in tamperings.values() if not covers(changed, f"repo/{path}")] == []
 
 
+@also_plain
 def test_files_in_new_folders_are_listed(sandbox):
     sh(sandbox, "mkdir -p new/.deep ../env/lib; touch new/.deep/file ../env/lib/token")
     assert {"repo/new/.deep/file", "env/lib/token"} <= sandbox.changed()
 
 
-def test_changes_are_told_exactly_with_copy_on_write(backend_kind, sandbox):
-    if backend_kind == "docker-plain":
-        pytest.skip("a plain copy has no upper layer")
-    assert sandbox.changed() == set()
-    sh(sandbox, "echo >src/pkg/one.py; rm gone.txt; mkdir src/cache; cd src/cache; seq 2000 | xargs touch")
-    changed = sandbox.changed()
+def test_changes_are_told_exactly_with_copy_on_write(fresh):
+    assert fresh.changed() == set()
+    sh(fresh, "echo >src/pkg/one.py; rm gone.txt; mkdir src/cache; cd src/cache; seq 2000 | xargs touch")
+    changed = fresh.changed()
     assert {path for path in changed if not path.startswith("repo/src/cache")} == {
         "repo/src/pkg/one.py",
         "repo/gone.txt",

@@ -6,9 +6,10 @@ import socket
 import pytest
 
 from patchkiln_sandbox.api import HOME, UID, Command, DiskFull
-from tests.sandbox.support import MIB, run, sh, tar
+from tests.sandbox.support import MIB, also_plain, run, sh, tar
 
 
+@also_plain
 def test_a_command_has_no_privileges_and_few_places_to_write(sandbox):
     assert sh(sandbox, "id -u; getent passwd $(id -u) | cut -d: -f6; echo $HOME").split() == [str(UID), HOME, HOME]
     status = dict(line.split(":", 1) for line in sh(sandbox, "cat /proc/self/status").splitlines())
@@ -36,14 +37,15 @@ def test_nothing_of_the_worker_is_seen(open_sandbox, tmp_path, monkeypatch):
     assert not run(sandbox, f"kill -0 {os.getpid()}").ok
 
 
+@also_plain
 def test_nothing_of_one_sandbox_reaches_the_next(open_sandbox):
     look = "cat top.txt; find /kiln /tmp /dev/shm ~ -name 'left*'; cat /proc/[0-9]*/comm | grep sleep; ls gone.txt"
-    for _ in range(4):  # enough for a backend to reuse whatever it reuses
+    for _ in range(2):
         sandbox = open_sandbox()
         assert sh(sandbox, look) == "topgone.txt"
         sh(sandbox, "touch left ../left ../env/left /tmp/left ~/left; touch /dev/shm/left; echo >top.txt; rm gone.txt")
         sh(sandbox, "mkdir -p left-locked/in; chmod 0 left-locked; setsid sleep 600 &")
-        sandbox.close()
+        sandbox.remove()  # now, so that the next one gets whatever a backend reuses
 
 
 def test_a_status_cannot_be_forged(sandbox):
@@ -78,6 +80,7 @@ def test_processes_are_limited(open_sandbox):
     assert "fork" in outcome.log
 
 
+@also_plain
 def test_disk_is_limited(open_sandbox):
     sandbox = open_sandbox(disk_bytes=4 * MIB)
     for folder in ("/kiln/repo", "/tmp", "~", "/dev/shm"):
@@ -87,6 +90,7 @@ def test_disk_is_limited(open_sandbox):
         sandbox.write(tar({f"repo/{number}": bytes(MIB) for number in range(8)}))
 
 
+@also_plain
 def test_one_file_past_the_disk_limit_is_refused(open_sandbox):
     with pytest.raises(DiskFull):
         open_sandbox(disk_bytes=4 * MIB).write(tar({"repo/large": bytes(8 * MIB)}))

@@ -5,13 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from patchkiln_sandbox.api import UID, Limits, SandboxError, Spec
-from tests.sandbox.support import MIB, MTIME, covers, run, sh, tar
+from tests.sandbox.support import MIB, MTIME, also_plain, covers, run, sh, tar
 
 
+@also_plain
 def test_the_folders_exist_with_no_layers(open_sandbox):
     assert sh(open_sandbox(layers=()), "touch /kiln/repo/a /kiln/env/a; ls /kiln").split() == ["env", "repo"]
 
 
+@also_plain
 def test_a_layer_keeps_what_its_build_did(backend, image, open_sandbox):
     def build(sandbox):
         sandbox.write(tar({"repo/written": "written"}), ["repo/quiet"])
@@ -47,6 +49,7 @@ def test_a_build_has_the_limits_of_its_spec(backend, image):
         backend.build_layer("large", Spec(image, limits=Limits(disk_bytes=4 * MIB)), build)
 
 
+@also_plain
 def test_callers_share_one_build_and_a_dropped_layer_serves_to_the_end(backend, image, open_sandbox):
     builds = []
 

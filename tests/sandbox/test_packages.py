@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+import os
+import secrets
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import SimpleHTTPRequestHandler
 
@@ -10,8 +13,8 @@ import docker
 import pytest
 
 from patchkiln_sandbox.api import Egress, SandboxError, UnknownPackage
-from patchkiln_sandbox.docker.packages import LABEL, with_packages
-from tests.sandbox.egress_support import leftovers, own_label, serve
+from patchkiln_sandbox.docker.packages import LABEL, UNUSED_SECONDS, PackageImages
+from tests.sandbox.egress_support import serve
 
 CONTROL = "Package: kiln-hello\nVersion: 1\nArchitecture: all\nMaintainer: Test\nDescription: greets\n"
 LOOPBACK = Egress(private=("127.0.0.1",))
@@ -49,16 +52,22 @@ def image(client, registry):
     script = f"rm -f /etc/apt/sources.list.d/*; echo '{source}' > /etc/apt/sources.list"
     container = client.containers.run("patchkiln/base", ["sh", "-c", script], network_mode="none", detach=True)
     container.wait()
-    made = container.commit(changes=["USER 1000", 'CMD ["cat", "/opt/hello"]'])
+    made = container.commit(
+        f"patchkiln/test-{secrets.token_hex(4)}", changes=["USER 1000", 'CMD ["cat", "/opt/hello"]']
+    )
     container.remove()
     yield made
     client.images.remove(made.id)
 
 
+@pytest.fixture
+def images(own_engine, tmp_path):
+    return PackageImages(own_engine, tmp_path)
+
+
 @pytest.mark.docker
-def test_callers_share_one_build_which_keeps_the_images_settings(client, registry, image):
-    labels = own_label()
-    add = functools.partial(with_packages, client.api, image.id, egress=LOOPBACK, labels=labels)
+def test_callers_share_one_build_which_keeps_the_images_settings_and_expires(client, registry, image, images, tmp_path):
+    add = functools.partial(images.ensure, image.id, egress=LOOPBACK)
     with ThreadPoolExecutor() as threads:
         (built,) = set(threads.map(add, [["kiln-hello"], ["kiln-hello"], ["kiln-hello", "kiln-hello"]]))
     try:
@@ -68,26 +77,29 @@ def test_callers_share_one_build_which_keeps_the_images_settings(client, registr
         config = client.api.inspect_image(built)["Config"]
         assert (config["Env"], config["User"]) == (image.attrs["Config"]["Env"], "1000")
         assert config["Labels"][LABEL] == "kiln-hello"
-        assert leftovers(client.api, labels) == []
     finally:
-        client.images.remove(built, noprune=True)
+        images.remove_unused()
+        assert client.images.get(built)
+        [note] = (tmp_path / "packages").iterdir()
+        os.utime(note, (0, time.time() - UNUSED_SECONDS - 1))
+        images.remove_unused()
+    with pytest.raises(docker.errors.ImageNotFound):
+        client.images.get(built)
 
 
 @pytest.mark.docker
-def test_an_unknown_package_is_the_lists_fault(client, image):
+def test_an_unknown_package_is_the_lists_fault(images, image):
     with pytest.raises(UnknownPackage, match=r"Unable to locate package kiln\.hello"):  # as a pattern it would match
-        with_packages(client.api, image.id, ["kiln.hello"], LOOPBACK, own_label())
+        images.ensure(image.id, ["kiln.hello"], LOOPBACK)
 
 
 @pytest.mark.docker
-def test_an_unreachable_registry_is_our_fault(client, image):
-    labels = own_label()
+def test_an_unreachable_registry_is_our_fault(images, image):
     with pytest.raises(SandboxError, match="403"):
-        with_packages(client.api, image.id, ["kiln-hello=1"], Egress(private=("127.0.0.2",)), labels)
-    assert leftovers(client.api, labels) == []
+        images.ensure(image.id, ["kiln-hello=1"], Egress(private=("127.0.0.2",)))
 
 
 @pytest.mark.parametrize("name", ["", "-oA=b", "git-", "a b", "git;id", "$(id)", "git\n", "./a.deb", "lib*", "~i"])
-def test_text_that_is_no_package_name_never_reaches_the_engine(name):
+def test_text_that_is_no_package_name_never_reaches_the_engine(name, tmp_path):
     with pytest.raises(UnknownPackage, match="not the name of a Debian package"):
-        with_packages(None, "image", [name], Egress(), {})
+        PackageImages(None, tmp_path).ensure("image", [name], Egress())

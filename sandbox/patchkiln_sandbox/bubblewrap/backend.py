@@ -1,6 +1,5 @@
 """The bubblewrap backend."""
 
-import io
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,13 +8,12 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from patchkiln_sandbox.api import ENV, REPO, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
+from patchkiln_sandbox.api import ENV, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.bubblewrap import host, syscalls
 from patchkiln_sandbox.bubblewrap.launcher import Launcher
 from patchkiln_sandbox.bubblewrap.layers import Layers
-from patchkiln_sandbox.docker.kit import archive
-from patchkiln_sandbox.docker.sandbox import DockerSandbox
 from patchkiln_sandbox.owner import Owner, digest, write_atomically
+from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 ALLOW_USER = (
     "bubblewrap needs user namespaces. Allow them with `sudo sysctl user.max_user_namespaces=15000`, and on Ubuntu "
@@ -39,7 +37,7 @@ class BubblewrapBackend:
             self._owner = Owner(data_dir)
         self._launcher = Launcher(data_dir.absolute(), self._owner)
         self._layers = Layers(self._folder)
-        self._open: set[DockerSandbox] = set()
+        self._open: set[SupervisedSandbox] = set()
         self._lock = threading.Lock()
         self._closed = False
         self._remover = ThreadPoolExecutor(2, "sandbox-remove")
@@ -68,13 +66,11 @@ class BubblewrapBackend:
         def fill(folder: Path) -> int:
             with closing(self._launch(spec)) as builder:
                 build(builder)
-                keeper = self._launch(spec, into=folder)
+                copier = self._launch(spec, into=folder)
                 try:
-                    size = builder.export(keeper)
-                    keeper.write(io.BytesIO(archive((REPO, ENV))))
+                    return builder.export(copier)
                 finally:
-                    self._remove(keeper)
-                return size
+                    self._remove(copier)
 
         self._layers.ensure(self._layer_name(key), [self._layer_name(lower) for lower in spec.layers], fill)
 
@@ -116,7 +112,7 @@ class BubblewrapBackend:
             self._remove(sandbox)
         self._owner.close()
 
-    def _launch(self, spec: Spec, into: Path | None = None) -> DockerSandbox:
+    def _launch(self, spec: Spec, into: Path | None = None) -> SupervisedSandbox:
         if spec.runtime:
             raise _needs_docker(f"the runtime {spec.runtime}", "take `runtime` out of the policy")
         if spec.egress:
@@ -133,12 +129,12 @@ class BubblewrapBackend:
         sandbox.remove()
         raise SandboxError("The backend has been closed.")
 
-    def _remove_later(self, sandbox: DockerSandbox) -> None:
+    def _remove_later(self, sandbox: SupervisedSandbox) -> None:
         sandbox.kill()
         with suppress(RuntimeError):  # after `close`, which removes it
             self._remover.submit(self._remove, sandbox)
 
-    def _remove(self, sandbox: DockerSandbox) -> None:
+    def _remove(self, sandbox: SupervisedSandbox) -> None:
         with self._lock:
             if sandbox not in self._open:
                 return

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchkiln_sandbox.api import HOME, UID, SandboxUnavailable
-from patchkiln_sandbox.docker.kit import HOSTS, KIT, SUPERVISOR
 from patchkiln_sandbox.owner import digest
+from patchkiln_sandbox.supervised.layout import HOSTS, KIT, SUPERVISOR
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")

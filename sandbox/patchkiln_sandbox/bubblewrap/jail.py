@@ -1,4 +1,4 @@
-"""The processes of one sandbox, standing where a container does for the Docker backend."""
+"""The processes of one sandbox."""
 
 import fcntl
 import json
@@ -17,9 +17,8 @@ from pathlib import Path
 from patchkiln_sandbox.api import UID, SandboxError
 from patchkiln_sandbox.bubblewrap import host, syscalls
 from patchkiln_sandbox.bubblewrap.cgroups import Cgroup
-from patchkiln_sandbox.docker.container import Container
-from patchkiln_sandbox.docker.kit import KIT
-from patchkiln_sandbox.docker.shell import LOG, STDOUT, Shell, Silence, StreamEnded
+from patchkiln_sandbox.supervised.enclosure import Enclosure
+from patchkiln_sandbox.supervised.shell import BULK_PATIENCE, LOG, STDOUT, Shell, Silence, StreamEnded
 
 NS_GET_USERNS = 0xB701  # ioctl_ns(2)
 NAMESPACES = ("--mount", "--net", "--pid", "--ipc", "--uts", "--root", "--wd")
@@ -88,20 +87,14 @@ class ChildShell(Shell):
         raise Silence("The sandbox did not answer in time.")
 
 
-class Jail(Container):
+class Jail(Enclosure[ChildShell]):
     def __init__(self, cgroup: Cgroup, demotion: Sequence[str]) -> None:
         """`demotion` gives up every privilege, and ends in `env`, which runs what follows."""
-        self.shielded, self.killed = True, False
-        self._supervisor = [f"{KIT}/bin/sh", "-s"]
+        super().__init__(shielded=True)
         self._cgroup, self._demotion = cgroup, demotion
-        self._children: list[ChildShell] = []
         self._leash: subprocess.Popen[bytes] | None = None
         self._pid = 0
         self._opened = ExitStack()
-
-    @property
-    def shell(self) -> ChildShell:
-        return self._children[0]
 
     def launch(self, options: Sequence[str], fds: Sequence[int], setup: str, first_request: str) -> None:
         """`setup` runs as the sandbox's root, before any code of the repository's."""
@@ -110,7 +103,7 @@ class Jail(Container):
             with os.fdopen(writer, "wb"):
                 script = ["/bin/sh", "-ec", f'{setup}\nexec "$@"', "sh", *self._demotion, *self._supervisor]
                 command = [host.program("bwrap"), "--info-fd", str(writer), *options, *script]
-                self._children.append(ChildShell(command, self._cgroup, [*fds, writer]))
+                self._shells.append(ChildShell(command, self._cgroup, [*fds, writer]))
             self._pid = json.loads(info.read() or "{}").get("child-pid", 0)
         if self._pid:
             leash = ["/bin/sh", "-c", LEASH, str(self._pid)]
@@ -119,40 +112,34 @@ class Jail(Container):
             )
         try:
             self.shell.start()
-            status, output = self.shell.call(first_request, patience=600)
+            status, output = self.shell.call(first_request, BULK_PATIENCE)
         except StreamEnded:
             status, output = 1, self.shell.complaint()
         if status:
             raise SandboxError(f"The sandbox could not be set up: {output.decode(errors='replace').strip()}")
 
     def _exec(self, command: Sequence[str], env: dict[str, str]) -> tuple[Shell, str]:
-        if self.killed or not self._lives():
+        if self._killed or not self._lives():
             raise StreamEnded("The sandbox has gone.")
         try:
             enter = ["nsenter", f"--target={self._pid}", *self._user_namespace(), *NAMESPACES, "setsid"]
             shell = ChildShell([*enter, *self._demotion, *map("=".join, env.items()), *command], self._cgroup)
         except OSError as error:
             raise SandboxError(f"A command could not be started: {error}") from error
-        self._children.append(shell)
-        return shell, str(self._children.index(shell))
+        self._shells.append(shell)
+        return shell, str(self._shells.index(shell))
 
     def exit_code(self, exec_id: str) -> int:
         try:
-            status = self._children[int(exec_id)].process.wait(2)
+            status = self._shells[int(exec_id)].process.wait(2)
         except subprocess.TimeoutExpired:
             raise SandboxError("The connection to a command was cut.") from None
         return 128 - status if status < 0 else status
 
     def died_of_memory(self) -> bool:
-        return not self.killed and self._cgroup.ran_out_of_memory()
+        return not self._killed and self._cgroup.ran_out_of_memory()
 
-    def hang_up(self) -> None:
-        for shell in self._children:
-            shell.hang_up()
-
-    def kill(self) -> None:
-        self.killed = True
-        self.hang_up()
+    def _kill(self) -> None:
         if self._lives():
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
@@ -162,7 +149,7 @@ class Jail(Container):
         if self._leash:
             with self._leash:
                 self._leash.kill()
-        for shell in reversed(self._children):
+        for shell in reversed(self._shells):
             with suppress(subprocess.TimeoutExpired):
                 shell.process.wait(2)  # bwrap ends once every process inside has
             shell.close()

@@ -16,12 +16,10 @@ from patchkiln_sandbox.api import ENV, HOME, REPO, ROOT, UID, Limits
 from patchkiln_sandbox.bubblewrap import cgroups, host
 from patchkiln_sandbox.bubblewrap.jail import Jail
 from patchkiln_sandbox.bubblewrap.layers import Layer
-from patchkiln_sandbox.docker.commands import Runner
-from patchkiln_sandbox.docker.kit import HOSTNAME, KIT
-from patchkiln_sandbox.docker.launcher import LAYERS
-from patchkiln_sandbox.docker.sandbox import DockerSandbox
-from patchkiln_sandbox.docker.scratch import SCRATCH
 from patchkiln_sandbox.owner import Owner
+from patchkiln_sandbox.supervised.commands import Runner
+from patchkiln_sandbox.supervised.layout import HOSTNAME, KIT, LAYERS, SCRATCH, room_for_copy
+from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 ISOLATION = (
     *("--unshare-pid", "--as-pid-1", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
@@ -46,10 +44,9 @@ class Launcher:
 
     def launch(
         self, limits: Limits, layers: Sequence[Layer], undo: ExitStack, *, overlay: bool, into: Path | None = None
-    ) -> DockerSandbox:
+    ) -> SupervisedSandbox:
         """What is written under ROOT is thrown away, unless it goes `into` a new layer. Removal closes `undo`."""
-        # A tmpfs rounds each file up to a page, which about doubles a tree of small files.
-        copied = 2 * layers[-1].size if layers and not overlay else 0
+        copied = room_for_copy(layers[-1].size) if layers and not overlay else 0
         limits = replace(limits, memory_bytes=limits.memory_bytes + copied)
         room = limits.disk_bytes + copied
         cgroup = cgroups.Cgroup(self.cgroups, f"{self._prefix}{self._owner.id}-{secrets.token_hex(4)}")
@@ -89,7 +86,7 @@ class Launcher:
                 [*options, "--remount-ro", "/dev", "--remount-ro", "/"], fds, "\n".join(setup + mounting), first_request
             )
         runner = Runner(jail, {}, limits.output_bytes)
-        return DockerSandbox(jail, runner, room=room, overlay=overlay, remove=undo.pop_all().close)
+        return SupervisedSandbox(jail, runner, room=room, overlay=overlay, remove=undo.pop_all().close)
 
     def remove_leftovers(self) -> None:
         """A dead owner's processes ended with it. Only their cgroups stay."""

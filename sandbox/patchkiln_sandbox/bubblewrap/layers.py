@@ -39,7 +39,8 @@ class Layers:
     def hold(self, names: Sequence[str], stack: ExitStack) -> list[Layer]:
         """Keep the layers' files until `stack` closes."""
         with locked(self._locks / "trees"):
-            layers = [layer for name in names if (layer := self.find(name))]
+            # From the top down, so that a layer never looks less recently used than one that needs it.
+            layers = [layer for name in reversed(names) if (layer := self.find(name))][::-1]
             if len(layers) < len(names):
                 raise SandboxError("A layer that the sandbox needs has been removed, or was never built.")
             for layer in layers:

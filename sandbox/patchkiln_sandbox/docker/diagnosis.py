@@ -12,9 +12,7 @@ CONTROLLERS = {"memory": "MemoryLimit", "swap": "SwapLimit", "cpu": "CpuCfsQuota
 PLAIN = "not on this engine, so each sandbox copies the whole tree; a rootful engine on Linux is faster"
 
 
-def diagnose(
-    api: docker.APIClient, backend: Backend, uses_overlay: Callable[[Spec], bool]
-) -> list[tuple[str, bool, str]]:
+def diagnose(api: docker.APIClient, backend: Backend, uses_overlay: Callable[[], bool]) -> list[tuple[str, bool, str]]:
     findings = []
     step = "Docker engine"
     try:
@@ -33,7 +31,7 @@ def diagnose(
         with closing(backend.open(spec)) as sandbox:
             [outcome] = sandbox.run([Command("echo >probe && echo >/tmp/probe && echo >~/probe", timeout=30)])
         findings.append((step, outcome.ok, "runs a command" if outcome.ok else outcome.log or outcome.ending))
-        findings.append(("Copy-on-write", True, "in use" if uses_overlay(spec) else PLAIN))
+        findings.append(("Copy-on-write", True, "in use" if uses_overlay() else PLAIN))
     except SandboxError as error:
         findings.append((step, False, str(error)))
     return findings

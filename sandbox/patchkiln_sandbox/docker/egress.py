@@ -6,23 +6,22 @@ The sandbox joins the relay's network namespace, which has loopback and nothing 
 or name server to keep it from, and the upstream proxy's password stays in squid's container.
 """
 
-import io
 import re
 import secrets
-import tarfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from docker import APIClient
 from docker.errors import ImageNotFound
-from docker.types import LogConfig, Mount, Ulimit
+from docker.types import Mount
 
 from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable
 from patchkiln_sandbox.docker.egress_rules import CA_BUNDLE, SHARED, lists_loopback, needs_host_loopback, squid_config
-from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, engine_errors
+from patchkiln_sandbox.docker.engine import Engine, Volume, engine_errors
+from patchkiln_sandbox.supervised.layout import archive
 
 IMAGE = "patchkiln/proxy"
 PORT = 31280
@@ -49,13 +48,8 @@ class Route(NamedTuple):
     mounts: list[Mount]
 
 
-def remove_container(api: APIClient, container: str) -> None:
-    with suppress(*ENGINE_ERRORS):  # it is labelled, so a sweep finds it
-        api.remove_container(container, force=True, v=True)
-
-
 @contextmanager
-def open_egress(api: APIClient, egress: Egress, labels: dict[str, str]) -> Iterator[Route]:
+def open_egress(engine: Engine, egress: Egress) -> Iterator[Route]:
     """Run a proxy for as long as the block lasts. Remove the containers that use the route before it ends."""
     # An address of its own lets many proxies share the host's network.
     listen = f"{IPv4Address('127.1.0.0') + secrets.randbelow(1 << 23)}:{PORT}"
@@ -64,18 +58,18 @@ def open_egress(api: APIClient, egress: Egress, labels: dict[str, str]) -> Itera
 
     with ExitStack() as cleanup:
         with engine_errors("start the setup network"):
-            volume = api.create_volume(labels=labels)["Name"]
-            cleanup.callback(_remove_volume, api, volume)
-            proxy = _create(api, ["patchkiln-proxy", listen], outside, volume, labels)
-            cleanup.callback(remove_container, api, proxy)
-            api.put_archive(proxy, "/etc/squid", _tar(files))
-            api.start(proxy)
-            relay = _create(api, ["patchkiln-relay", str(PORT)], "none", volume, labels)
-            cleanup.callback(remove_container, api, relay)
-            api.start(relay)
-            _await_ready(api, proxy)
-            _await_ready(api, relay)
-        yield Route(f"container:{relay}", _environment(egress), [Mount(SHARED, volume, read_only=True, no_copy=True)])
+            volume = engine.create_volume("egress")
+            cleanup.callback(engine.remove_volume, volume.name)
+            proxy = _create(engine, ["patchkiln-proxy", listen], outside, volume)
+            cleanup.callback(engine.remove_container, proxy)
+            engine.api.put_archive(proxy, "/etc/squid", archive(files={name: (0o644, files[name]) for name in files}))
+            engine.api.start(proxy)
+            relay = _create(engine, ["patchkiln-relay", str(PORT)], "none", volume)
+            cleanup.callback(engine.remove_container, relay)
+            engine.api.start(relay)
+            _await_ready(engine.api, proxy)
+            _await_ready(engine.api, relay)
+        yield Route(f"container:{relay}", _environment(egress), [engine.mount(volume, SHARED)])
 
 
 def _environment(egress: Egress) -> dict[str, str]:
@@ -99,34 +93,20 @@ def _certificates(ca_file: str | None) -> bytes:
     return b"\n".join([*found, b""])
 
 
-def _tar(files: dict[str, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def _create(api: APIClient, command: list[str], network: str, volume: str, labels: dict[str, str]) -> str:
-    host_config = api.create_host_config(
-        network_mode=network,
-        mounts=[Mount(SHARED, volume)],
-        cap_drop=["ALL"],
-        security_opt=["no-new-privileges"],
-        mem_limit="512m",
-        pids_limit=512,
-        ulimits=[Ulimit(name="fsize", soft=_MAX_REFUSALS, hard=_MAX_REFUSALS)],
-        log_config=LogConfig(type="json-file", config={"max-size": "1m"}),
-    )
+def _create(engine: Engine, command: list[str], network: str, volume: Volume) -> str:
+    host = {
+        "NetworkMode": network,
+        "Mounts": [engine.mount(volume, SHARED, writable=True, fill=True)],
+        "ReadonlyRootfs": False,  # or the engine would not put squid's settings in
+        "Memory": 512 << 20,
+        "PidsLimit": 512,
+        "Ulimits": [{"Name": "fsize", "Soft": _MAX_REFUSALS, "Hard": _MAX_REFUSALS}],
+        "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
+    }
     try:
-        made: dict[str, Any] = api.create_container(
-            IMAGE, command, labels=labels, host_config=host_config, use_config_proxy=False
-        )
+        return engine.create_container("egress", IMAGE, command, host)
     except ImageNotFound as error:
         raise SandboxUnavailable(f"`setup` needs the image {IMAGE}. Build it with `make images`.") from error
-    return str(made["Id"])
 
 
 def _await_ready(api: APIClient, container: str) -> None:
@@ -138,8 +118,3 @@ def _await_ready(api: APIClient, container: str) -> None:
             raise SandboxError("The setup network's proxy ended as it started. Check the `network` settings.")
     finally:
         log.close()
-
-
-def _remove_volume(api: APIClient, volume: str) -> None:
-    with suppress(*ENGINE_ERRORS):  # it is labelled, so a sweep finds it
-        api.remove_volume(volume)

@@ -1,5 +1,6 @@
 """The Docker engine, as one owner uses it."""
 
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ INSTALLATION = "patchkiln.installation"
 OWNER = "patchkiln.owner"
 
 PATIENCE = 60  # seconds for which the engine may be silent
+HARMLESS = re.compile("platform|IPv4 forwarding")  # any other warning may be of a limit that was dropped
 ENGINE_ERRORS = (DockerException, HTTPError, OSError)  # those of `requests` are OSErrors
 
 
@@ -91,7 +93,7 @@ class Engine:
     def create_container(
         self, kind: str, image: str, entrypoint: Sequence[str], host: dict[str, Any], **config: Any
     ) -> str:
-        """With no privileges or network, and none of the image's say in what runs."""
+        """Unless `host` and `config` differ: no privileges or network, and the image has no say in what runs."""
         body = {
             "Image": image,
             "Entrypoint": entrypoint,
@@ -116,7 +118,7 @@ class Engine:
         }
         made = self.api.create_container_from_config(body, _name(kind))  # type: ignore[no-untyped-call]
         container: str = made["Id"]
-        if dropped := [warning for warning in made.get("Warnings") or () if "platform" not in warning]:
+        if dropped := [warning for warning in made.get("Warnings") or () if not HARMLESS.search(warning)]:
             self.remove_container(container)
             raise SandboxUnavailable(
                 f"Docker cannot enforce the sandbox's limits: {' '.join(dropped)} "

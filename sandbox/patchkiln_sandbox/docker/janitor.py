@@ -16,7 +16,6 @@ def remove_leftovers(engine: Engine, store: Store, data_dir: Path) -> None:
     api = engine.api
     labels = f"{INSTALLATION}={engine.owner.installation}"
     containers = api.containers(all=True, filters={"label": labels})
-    networks = api.networks(filters={"label": labels})
     volumes = api.volumes(filters={"label": labels})["Volumes"] or []
     claimed = {path.name for path in data_dir.glob("owners/*")}
     spared = engine.owner.living()
@@ -27,10 +26,6 @@ def remove_leftovers(engine: Engine, store: Store, data_dir: Path) -> None:
         if container["Labels"].get(OWNER) not in spared and not _inherited(container["Labels"]):
             with suppress(APIError):
                 engine.remove_container(container["Id"])
-    for network in networks:
-        if network["Labels"].get(OWNER) not in spared:
-            with suppress(APIError):
-                api.remove_network(network["Id"])
     for volume in volumes:
         with suppress(APIError):
             if entry := volume["Labels"].get(ENTRY):

@@ -4,7 +4,6 @@ import io
 import posixpath
 import tarfile
 from collections.abc import Callable
-from importlib import resources
 
 from docker.errors import NotFound
 from docker.types import Mount
@@ -13,27 +12,7 @@ from patchkiln_sandbox.api import ENV, HOME, REPO, UID, SandboxUnavailable
 from patchkiln_sandbox.docker.engine import Engine, Volume
 from patchkiln_sandbox.docker.store import Entry, Store
 from patchkiln_sandbox.owner import digest
-
-KIT = "/.patchkiln/kit"
-SUPERVISOR = resources.files(__package__).joinpath("supervisor.sh").read_bytes()
-HOSTNAME = "kiln"
-HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n".encode()
-
-
-def archive(folders: tuple[str, ...] = (), files: dict[str, tuple[int, bytes]] | None = None) -> bytes:
-    """The folders belong to the sandbox's user, and the files to root."""
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w") as tar:
-        for name in folders:
-            member = tarfile.TarInfo(name)
-            member.type, member.mode, member.uid, member.gid = tarfile.DIRTYPE, 0o755, UID, UID
-            tar.addfile(member)
-        for name, (mode, content) in (files or {}).items():
-            member = tarfile.TarInfo(name)
-            member.mode, member.size = mode, len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return out.getvalue()
-
+from patchkiln_sandbox.supervised.layout import HOSTS, KIT, SUPERVISOR, archive
 
 BLANK_UPPER = archive(("upper", "work"))
 

@@ -3,21 +3,23 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from docker.errors import APIError
 from docker.types import Mount
 
 from patchkiln_sandbox.api import HOME, ROOT, UID, SandboxUnavailable, Spec
-from patchkiln_sandbox.docker.commands import Runner
 from patchkiln_sandbox.docker.container import Container
+from patchkiln_sandbox.docker.egress import open_egress
 from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, Engine, Volume, engine_errors
-from patchkiln_sandbox.docker.kit import HOSTNAME, KIT, ensure_kit, kit_mounts
-from patchkiln_sandbox.docker.sandbox import DockerSandbox
-from patchkiln_sandbox.docker.scratch import SCRATCH, Scratch, Scratches, create_overlay
+from patchkiln_sandbox.docker.kit import ensure_kit, kit_mounts
+from patchkiln_sandbox.docker.scratch import Scratch, Scratches, create_overlay
 from patchkiln_sandbox.docker.store import Entry, Store
+from patchkiln_sandbox.supervised.commands import Runner
+from patchkiln_sandbox.supervised.layout import HOSTNAME, KIT, LAYERS, SCRATCH, room_for_copy
+from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
-LAYERS = "/.patchkiln/layers"
 CPU_PERIOD = 100_000  # microseconds. Unlike NanoCpus, a quota may exceed what the host has.
 
 
@@ -35,16 +37,17 @@ class Launcher:
 
     def launch(
         self, spec: Spec, layers: Sequence[Entry], *, overlay: bool, into: Volume | None = None
-    ) -> DockerSandbox:
+    ) -> SupervisedSandbox:
         """What is written under ROOT is thrown away, unless it goes `into` a new layer."""
         engine = self._engine
+        if spec.egress:  # a runtime with a kernel of its own has its own loopback too, where no relay listens
+            spec = replace(spec, runtime=None)
         with engine_errors("start a sandbox"), ExitStack() as undo:
             kit = ensure_kit(engine, self._store, spec.image)
             lower = [layer.volume for layer in reversed(layers)]
             # Mounting the layers lets the survey see them, and keeps the engine from removing them.
             mounts = [engine.mount(volume, f"{LAYERS}/{depth:03}") for depth, volume in enumerate(lower)]
-            # A tmpfs rounds each file up to a page, which about doubles a tree of small files.
-            copied = 2 * layers[-1].size if layers and not overlay else 0
+            copied = room_for_copy(layers[-1].size) if layers and not overlay else 0
             room = spec.limits.disk_bytes + copied
             host = _limits(spec, copied)
             first_request = f"/bin/sh -c : </dev/null >/dev/null && cd {ROOT}"  # the first start of a program is slow
@@ -66,9 +69,7 @@ class Launcher:
 
             env: dict[str, str] = {}
             if spec.egress:
-                from patchkiln_sandbox.docker.egress import open_egress
-
-                route = undo.enter_context(open_egress(engine.api, spec.egress, engine.labels("egress")))
+                route = undo.enter_context(open_egress(engine, spec.egress))
                 host["NetworkMode"], env = route.network_mode, route.env
                 mounts += route.mounts
             host["Mounts"] = mounts + kit_mounts(engine, kit, {ROOT, *host["Tmpfs"]})
@@ -77,13 +78,11 @@ class Launcher:
 
         def remove() -> None:
             with suppress(*ENGINE_ERRORS):  # what stays is swept later
-                if scratch and not self.scratches.reuse:
-                    scratch.release()
                 removal.close()
                 self._store.remove_dropped()
 
-        runner = Runner(container, env, spec.limits.output_bytes, shielded=container.shielded)
-        return DockerSandbox(container, runner, room=room, overlay=scratch is not None, remove=remove)
+        runner = Runner(container, env, spec.limits.output_bytes)
+        return SupervisedSandbox(container, runner, room=room, overlay=scratch is not None, remove=remove)
 
     def _start(
         self, spec: Spec, host: dict[str, Any], first_request: str, scratch: Scratch | None, undo: ExitStack

@@ -1,22 +1,22 @@
 """Images with Debian packages added, built once through the setup network and kept by the engine."""
 
-import os
 import re
-import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from docker import APIClient
-from docker.errors import ImageNotFound
+from docker.errors import APIError, ImageNotFound, NotFound
 
 from patchkiln_sandbox.api import REFUSALS, Egress, SandboxError, SandboxUnavailable, UnknownPackage
-from patchkiln_sandbox.docker.egress import Route, open_egress, remove_container
-from patchkiln_sandbox.docker.engine import engine_errors
-from patchkiln_sandbox.owner import digest, locked
+from patchkiln_sandbox.docker.egress import Route, open_egress
+from patchkiln_sandbox.docker.engine import Engine, engine_errors
+from patchkiln_sandbox.owner import digest, locked, write_atomically
 
 REPOSITORY = "patchkiln/packages"
 LABEL = "patchkiln.packages"
 BUILD_SECONDS = 1800
+UNUSED_SECONDS = 14 * 86400  # after which a sweep removes an image
 
 # NAME[:ARCHITECTURE][=VERSION]. To apt, a last "-" would mean "remove".
 _PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(:[a-z0-9-]+)?(=[A-Za-z0-9.+:~-]+)?(?<!-)")
@@ -45,57 +45,54 @@ exit $status
 """
 
 
-def with_packages(
-    api: APIClient, image_id: str, packages: Sequence[str], egress: Egress, labels: dict[str, str]
-) -> str:
-    """The id of an image that is `image_id` with these packages.
+class PackageImages:
+    """Each has a note in `folder`, dated by its last use."""
 
-    Raises UnknownPackage when the list is at fault, and SandboxError when the registry or the engine is.
-    """
-    names = sorted(set(packages))
-    if not names:
-        return image_id
-    for name in names:
-        if not _PACKAGE.fullmatch(name):
-            raise UnknownPackage(f"system_packages: {name!r} is not the name of a Debian package")
+    def __init__(self, engine: Engine, folder: Path) -> None:
+        self._engine = engine
+        self._notes, self._locks = folder / "packages", folder / "locks"
 
-    tag = digest(image_id, names)
-    with engine_errors("add system packages"):
-        if built := _find(api, tag):
-            return built
-        with locked(Path(tempfile.gettempdir(), f"patchkiln-packages-{os.getuid()}-{tag}")):
-            if built := _find(api, tag):
-                return built
-            with open_egress(api, egress, labels) as route:
-                return _build(api, image_id, names, tag, route, labels)
+    def ensure(self, image_id: str, packages: Sequence[str], egress: Egress) -> str:
+        """The id of an image that is `image_id` with these packages.
+
+        Raises UnknownPackage when the list is at fault, and SandboxError when the registry or the engine is.
+        """
+        names = sorted(set(packages))
+        for name in names:
+            if not _PACKAGE.fullmatch(name):
+                raise UnknownPackage(f"system_packages: {name!r} is not the name of a Debian package")
+
+        tag = digest(image_id, names)
+        with engine_errors("add system packages"), locked(self._locks / tag):
+            write_atomically(self._notes / tag, " ".join(names))
+            with suppress(ImageNotFound):
+                return str(self._engine.image(f"{REPOSITORY}:{tag}")["Id"])
+            with open_egress(self._engine, egress) as route:
+                return _build(self._engine, image_id, names, tag, route)
+
+    def remove_unused(self) -> None:
+        """The engine refuses to remove an image that a container has, so that one waits for a later sweep."""
+        for note in self._notes.glob("[!.]*"):
+            with suppress(APIError, BlockingIOError, FileNotFoundError), locked(self._locks / note.name, wait=False):
+                if time.time() - note.stat().st_mtime > UNUSED_SECONDS:
+                    with suppress(NotFound):
+                        self._engine.api.remove_image(f"{REPOSITORY}:{note.name}")
+                    note.unlink()
 
 
-def _find(api: APIClient, tag: str) -> str | None:
-    try:
-        return str(api.inspect_image(f"{REPOSITORY}:{tag}")["Id"])  # type: ignore[no-untyped-call]
-    except ImageNotFound:
-        return None
-
-
-def _build(api: APIClient, image_id: str, names: list[str], tag: str, route: Route, labels: dict[str, str]) -> str:
-    host_config = api.create_host_config(
-        network_mode=route.network_mode,
-        mounts=route.mounts,
-        cap_drop=["ALL"],
-        cap_add=_CAPABILITIES,
-        security_opt=["no-new-privileges"],
-        mem_limit="2g",
-        pids_limit=1024,
-    )
+def _build(engine: Engine, image_id: str, names: list[str], tag: str, route: Route) -> str:
+    api = engine.api
+    host = {
+        "NetworkMode": route.network_mode,
+        "Mounts": route.mounts,
+        "CapAdd": _CAPABILITIES,
+        "ReadonlyRootfs": False,
+        "Memory": 2 << 30,
+        "PidsLimit": 1024,
+    }
     # A commit keeps the container's environment, so apt gets the proxy's in an exec. The sleep is its time limit.
-    container = api.create_container(
-        image_id,
-        entrypoint=["sh", "-c", f"sleep {BUILD_SECONDS}"],
-        user="0",
-        labels=labels,
-        host_config=host_config,
-        use_config_proxy=False,
-    )["Id"]
+    sleep = ["sh", "-c", f"sleep {BUILD_SECONDS}"]
+    container = engine.create_container("packages", image_id, sleep, host, User="0", WorkingDir="")
     try:
         api.start(container)
         install = api.exec_create(container, ["sh", "-c", _INSTALL, "sh", *names], environment=route.env)
@@ -108,7 +105,7 @@ def _build(api: APIClient, image_id: str, names: list[str], tag: str, route: Rou
         if status != 0:
             raise SandboxError(f"system_packages could not be fetched and installed:\n{log or 'apt was stopped'}")
 
-        parent = api.inspect_image(image_id)["Config"]  # type: ignore[no-untyped-call]
+        parent = engine.image(image_id)["Config"]
         config = {
             "Entrypoint": parent.get("Entrypoint") or [],
             "User": parent.get("User"),
@@ -121,4 +118,4 @@ def _build(api: APIClient, image_id: str, names: list[str], tag: str, route: Rou
         reply.raise_for_status()
         return str(reply.json()["Id"])
     finally:
-        remove_container(api, container)
+        engine.remove_container(container)

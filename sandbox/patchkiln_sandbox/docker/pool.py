@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from patchkiln_sandbox.api import SandboxError, Spec
-from patchkiln_sandbox.docker.sandbox import DockerSandbox
+from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 SPECS = 4  # the cap over all specs is this many full pools
 # Seconds for which the engine's work is put off, so that it does not take the cores from a short job.
@@ -19,24 +19,24 @@ REMOVAL_DELAY = 0.04
 @dataclass(eq=False)
 class Spare:
     spec: Spec
-    sandbox: Future[DockerSandbox]
+    sandbox: Future[SupervisedSandbox]
     wanted: threading.Event
     since: float
 
 
 class Pool:
-    def __init__(self, launch: Callable[[Spec], DockerSandbox], size: int) -> None:
+    def __init__(self, launch: Callable[[Spec], SupervisedSandbox], size: int) -> None:
         self._launch = launch
         self._size = size
         self.cap = SPECS * size
         self._lock = threading.RLock()
         self._spares: list[Spare] = []  # oldest first
-        self._in_use: set[DockerSandbox] = set()
+        self._in_use: set[SupervisedSandbox] = set()
         self._closed = threading.Event()
         self._starters = ThreadPoolExecutor(max(self.cap, 1), "sandbox-start")
         self._removers = ThreadPoolExecutor(8, "sandbox-remove")
 
-    def take(self, spec: Spec) -> DockerSandbox:
+    def take(self, spec: Spec) -> SupervisedSandbox:
         with self._lock:
             spares = [spare for spare in self._spares if spare.spec == spec]
             if spares:
@@ -47,7 +47,7 @@ class Pool:
                     self._add(spec)
         return self.lend((self._claim(spares[0]) if spares else None) or self._launch(spec))
 
-    def lend(self, sandbox: DockerSandbox) -> DockerSandbox:
+    def lend(self, sandbox: SupervisedSandbox) -> SupervisedSandbox:
         """Take on the removal of a sandbox."""
         with self._lock:
             if not self._closed.is_set():
@@ -82,7 +82,7 @@ class Pool:
     def _add(self, spec: Spec) -> None:
         wanted = threading.Event()
 
-        def start() -> DockerSandbox:
+        def start() -> SupervisedSandbox:
             wanted.wait(REFILL_DELAY)
             if self._closed.is_set():
                 raise SandboxError("The sandbox backend is closed.")
@@ -93,21 +93,22 @@ class Pool:
             oldest = self._spares[0]
             self.discard(lambda spare: spare is oldest)
 
-    def _claim(self, spare: Spare) -> DockerSandbox | None:
+    def _claim(self, spare: Spare) -> SupervisedSandbox | None:
         """None if it failed to start or has died since, which is not the caller's concern."""
         warm = spare.sandbox.done()
         spare.wanted.set()
         with suppress(SandboxError):
             sandbox = spare.sandbox.result()
-            if sandbox.container.shell.answers():
+            if sandbox.enclosure.shell.answers():
                 sandbox.warm = warm
                 return sandbox
             sandbox.remove()
         return None
 
-    def _take_back(self, sandbox: DockerSandbox) -> None:
+    def _take_back(self, sandbox: SupervisedSandbox) -> None:
         def remove() -> None:
-            self._closed.wait(REMOVAL_DELAY)
+            if self._size:  # with no pool, the process is about to wait for this
+                self._closed.wait(REMOVAL_DELAY)
             sandbox.remove()
 
         with self._lock:

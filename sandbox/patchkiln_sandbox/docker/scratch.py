@@ -2,17 +2,18 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from weakref import WeakSet
 
 from patchkiln_sandbox.api import SandboxError, Spec
 from patchkiln_sandbox.docker.container import Container
 from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, Engine, Volume
-from patchkiln_sandbox.docker.kit import KIT, kit_mounts
+from patchkiln_sandbox.docker.kit import kit_mounts
 from patchkiln_sandbox.docker.store import Entry
+from patchkiln_sandbox.supervised.layout import KIT, SCRATCH
 
-SCRATCH = "/.patchkiln/scratch"
 # redirect_dir lets folders be renamed, and xino lets a survey see that.
 OVERLAY_FEATURES = "redirect_dir=on,xino=on,index=off,metacopy=off"
 BLANK = f"{KIT}/bin/tar -xf {KIT}/blank.tar"
@@ -40,6 +41,7 @@ class Scratch:
         self._engine = engine
         self._overlay: Volume | None = None
         self._keeper: Container | None = None
+        self._removal = threading.Lock()
         self.volume = engine.create_volume("scratch", type="tmpfs", device="tmpfs", o=f"size={spec.limits.disk_bytes}")
         thread = ThreadPoolExecutor(1)
         self._started = thread.submit(self._start_keeper, spec, kit)
@@ -49,7 +51,6 @@ class Scratch:
         host = {
             "Mounts": [self._engine.mount(self.volume, SCRATCH, writable=True), *kit_mounts(self._engine, kit, set())],
             "CapAdd": ["CHOWN", "DAC_OVERRIDE", "FOWNER"],
-            "Runtime": spec.runtime,
         }
         self._keeper = Container(self._engine, "keeper", spec.image, host, User="0:0")
         self._keeper.start(f"cd {SCRATCH} && {BLANK}")
@@ -65,23 +66,24 @@ class Scratch:
         self._started.result()
 
     def is_alive(self) -> bool:
-        return self._keeper is not None and self._keeper.shell.answers()
+        return (keeper := self._keeper) is not None and keeper.shell.answers()
 
     def wipe(self) -> bool:
         with suppress(SandboxError):
-            return self._keeper is not None and self._keeper.shell.call(WIPE)[0] == 0
+            return (keeper := self._keeper) is not None and keeper.shell.call(WIPE)[0] == 0
         return False
 
-    def release(self) -> None:
-        """Let the keeper start to end, ahead of `remove`."""
-        if self._keeper:
-            self._keeper.hang_up()
+    def remove_keeper(self) -> None:
+        """A started sandbox does not miss it, since that holds the tmpfs too."""
+        self._started.exception()
+        with self._removal, suppress(*ENGINE_ERRORS):
+            keeper, self._keeper = self._keeper, None
+            if keeper:
+                keeper.remove()
 
     def remove(self) -> None:
+        self.remove_keeper()
         with suppress(*ENGINE_ERRORS):
-            self._started.exception()
-            if self._keeper:
-                self._keeper.remove()
             for volume in filter(None, (self._overlay, self.volume)):
                 self._engine.remove_volume(volume.name)
 
@@ -93,7 +95,8 @@ class Scratches:
         self._engine = engine
         self._lock = threading.Lock()
         self._idle: list[Scratch] = []
-        self.reuse = True
+        self._all: WeakSet[Scratch] = WeakSet()
+        self._reuse = True
 
     def take(self, spec: Spec, kit: Entry, lower: Sequence[Volume]) -> Scratch:
         while True:
@@ -105,11 +108,14 @@ class Scratches:
             if scratch.is_alive():
                 return scratch
             scratch.remove()
-        return Scratch(self._engine, spec, kit)
+        scratch = Scratch(self._engine, spec, kit)
+        with self._lock:
+            self._all.add(scratch)
+        return scratch
 
     def give_back(self, scratch: Scratch) -> None:
         """Only once the container that used it has gone."""
-        if self.reuse and scratch.wipe():
+        if self._reuse and scratch.wipe():
             scratch.idle_since = time.monotonic()
             with self._lock:
                 self._idle.append(scratch)
@@ -125,6 +131,17 @@ class Scratches:
         with ThreadPoolExecutor(4) as threads:
             threads.map(Scratch.remove, expired)
 
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Remove the keepers while the block removes the sandboxes, and then the rest."""
+        with self._lock:
+            self._reuse = False
+            scratches = list(self._all)
+        with ThreadPoolExecutor(4) as threads:
+            threads.map(Scratch.remove_keeper, scratches)
+            yield
+        self.expire(0)
+
 
 def _fit(spec: Spec, kit: Entry) -> tuple[object, ...]:
-    return kit.volume, spec.limits.disk_bytes, spec.runtime
+    return kit.volume, spec.limits.disk_bytes

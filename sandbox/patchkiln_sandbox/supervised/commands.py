@@ -1,4 +1,4 @@
-"""Running commands in a container, and telling how each one ended."""
+"""Running commands in a sandbox, and telling how each one ended."""
 
 import posixpath
 import shlex
@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError
-from patchkiln_sandbox.docker.container import Container
-from patchkiln_sandbox.docker.shell import Silence, StreamEnded
 from patchkiln_sandbox.output import Output
+from patchkiln_sandbox.supervised.enclosure import Enclosure
+from patchkiln_sandbox.supervised.shell import Silence, StreamEnded
 
 KILLED = 137
 KILL_GRACE = 1.0  # seconds for the watcher to act on a time-out
@@ -25,7 +25,7 @@ VOLUNTEER = "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null; "
 
 
 def launch_script(command: Command, env: Mapping[str, str]) -> str:
-    """It travels on stdin, so no value reaches the container's configuration."""
+    """It travels on stdin, so no value reaches the engine's records."""
     env = {**env, **command.env}
     steps = [f"cd {shlex.quote(posixpath.join(ROOT, command.cwd))}"]
     steps += [f"export {shlex.quote(f'{name}={value}')}" for name, value in env.items()]
@@ -44,11 +44,8 @@ class Running(NamedTuple):
 class Runner:
     """The first command of a run goes to process 1. Each other one costs an exec, which keeps its log apart."""
 
-    def __init__(
-        self, container: Container, env: Mapping[str, str], output_bytes: int, *, shielded: bool = True
-    ) -> None:
-        self._shielded = shielded
-        self._container = container
+    def __init__(self, enclosure: Enclosure[Any], env: Mapping[str, str], output_bytes: int) -> None:
+        self._enclosure = enclosure
         self._env = env
         self._output_bytes = output_bytes
         self._oom_kills = 0
@@ -61,7 +58,7 @@ class Runner:
             outcomes = self._run_all(commands, outputs) if commands else []
             return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_memory(outcomes)
         except SandboxError:
-            if self._oom_kills or not self._container.died_of_memory():
+            if self._oom_kills or not self._enclosure.died_of_memory():
                 raise
             return [Outcome("out_of_memory", None, output.text(), _ms_since(began)) for output in outputs]
 
@@ -78,8 +75,8 @@ class Runner:
 
     def _run_all(self, commands: Sequence[Command], outputs: list[Output]) -> list[Outcome]:
         self._timed_out = False
-        shell = self._container.shell
-        split = 1 if self._shielded else 0
+        shell = self._enclosure.shell
+        split = 1 if self._enclosure.shielded else 0
         with ThreadPoolExecutor(len(commands)) as threads:
             try:
                 others = threads.map(partial(self._run_one, first=False), commands[split:], outputs[split:])
@@ -88,7 +85,7 @@ class Runner:
                     with shell.reaping():
                         outcomes += others
             except BaseException:
-                self._container.hang_up()
+                self._enclosure.hang_up()
                 raise
         if self._timed_out:
             shell.call("kill -9 -1")
@@ -113,28 +110,28 @@ class Runner:
         return Outcome("exited", status, output.text(), _ms_since(began))
 
     def _launch(self, command: Command, output: Output, *, first: bool) -> Running:
-        container, script = self._container, launch_script(command, self._env)
+        enclosure, script = self._enclosure, launch_script(command, self._env)
         if first:
-            return Running(container.shell.launch(script, output.add), container.shell.time_out)
-        if not self._shielded:
-            shell, exec_id = container.execute(script)
+            return Running(enclosure.shell.launch(script, output.add), enclosure.shell.time_out)
+        if not enclosure.shielded:
+            shell, exec_id = enclosure.execute(script)
 
-            def wait_for_engine(seconds: float) -> int:
+            def wait_for_exit(seconds: float) -> int:
                 shell.follow(output.add, seconds)
-                if (status := container.exit_code(exec_id)) is None:
+                if (status := enclosure.exit_code(exec_id)) is None:
                     raise StreamEnded("The connection to a command was cut.")
                 return status
 
-            return Running(wait_for_engine, self._kill_from_outside)
+            return Running(wait_for_exit, self._kill_from_outside)
 
-        shell, exec_id = container.another_shell()
+        shell, exec_id = enclosure.another_shell()
         wait = shell.launch(script, output.add)
 
         def wait_for_shell(seconds: float) -> int:
             try:
                 status = wait(seconds)
             except StreamEnded:
-                if killed := container.exit_code(exec_id):
+                if killed := enclosure.exit_code(exec_id):
                     return killed
                 raise
             shell.hang_up()
@@ -143,11 +140,11 @@ class Runner:
         return Running(wait_for_shell, shell.time_out)
 
     def _kill_from_outside(self) -> None:
-        self._container.another_shell()[0].send("kill -9 -1; exit\n")
+        self._enclosure.another_shell()[0].send("kill -9 -1; exit\n")
 
     def _blame_memory(self, outcomes: list[Outcome]) -> list[Outcome]:
         """The kernel counts kills for the whole sandbox, so prefer the commands that were themselves killed."""
-        before, self._oom_kills = self._oom_kills, int(self._container.shell.call("oom_kills")[1] or 0)
+        before, self._oom_kills = self._oom_kills, int(self._enclosure.shell.call("oom_kills")[1] or 0)
         if self._oom_kills == before:
             return outcomes
         failed = [outcome for outcome in outcomes if outcome.exit_code]

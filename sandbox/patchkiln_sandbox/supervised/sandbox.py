@@ -1,4 +1,4 @@
-"""One started container, as a sandbox."""
+"""A started enclosure, as a sandbox."""
 
 import io
 import os
@@ -10,27 +10,27 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from patchkiln_sandbox.api import ENV, REPO, ROOT, Command, DiskFull, Outcome, SandboxError
-from patchkiln_sandbox.docker.commands import KILLED, Runner
-from patchkiln_sandbox.docker.container import Container
-from patchkiln_sandbox.docker.shell import quote
-from patchkiln_sandbox.docker.survey import changed_paths
+from patchkiln_sandbox.supervised.commands import KILLED, Runner
+from patchkiln_sandbox.supervised.enclosure import Enclosure
+from patchkiln_sandbox.supervised.layout import archive
+from patchkiln_sandbox.supervised.shell import BULK_PATIENCE, Shell, quote
+from patchkiln_sandbox.supervised.survey import changed_paths
 
 ARGUMENT_BYTES = 100_000
-BULK_PATIENCE = 600.0  # seconds for work that grows with the tree
 
 
-class DockerSandbox:
+class SupervisedSandbox:
     def __init__(
-        self, container: Container, runner: Runner, *, room: int, overlay: bool, remove: Callable[[], None]
+        self, enclosure: Enclosure[Any], runner: Runner, *, room: int, overlay: bool, remove: Callable[[], None]
     ) -> None:
         self.warm = False
-        self.container = container
+        self.enclosure = enclosure
         self.remove = remove
-        self.on_close: Callable[[DockerSandbox], None] = lambda _: remove()
-        self._shell = container.shell
+        self.on_close: Callable[[SupervisedSandbox], None] = lambda _: remove()
+        self._shell: Shell = enclosure.shell
         self._runner = runner
         self._room = room
         self._overlay = overlay
@@ -66,13 +66,13 @@ class DockerSandbox:
         found: dict[str, tuple[int, bytes]] = {}
         for batch in _batches({*wanted.values(), *folders}):
             reply = self._shell.ask(f"pack --no-recursion -C / {batch}", BULK_PATIENCE)
-            with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], reply), mode="r|") as archive:
-                for member in archive:
+            with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], reply), mode="r|") as tar:
+                for member in tar:
                     if member.issym():
                         found[member.name] = stat.S_IFLNK | member.mode, os.fsencode(member.linkname)[: limit + 1]
                     elif member.islnk() and member.linkname in found:
                         found[member.name] = found[member.linkname]
-                    elif member.isfile() and (content := archive.extractfile(member)):
+                    elif member.isfile() and (content := tar.extractfile(member)):
                         found[member.name] = stat.S_IFREG | member.mode, content.read(limit + 1)
             if reply.status() > 128:
                 raise SandboxError("Reading from the sandbox was cut short.")
@@ -82,7 +82,7 @@ class DockerSandbox:
             if path in found and found.keys().isdisjoint(_folders(path))  # or it was reached through a link
         }
 
-    def export(self, target: "DockerSandbox") -> int:
+    def export(self, target: "SupervisedSandbox") -> int:
         """Stop every process, and make the same changes in another sandbox. Returns their size."""
         self._shell.call("kill -9 -1")
         listed = self.changed()
@@ -101,10 +101,11 @@ class DockerSandbox:
                 if reply.status():
                     raise SandboxError("A layer could not be kept, because some of its files cannot be read.")
                 target.write(tar)
+        target.write(io.BytesIO(archive((REPO, ENV))))
         return size
 
     def kill(self) -> None:
-        self.container.kill()
+        self.enclosure.kill()
 
     def close(self) -> None:
         if not self._closed:

@@ -1,21 +1,22 @@
-"""Talking to supervisor.sh over an attached stream."""
+"""Talking to supervisor.sh."""
 
 import io
 import os
 import secrets
 import shlex
 import socket
-import struct
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO
 
 from patchkiln_sandbox.api import SandboxError
-from patchkiln_sandbox.docker.engine import PATIENCE
+from patchkiln_sandbox.supervised.layout import KIT
 
 STDOUT, LOG = 1, 2
-FRAME = struct.Struct(">BxxxL")
+PATIENCE = 60.0  # seconds for which the shell may be silent
+BULK_PATIENCE = 600.0  # and during work that grows with the tree
 TAR_RECORD = 10240
 LOG_GRACE = 2.0  # seconds by which the end of a log may trail its status: a command can steal the mark
 
@@ -78,17 +79,15 @@ class Reply(io.RawIOBase):
         return int(self._pending)
 
 
-class Shell:
+class Shell(ABC):
     """Serves one thread at a time, but any thread may `hang_up`. No call waits without a deadline."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._socket: socket.socket = getattr(stream, "_sock", stream)
-        self._buffer = bytearray()
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
         self._deadline = 0.0
 
     def start(self) -> None:
-        self.send(". /.patchkiln/kit/supervisor.sh\n")
+        self.send(f". {KIT}/supervisor.sh\n")
 
     def ask(self, script: str, patience: float = PATIENCE) -> Reply:
         reply = Reply(self._receive)
@@ -182,7 +181,6 @@ class Shell:
 
     def close(self) -> None:
         self.hang_up()
-        self._stream._response.close()
         self._socket.close()
 
     def _ask_to_read(self, script: str) -> Reply:
@@ -193,25 +191,6 @@ class Shell:
         reply.add(ready.marked.rest)
         return reply
 
+    @abstractmethod
     def _receive(self) -> tuple[int, bytes]:
-        self._fill(FRAME.size)
-        channel, size = FRAME.unpack_from(self._buffer)
-        self._fill(end := FRAME.size + size)
-        data = bytes(self._buffer[FRAME.size : end])
-        del self._buffer[:end]
-        return channel, data
-
-    def _fill(self, size: int) -> None:
-        while len(self._buffer) < size:
-            try:
-                if (left := self._deadline - time.monotonic()) <= 0:
-                    raise TimeoutError
-                self._socket.settimeout(left)
-                data = self._socket.recv(1 << 16)
-            except TimeoutError:
-                raise Silence("The sandbox did not answer in time.") from None
-            except OSError as error:
-                raise StreamEnded(f"The sandbox has gone: {error}") from error
-            if not data:
-                raise StreamEnded("The sandbox has gone: its container was stopped, or the connection to it was cut.")
-            self._buffer += data
+        """The next data and its channel. Raises Silence at the deadline, and StreamEnded."""
