@@ -18,12 +18,13 @@ pytestmark = pytest.mark.docker
 
 BUILDER = """
 import os, sys, pathlib
-from patchkiln_sandbox.api import Command, Spec
+from patchkiln_sandbox.api import Command, Egress, Spec
 from patchkiln_sandbox.docker.backend import DockerBackend
 
 backend = DockerBackend(pathlib.Path(sys.argv[1]), copy_on_write=True)
 command = Command("echo; sleep 600", on_output=lambda data: os.write(1, data))
-backend.build_layer("unfinished", Spec(backend.pin(None)), lambda sandbox: sandbox.run([command]))
+spec = Spec(backend.pin(None), egress=Egress() if sys.argv[2] == "online" else None)
+backend.build_layer("unfinished", spec, lambda sandbox: sandbox.run([command]))
 """
 
 
@@ -83,14 +84,14 @@ def test_spares_are_capped_and_expire(docker_backend, running, monkeypatch):
     until(lambda: not running())
 
 
-@pytest.mark.parametrize("lose_data_dir", [False, True])
+@pytest.mark.parametrize(("network", "lose_data_dir"), [("online", False), ("offline", True)])
 def test_a_killed_owners_things_are_swept(
-    docker_backend, backends, shared_sandbox, engine, data_dir, running, lose_data_dir
+    docker_backend, backends, shared_sandbox, engine, data_dir, running, network, lose_data_dir
 ):
     ours = docker_backend(copy_on_write=False)
     live = [ours.open(Spec(ours.pin(None))), shared_sandbox(backends("docker"))]  # the second is another installation's
     kept = made(engine, data_dir)
-    with subprocess.Popen([sys.executable, "-c", BUILDER, data_dir], stdout=subprocess.PIPE) as owner:
+    with subprocess.Popen([sys.executable, "-c", BUILDER, data_dir, network], stdout=subprocess.PIPE) as owner:
         try:
             assert owner.stdout.readline() == b"\n"
             before = made(engine, data_dir)

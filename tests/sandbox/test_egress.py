@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from patchkiln_sandbox.api import REFUSALS, Egress, Limits, SandboxUnavailable, Spec
+from patchkiln_sandbox.api import REFUSALS, Egress, Limits, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.docker.egress import open_egress
 from tests.sandbox.egress_support import PUBLIC, make_pem, own_address, serve
 from tests.sandbox.support import MIB, made, run, sh
@@ -172,3 +172,9 @@ def test_a_layer_is_built_online_and_used_offline(docker_backend, engine, tmp_pa
         assert sh(offline, 'cat ../env/status; echo "$http_proxy"') == "200"
         assert "Connection refused" in run(offline, fetch).log
     assert server.seen == [("GET", "/", None)]
+
+
+def test_a_proxy_that_ends_as_it_starts_is_a_fault(own_engine, monkeypatch):
+    monkeypatch.setattr("patchkiln_sandbox.docker.egress.squid_config", lambda *_: "http_access nonsense\n")
+    with pytest.raises(SandboxError, match="ended as it started"), open_egress(own_engine, Egress()):
+        pass

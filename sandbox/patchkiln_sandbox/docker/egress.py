@@ -21,11 +21,14 @@ from docker.types import Mount
 from patchkiln_sandbox.api import Egress, SandboxError, SandboxUnavailable
 from patchkiln_sandbox.docker.egress_rules import CA_BUNDLE, SHARED, lists_loopback, needs_host_loopback, squid_config
 from patchkiln_sandbox.docker.engine import Engine, Volume, engine_errors
+from patchkiln_sandbox.docker.stream import AttachedShell
 from patchkiln_sandbox.supervised.layout import archive
 
 IMAGE = "patchkiln/proxy"
 PORT = 31280
 _MAX_REFUSALS = 64 << 20  # bytes in their log, which a sandbox could otherwise grow without end
+# Ends the container with its command, or when our end of stdin closes, so that no proxy outlives a killed owner.
+_LEASH = ["sh", "-c", 'trap exit TERM; ("$@"; kill 1) & read -r _', "sh"]
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY")
 _CA_VARIABLES = (
@@ -60,12 +63,10 @@ def open_egress(engine: Engine, egress: Egress) -> Iterator[Route]:
         with engine_errors("start the setup network"):
             volume = engine.create_volume("egress")
             cleanup.callback(engine.remove_volume, volume.name)
-            proxy = _create(engine, ["patchkiln-proxy", listen], outside, volume)
-            cleanup.callback(engine.remove_container, proxy)
+            proxy = _create(engine, ["patchkiln-proxy", listen], outside, volume, cleanup)
             engine.api.put_archive(proxy, "/etc/squid", archive(files={name: (0o644, files[name]) for name in files}))
             engine.api.start(proxy)
-            relay = _create(engine, ["patchkiln-relay", str(PORT)], "none", volume)
-            cleanup.callback(engine.remove_container, relay)
+            relay = _create(engine, ["patchkiln-relay", str(PORT)], "none", volume, cleanup)
             engine.api.start(relay)
             _await_ready(engine.api, proxy)
             _await_ready(engine.api, relay)
@@ -93,7 +94,7 @@ def _certificates(ca_file: str | None) -> bytes:
     return b"\n".join([*found, b""])
 
 
-def _create(engine: Engine, command: list[str], network: str, volume: Volume) -> str:
+def _create(engine: Engine, command: list[str], network: str, volume: Volume, cleanup: ExitStack) -> str:
     host = {
         "NetworkMode": network,
         "Mounts": [engine.mount(volume, SHARED, writable=True, fill=True)],
@@ -104,9 +105,12 @@ def _create(engine: Engine, command: list[str], network: str, volume: Volume) ->
         "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
     }
     try:
-        return engine.create_container("egress", IMAGE, command, host)
+        container = engine.create_container("egress", IMAGE, [*_LEASH, *command], host)
     except ImageNotFound as error:
         raise SandboxUnavailable(f"`setup` needs the image {IMAGE}. Build it with `make images`.") from error
+    cleanup.callback(engine.remove_container, container)
+    cleanup.callback(AttachedShell(engine.api.attach_socket(container, {"stdin": 1, "stream": 1})).close)
+    return container
 
 
 def _await_ready(api: APIClient, container: str) -> None:

@@ -1,6 +1,7 @@
 """Making a sandbox's container: its limits, and its copy of the layers."""
 
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -76,8 +77,10 @@ class Launcher:
             container = self._start(spec, host, first_request, scratch, undo)
             removal = undo.pop_all()
 
+        one_at_a_time = threading.Lock()  # or the scratch could be wiped before the container has gone
+
         def remove() -> None:
-            with suppress(*ENGINE_ERRORS):  # what stays is swept later
+            with one_at_a_time, suppress(*ENGINE_ERRORS):  # what stays is swept later
                 removal.close()
                 self._store.remove_dropped()
 
