@@ -3,15 +3,17 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
+import sys
 import zlib
 from contextlib import closing
 
 import pytest
 
 from patchkiln.errors import Fault
-from patchkiln.git import janitor, objects, upkeep
-from patchkiln.git.cache import USED
+from patchkiln.git import cache, janitor, objects, upkeep
+from patchkiln.git.cache import USED, Busy, locked
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.git.landing import Landed
 from patchkiln.git.process import Coprocess, Git, read_line
@@ -159,3 +161,28 @@ def test_the_janitor_evicts_only_idle_caches_and_only_past_the_limit(tmp_path, o
     assert left_after(janitor._size(caches["busy"]) * 2.5) == ["busy", "idle"]
     assert left_after(0) == ["busy"]
     assert_sound(tmp_path / "idle")
+
+
+HOLDER = """
+import pathlib, sys
+from patchkiln.git import cache
+cache.FROZEN_AFTER = 0.2
+with cache.locked(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_busy_holder_of_the_lock_is_waited_for_and_a_frozen_one_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "FROZEN_AFTER", 1.0)
+    path, pipe = tmp_path / "mirror", subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", HOLDER, path], stdin=pipe, stdout=pipe) as holder:
+        try:
+            assert holder.stdout.readline() == b"\n"
+            with pytest.raises(Busy, match="another process"), locked(path, timeout=1.5):
+                pass
+            holder.send_signal(signal.SIGSTOP)
+            with pytest.raises(Busy, match="seems to be frozen"), locked(path, timeout=60):
+                pass
+        finally:
+            holder.kill()

@@ -5,10 +5,12 @@ import hashlib
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from patchkiln.errors import Fault
 from patchkiln.git.process import Coprocess, Git, GitFailed, os_errors_as_faults
@@ -17,6 +19,7 @@ ROOT = "git"  # under the data dir
 MARKER = "patchkiln-source"  # holds the repository's address; written last, so it also says "complete"
 USED = "patchkiln-used"
 LOCK_TIMEOUT = 600.0
+FROZEN_AFTER = 20.0  # seconds for which a lock's holder may give no sign of life
 DAMAGE = re.compile(
     r"^(error|fatal): .*(is corrupt|is empty|not a git repository|unable to read|bad tree|bad object refs/)", re.M
 )
@@ -31,17 +34,39 @@ class Busy(Fault):
 def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
     """The sole right, among threads and processes, to build or remove the cache at `path` and to write its refs."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    deadline = time.monotonic() + timeout
     with path.with_suffix(".lock").open("a") as lock:
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise Busy(f"another process holds {lock.name}") from None
-                time.sleep(0.005)
-        yield
+        _acquire(lock, timeout)
+        released = threading.Event()
+        pulse = threading.Thread(target=_show_life, args=(lock, released), name="git-lock", daemon=True)
+        pulse.start()
+        try:
+            yield
+        finally:
+            released.set()
+            pulse.join()
+
+
+def _acquire(lock: IO[str], timeout: float) -> None:
+    """Wait long for a holder that is at work, since a fetch may take minutes, but not for one that is frozen."""
+    began = heard = time.monotonic()
+    last_sign = None
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        now = time.monotonic()
+        if (sign := os.fstat(lock.fileno()).st_mtime_ns) != last_sign:
+            last_sign, heard = sign, now
+        if now - began >= timeout:
+            raise Busy(f"another process holds {lock.name}")
+        if now - heard >= FROZEN_AFTER:
+            raise Busy(f"a process that seems to be frozen holds {lock.name}")
+        time.sleep(0.005)
+
+
+def _show_life(lock: IO[str], released: threading.Event) -> None:
+    while not released.wait(FROZEN_AFTER / 10):
+        with suppress(OSError):
+            os.utime(lock.fileno())
 
 
 def remove(path: Path) -> None:
