@@ -75,11 +75,13 @@ def _prepare() -> None:
 
 
 def _setting() -> dict[str, object]:
+    engine = docker.from_env().info()
     return {
         "cores": os.cpu_count(),
         "load": round(os.getloadavg()[0], 1),
         "Python": platform.python_version(),
-        "Docker": docker.from_env().version()["Version"],
+        "Docker": engine["ServerVersion"],
+        "storage": engine["Driver"],
     }
 
 

@@ -1,7 +1,8 @@
 """The peers, each driven the fastest way that we found.
 
 They get the edited files ready made, and their teardown is not part of a job's time. The three libraries upload one
-tar, nearly all of which is made ahead, and the host commits for them with one git process.
+tar, nearly all of which is made ahead, and the host commits for them with one git process. Those that take Docker's
+options unpack it in memory, so that a slow storage driver does not count against them.
 """
 
 import asyncio
@@ -62,12 +63,14 @@ def llm_sandbox(work: Work) -> Iterator[Contender]:
     config = PoolConfig(min_pool_size=2, max_pool_size=4, max_container_uses=1)
     # Its containers ignore SIGTERM, so each teardown would otherwise take ten seconds.
     runtime = {"network_disabled": True, "stop_signal": "SIGKILL", "working_dir": "/repo", "labels": {LABEL: RUN_ID}}
+    runtime["tmpfs"] = {"/repo": "exec"}
 
     @contextmanager
     def job(edit: Edit) -> Iterator[None]:
         with PooledSandboxSession(pool) as session:
-            session.container.put_archive("/repo", _tar(work, edit))
-            done = session.execute_command(["sh", "-c", work.check])
+            # What `copy_to_runtime` does, less a command to make the folder. The engine cannot write to a tmpfs.
+            session.container.put_archive("/tmp", _member("repo.tar", _tar(work, edit)))
+            done = session.execute_command(["sh", "-c", f"tar xf /tmp/repo.tar && {work.check}"])
             expect(done.exit_code == 0, done.stdout + done.stderr)
             _commit(work, edit)
             yield
@@ -88,6 +91,7 @@ def swe_rex(work: Work) -> Iterator[Contender]:
     def job(edit: Edit) -> Iterator[None]:
         port = free_port()
         options = ["--network=host", f"--env=SWEREX_PORT={port}", f"--label={LABEL}={RUN_ID}", "--workdir=/repo"]
+        options += "--tmpfs=/repo:exec", "--tmpfs=/tmp"
         box = DockerDeployment(image=IMAGE, pull="never", port=port, docker_args=options, logger=quiet)
         with asyncio.Runner() as loop, tempfile.NamedTemporaryFile() as tar:
             try:
@@ -145,12 +149,13 @@ def remove_leftovers() -> None:
 
 
 def _tar(work: Work, edit: Edit) -> bytes:
-    members = []
-    for path, text in edit.files.items():
-        member, data = tarfile.TarInfo(path), text.encode()
-        member.size = len(data)
-        members += member.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)
-    return b"".join([*members, _other_files(work)])
+    return b"".join([*(_member(path, text.encode()) for path, text in edit.files.items()), _other_files(work)])
+
+
+def _member(path: str, data: bytes) -> bytes:
+    header = tarfile.TarInfo(path)
+    header.size = len(data)
+    return b"".join([header.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)])
 
 
 @functools.lru_cache(maxsize=1)
