@@ -4,12 +4,17 @@ import pty
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
+import docker
+import psutil
 import pytest
 
 from patchkiln.pipeline.backends import make_backend
+from patchkiln_sandbox.docker.engine import INSTALLATION
+from patchkiln_sandbox.owner import installation_id
 from tests.cluster import PATCHKILN, create, sandbox_kind, toml, update
-from tests.support import git, make_repo
+from tests.support import git, make_repo, until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -125,9 +130,14 @@ def test_a_signal_at_the_question_cancels(repo, tmp_path, number):
 def test_progress_is_shown_and_ctrl_c_cancels(repo, tmp_path):
     terminal = Terminal(tmp_path, [create("x")], "--check", "echo working; sleep 600", repo)
     terminal.expect("check-1: working")
+    children = psutil.Process(terminal.process.pid).children(recursive=True)
     os.write(terminal.fd, b"\x03")
     terminal.expect("was cancelled")
     assert (terminal.process.wait(60), git(repo, "rev-list", "--all", "--count")) == (1, "1")
+    until(lambda: not any(process.is_running() and process.status() != "zombie" for process in children), timeout=5)
+    if sandbox_kind() == "docker":
+        label = f"{INSTALLATION}={installation_id(Path(os.environ['XDG_CACHE_HOME']) / 'patchkiln')}"
+        assert docker.from_env().api.containers(all=True, filters={"label": label}) == []
 
 
 def test_doctor_notices_checks_that_would_not_load_the_copy(tmp_path):

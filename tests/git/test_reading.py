@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from patchkiln.errors import BadRequest
-from patchkiln.git.refs import is_branch_name
 from patchkiln.git.source import Source
+from patchkiln.names import is_branch_name
 from patchkiln.results import DiffStat
 from patchkiln.tree import FOLDER, LINK, REGULAR, File
 from tests.git.helpers import FILES, POEM, propose, script

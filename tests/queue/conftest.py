@@ -51,11 +51,11 @@ class Rig:
         self.judge, self.kilns = ScriptedJudge(), {}
         self.configure()
 
-    def configure(self, max_queued=100, **entry):
+    def configure(self, max_queued=100, ttl=600_000, **entry):
         entry = {"url": self.repo, "branches": ["main", "bot/*"], **entry}
         (self.folder / "worker.toml").write_text(toml({"repos": {"shop": entry, "other": entry}}))
         self.config = load_config(self.folder / "worker.toml")
-        terms = registry.Terms(max_queued=max_queued, patience=600_000, ttl=600_000, approval_ttl=600_000)
+        terms = registry.Terms(max_queued=max_queued, patience=600_000, ttl=ttl, approval_ttl=600_000)
         registry.publish(self.store, registry.WorkerInfo(name="rig", slots=1, entries=["shop", "other"]), terms)
 
     def submit(self, *calls, repo="shop", **options):

@@ -1,8 +1,11 @@
+import asyncio
+import gc
+
 import pytest
 
-from patchkiln import BadRequest, UnknownJob, UnknownRepository
+from patchkiln import BadRequest, UnknownDraft, UnknownJob, UnknownRepository
 from tests.cluster import create, update
-from tests.support import commit_files, git, make_repo
+from tests.support import commit_files, git, make_repo, until
 
 
 def answer(rig, *calls, **options):
@@ -99,5 +102,17 @@ def test_a_bad_option_is_refused_by_name(rig, options):
 def test_unknown_names(rig):
     with pytest.raises(UnknownRepository):
         rig.submit(create("x"), repo="../shop")
-    with pytest.raises(UnknownJob):
-        rig.client.job("missing")
+    for name in ("missing", "\udc80"):
+        with pytest.raises(UnknownJob):
+            rig.client.job(name)
+        with pytest.raises(UnknownDraft):
+            rig.client.resume_draft(name)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_client_keeps_no_connection_for_event_loops_that_have_closed(rig):
+    job_id, before = answer(rig, create("x")).job_id, len(rig.redis.client_list())
+    for _ in range(10):
+        asyncio.run(rig.client.transport.wait_async(job_id, 1))
+    gc.collect()
+    until(lambda: len(rig.redis.client_list()) <= before + 1, timeout=5)

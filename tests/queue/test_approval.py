@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
-from patchkiln import WrongState
+from patchkiln import BadRequest, WrongState
+from patchkiln.queue.store import key
 from tests.cluster import create, update
 from tests.support import commit_files
 
@@ -74,3 +77,52 @@ def test_a_candidate_cannot_be_smuggled_in_as_the_base_of_a_new_branch(rig):
     job = waiting(rig, create("x"), base=dry.result(0).candidate, branch="bot/new")
     assert approve(rig, job).diffstat.files == 2
     assert rig.tip("bot/new^") == rig.tip("main")
+
+
+@pytest.mark.parametrize("ahead", [update(WORKFLOW, "e", "E"), update("patchkiln.toml", 'run = "true"', 'run = ":"')])
+def test_an_approval_does_not_stretch_to_what_changed_while_the_job_waited_in_line(rig, ahead):
+    commit_files(rig.repo, {WORKFLOW: "a\nb\nc\nd\ne\n"})
+    jobs = [waiting(rig, ahead), waiting(rig, update(WORKFLOW, "a", "A"))]
+    for job in jobs:
+        job.approve(job.status().approval.candidate, by="reviewer")
+    commit_files(rig.repo, {"theirs": "t\n"})
+    rig.judge.during = [rig.drain]
+    rig.drain()
+    assert [job.status().status for job in jobs] == ["committed", "awaiting_approval"]
+
+
+def test_an_approval_survives_a_job_ahead_that_does_not_land(rig):
+    commit_files(rig.repo, {WORKFLOW: "a\nb\nc\nd\ne\n"})
+    ahead, job = waiting(rig, update(WORKFLOW, "e", "E")), waiting(rig, update(WORKFLOW, "a", "A"))
+    for each in (ahead, job):
+        each.approve(each.status().approval.candidate, by="reviewer")
+    commit_files(rig.repo, {"theirs": "t\n"})
+    rig.judge.during = [lambda: (rig.drain("second"), ahead.cancel())]
+    rig.drain()
+    assert (job.status().status, rig.landed()) == ("committed", [job.id])
+
+
+def test_a_candidate_is_kept_for_as_long_as_its_approval_may_take(rig):
+    rig.configure(ttl=10_000)
+    job = rig.submit(create(WORKFLOW), base=rig.tip())
+    commit_files(rig.repo, {"theirs": "t\n"})
+    rig.drain()
+    kept = [rig.redis.ttl(name) for name in rig.redis.keys(key("candidate", "*"))]
+    assert (job.status().status, len(kept)) == ("awaiting_approval", 2)
+    assert min(kept) > 600
+
+
+@pytest.mark.parametrize("words", [{"note": "\udc80"}, {"note": "x" * 200_000}, {"by": "two\nlines"}])
+def test_a_decision_in_odd_words_is_refused_by_name(rig, words):
+    job = waiting(rig, create(WORKFLOW))
+    with pytest.raises(BadRequest, match=next(iter(words))):
+        job.deny(job.status().approval.candidate, **words)
+
+
+def test_a_user_with_no_name_can_approve(rig, monkeypatch):
+    job = waiting(rig, create(WORKFLOW))
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    job.approve(job.status().approval.candidate)
+    assert job.status().approval.by == "uid 54321"

@@ -2,7 +2,8 @@ import threading
 
 import pytest
 
-from patchkiln import BadRequest, StaleDraft, UnknownDraft
+from patchkiln import BadRequest, Fault, StaleDraft, UnknownDraft
+from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.store import key
 from tests.cluster import create, update
 from tests.support import commit_files, git
@@ -125,3 +126,38 @@ def test_a_draft_expires_and_its_candidates_outlive_it(rig):
 
 def test_exec_needs_the_operators_leave(rig):
     assert rig.client.draft("shop").exec("true").reason == "policy"
+
+
+def test_a_steps_diff_is_what_that_step_changed(rig):
+    def changed(result):
+        return [line for line in rig.client.job(result.job_id).diff().splitlines() if line in ("+x", "-x", "+theirs")]
+
+    commit_files(rig.repo, {"b.txt": "theirs\n"})
+    draft = rig.client.draft("shop")
+    assert rig.client.job(draft.id).diff() == ""
+    steps = [draft.apply([create("x", "x")]), draft.undo(), draft.check(), draft.land(branch="main")]
+    assert [changed(step) for step in steps] == [["+x"], ["-x"], [], []]
+
+
+def test_a_draft_follows_a_branch_whose_name_begins_its_tips_id(rig):
+    name = rig.tip()[:2]
+    git(rig.repo, "branch", name, "main")
+    draft = rig.client.draft("shop", base=name)
+    commit_files(rig.repo, {"b.txt": "new\n"}, branch=name)
+    assert (draft.rebase().status, draft.read("b.txt")) == ("staged", "new\n")
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_retried_land_lands_the_head_that_it_was_asked_to_or_nothing(rig, serving, moved):
+    draft = rig.client.draft("shop")
+    draft.apply([create("x")])
+    with serving:
+        request = JobRequest.of(repo="shop", draft=draft.id, step={"action": "land"}, branch="main")
+        job = rig.client.job(rig.client.transport.submit(request))
+        rig.claim().release(Fault("no such image", lasting=True))
+    if moved:
+        draft.apply([create("y")])
+        with pytest.raises(StaleDraft):
+            job.retry()
+    else:
+        assert (job.retry().result(30).status, rig.files()) == ("committed", {"x"})

@@ -1,5 +1,7 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -7,8 +9,12 @@ from patchkiln import Fault, KeyReused, StillOpen, WrongState
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.record import Ending
 from patchkiln.pipeline.ledger import Released
+from patchkiln.queue import registry
+from patchkiln.queue.lease import Lease
 from patchkiln.queue.states import TRANSITIONS
 from patchkiln.queue.store import key
+from patchkiln.worker.runner import Runner
+from patchkiln.worker.settings import Settings
 from tests.cluster import create, update
 from tests.support import commit_files, git
 
@@ -214,3 +220,67 @@ def test_a_job_moves_only_as_the_table_says(rig, monkeypatch, state):
         with suppress(Released, WrongState):
             operation(rig, job, lease)
         assert rig.state(job) == TRANSITIONS[state].get(name, state), name
+
+
+def test_a_retry_keeps_the_base_that_the_model_read(rig):
+    def engine_fails():
+        raise Fault("no such image", lasting=True)
+
+    job = rig.submit({"type": "write_file", "path": "b.txt", "content": "ours\n"}, base="main")
+    rig.judge.during, lease = [engine_fails], rig.claim()
+    with pytest.raises(Fault) as raised:
+        rig.fire(lease)
+    lease.release(raised.value)
+    theirs = commit_files(rig.repo, {"b.txt": "theirs\n"})
+    again = job.retry()
+    rig.drain()
+    assert (again.result(0).reason, rig.tip()) == ("conflict", theirs)
+
+
+@pytest.mark.parametrize("claimed", [False, True])
+def test_a_record_that_was_deleted_stops_no_other_job(rig, claimed):
+    lost, job = rig.submit(create("x")), rig.submit(create("y"))
+    if claimed:
+        rig.claim()
+    rig.redis.delete(key("job", lost.id))
+    rig.run_out(lost)
+    rig.drain()
+    assert rig.landed() == [job.id]
+
+
+def test_a_repository_that_cannot_be_opened_takes_one_attempt(rig, tmp_path):
+    rig.configure(url=tmp_path / "gone")
+    job = rig.submit(create("x"))
+    start = rig.config.model_copy(update={"redis_url": rig.store.url, "data_dir": tmp_path / "data"})
+    with closing(Runner(Settings(tmp_path / "worker.toml"), start)) as runner:
+        runner.run_one("checks")
+    assert (job.result(0).status, job.result(0).attempts) == ("error", 1)
+    assert "not the top of a git repository" in job.result(0).summary
+
+
+def test_jobs_follow_their_repository_to_another_entry(rig, monkeypatch):
+    jobs = [rig.submit(create(name)) for name in "xyz"]
+    crash_at_landing(rig, monkeypatch, after=True)
+    rig.work(rig.claim())
+    rig.run_out(jobs[0])
+    assert [rig.state(job) for job in jobs] == ["unconfirmed", "parked", "queued"]
+
+    rig.redis.hset(key("entries"), "*", rig.redis.hget(key("entries"), "shop"))
+    rig.redis.hdel(key("entries"), "shop")
+    for _ in jobs:
+        registry.rehome(rig.store)
+        while lease := Lease.claim(rig.store, "checks", ["*"], 600):
+            rig.work(lease)
+    assert (rig.landed(), rig.leftovers()) == ([job.id for job in jobs], [])
+
+
+def test_the_documented_state_table_is_the_real_one():
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \|[^|]+\|([^|]*)\|$", page, re.M)
+    documented = {
+        state: {
+            move: to for moves, to in re.findall(r"([\w, ]+) → `(\w+)`", cell) for move in re.findall(r"\w+", moves)
+        }
+        for state, cell in rows
+    }
+    assert documented == TRANSITIONS

@@ -2,6 +2,9 @@ import random
 
 import pytest
 
+from patchkiln import Fault, QueueFull
+from patchkiln.pipeline.ledger import Released
+from patchkiln.queue.store import key
 from tests.cluster import create, update
 from tests.support import commit_files, git
 
@@ -142,3 +145,65 @@ def test_a_bot_replaces_only_its_own_commits(rig):
     assert bump("2") == "unchanged"
     by_hand = commit_files(rig.repo, {"mend": "m\n"}, branch="bot/bump")
     assert (bump("3"), rig.tip("bot/bump")) == ("conflict", by_hand)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "conflict"])
+def test_a_result_holds_nothing_of_a_job_ahead_that_did_not_land(rig, ending):
+    start = rig.tip()
+    _, job = rig.submit(create("bad")), rig.submit(update("a.txt", "one", "uno"))
+    disturb = job.cancel if ending == "cancelled" else lambda: commit_files(rig.repo, {"a.txt": "eins\n"})
+    rig.judge.during = [lambda: (rig.drain(), disturb())]
+    rig.drain()
+    with rig.kilns["first"].repository(rig.config.repo("shop")) as repository:
+        assert repository.parent(job.result(0).candidate) == start
+    assert (statuses([job]), job.result(0).checks) == ([ending], [])
+
+
+def test_a_fault_that_a_job_ahead_may_have_caused_ends_no_other(rig):
+    def too_big():
+        raise Fault("the repository does not fit within limits.disk", lasting=True)
+
+    jobs = [rig.submit(create("bad")), rig.submit(create("x"))]
+    rig.judge.during = [rig.drain, too_big]
+    rig.drain()
+    assert statuses(jobs) == ["checks_failed", "committed"]
+
+
+def test_a_line_behind_a_dead_worker_ends_with_no_worker_alive(rig):
+    head, job = rig.submit(create("x")), rig.submit(create("y"))
+    rig.claim()
+    with pytest.raises(Released):
+        rig.fire(rig.claim())
+    for overdue in (head, head, job):
+        assert rig.redis.zadd(key("timers"), {overdue.id: 0}, xx=True, ch=True)
+        job.status()
+    assert (statuses([head, job]), rig.leftovers()) == (["error", "error"], [])
+
+
+def test_jobs_that_wait_in_line_count_towards_a_full_queue(rig):
+    rig.configure(max_queued=3)
+    rig.submit(create("x"))
+    rig.claim()
+    for name in "yz":
+        rig.submit(create(name))
+        rig.drain()
+    with pytest.raises(QueueFull):
+        rig.submit(create("more"))
+
+
+def test_a_commit_is_never_older_than_its_parent(rig):
+    job = rig.submit(create("x"))
+    rig.redis.hset(key("job", job.id), "submitted", 1_600_000_000_000_000)
+    rig.drain()
+    assert git(rig.repo, "log", "-1", "--format=%at %ct", "main") == "1600000000 1700000000"
+
+
+def test_a_replacement_that_changes_nothing_names_a_tree_that_has_its_files(rig):
+    def write(text):
+        call = {"type": "write_file", "path": "b.txt", "content": text}
+        job = rig.submit(call, branch="bot/bump", base="main", replace=True)
+        rig.drain()
+        return job.result(0)
+
+    write("new\n")
+    assert write("b\n").candidate == rig.tip()

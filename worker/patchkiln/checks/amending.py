@@ -10,13 +10,14 @@ from patchkiln.checks.environment import initialise, online, run_online, without
 from patchkiln.checks.finder import Finder
 from patchkiln.checks.products import is_installed
 from patchkiln.checks.steps import Rejection, Steps
-from patchkiln.checks.tracked import printable, read_copy
+from patchkiln.checks.tracked import read_copy
 from patchkiln.checks.trial import Trial
 from patchkiln.checks.workspace import Workspaces
 from patchkiln.config.paths import matcher
 from patchkiln.gate.text import some
 from patchkiln.git.candidate import COMMITTER, Candidate, Signature
 from patchkiln.git.checkout import checked_in
+from patchkiln.names import encodable
 from patchkiln.tree import Changes
 from patchkiln_sandbox.api import REPO
 
@@ -89,4 +90,4 @@ def _with_changes(trial: Trial, changes: Changes) -> Trial:
 
 
 def _names(paths: list[str]) -> str:
-    return printable(some(sorted(paths), _NAMED))
+    return encodable(some(sorted(paths), _NAMED))

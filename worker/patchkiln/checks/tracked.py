@@ -14,6 +14,7 @@ from patchkiln.git.checkout import checked_out
 from patchkiln.git.checkout.submodules import open_submodule
 from patchkiln.git.loose import new_object
 from patchkiln.git.repository import Repository
+from patchkiln.names import encodable
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Entry, File
 from patchkiln_sandbox.api import REPO, Sandbox
 
@@ -153,12 +154,7 @@ def describe(altered: Mapping[str, Alteration]) -> str:
             lines += diff[:_SHOWN_LINES] + ["[the rest of this diff is cut]"] * (len(diff) > _SHOWN_LINES)
     if len(altered) > _SHOWN_FILES:
         lines.append(f"and {len(altered) - _SHOWN_FILES} more files")
-    return printable("\n".join(lines))
-
-
-def printable(text: str) -> str:
-    """A path that is not UTF-8 holds surrogates, which JSON cannot carry."""
-    return text.encode(errors="backslashreplace").decode()
+    return encodable("\n".join(lines))
 
 
 def _git_mode(mode: int) -> int:

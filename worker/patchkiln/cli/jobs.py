@@ -122,6 +122,6 @@ def _show(job: Job, wait: bool, as_json: bool) -> NoReturn:
         with progress() as on_event:
             for event in job.events():
                 on_event(event)
-                if event.data.get("status") == "awaiting_approval" and not job.status().final:
+                if event.data.get("status") == "awaiting_approval" == job.status().status:
                     click.echo(f"\nJob {job.id} asked for approval: patchkiln approve {job.id}", err=True)
     finish(job.status(), as_json)

@@ -1,6 +1,5 @@
 """`patchkiln run`: one job on a local repository, with no server."""
 
-import getpass
 import logging
 import signal
 import threading
@@ -15,10 +14,13 @@ from patchkiln.cli.options import batch_options, operator_file, read_input
 from patchkiln.config.operator import OperatorConfig, load_config, local_repo
 from patchkiln.intake import read_batch
 from patchkiln.interrupt import Interrupt
+from patchkiln.jobs.fields import user_name
 from patchkiln.jobs.request import JobRequest
 from patchkiln.logs import configure_logging
 from patchkiln.pipeline.embedded import run_embedded
 from patchkiln.results import Approval
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command()
@@ -52,7 +54,7 @@ def run(
     request = JobRequest.of(repo=config.name or "/", calls=read_batch(read_input(file)), **options)
 
     interrupt = Interrupt()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _STOP_SIGNALS:
         # On a thread, because the signal may arrive while this one holds a lock that stopping needs.
         signal.signal(number, lambda *_: threading.Thread(target=interrupt.set).start())
     with progress() as on_event:
@@ -62,7 +64,7 @@ def run(
 
 
 def _decide(approve: bool, asked: Approval, diff: str) -> Approval:
-    answer = {"approved": approve, "by": getpass.getuser(), "note": ""}
+    answer = {"approved": approve, "by": user_name(), "note": ""}
     if not approve:
         try:
             answer["approved"] = _ask_at_terminal(asked, diff)
@@ -77,9 +79,10 @@ def _ask_at_terminal(asked: Approval, diff: str) -> bool:
     terminal = Path("/dev/tty")
     with terminal.open() as keyboard, terminal.open("w") as screen:
         reasons = "\n".join(asked.reasons)
-        click.echo(f"\r\x1b[K{safe(diff)}\n{safe(reasons)}\nApprove this change? [y/N] ", screen, nl=False)
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
         try:
+            click.echo(f"\r\x1b[K{safe(diff)}\n{safe(reasons)}\nApprove this change? [y/N] ", screen, nl=False)
             return keyboard.readline().strip().lower() in ("y", "yes")
         finally:
-            signal.signal(signal.SIGINT, handler)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

@@ -1,13 +1,13 @@
 """A handle on one job."""
 
-import getpass
 import math
 import time
 from collections.abc import Iterator
 
 from patchkiln.client.transport import Transport
 from patchkiln.errors import BadRequest, Fault, StillOpen
-from patchkiln.jobs.request import JobRequest
+from patchkiln.jobs.fields import user_name
+from patchkiln.jobs.request import Answer, JobRequest
 from patchkiln.results import Approval, Event, JobResult
 
 CANCEL_WAIT = 60.0
@@ -109,16 +109,17 @@ class Job:
         return Job(self._transport, self._transport.retry(self.id))
 
     def diff(self, timeout: float | None = 60) -> str:
-        """The job's candidate as a unified diff, which is empty while it has none."""
+        """The job's candidate as a unified diff, which is empty while it has none. For a draft's edit, that edit."""
         current = self.status()
-        if current.candidate is None or (current.status == "unchanged" and not current.draft):
+        if current.candidate in (None, current.base) or current.status == "unchanged":
             return ""
-        request = JobRequest.of(repo=current.repo, step={"action": "show", "commit": current.candidate})
+        since = current.base if current.status == "staged" else None
+        request = JobRequest.of(repo=current.repo, step={"action": "show", "commit": current.candidate, "since": since})
         return answered(Job(self._transport, self._transport.submit(request)).result(timeout)).text or ""
 
     def _decide(self, candidate: str, approved: bool, by: str | None, note: str) -> None:
-        decision = Approval(candidate=candidate, approved=approved, by=by or getpass.getuser(), note=note)
-        self._transport.decide(self.id, decision)
+        words = Answer.of(candidate=candidate, by=by or user_name(), note=note)
+        self._transport.decide(self.id, Approval(approved=approved, **dict(words)))
 
 
 def answered(result: JobResult) -> JobResult:

@@ -16,6 +16,11 @@ def parse_commit(data: bytes) -> Commit:
     return Commit(tree, tuple(parents))
 
 
+def commit_time(data: bytes) -> int:
+    stamp = re.search(rb"^committer .*> (\d{1,18})", data, re.M)
+    return int(stamp[1]) if stamp else 0
+
+
 def is_by_patchkiln(data: bytes) -> bool:
     head, _, message = data.decode(errors="replace").partition("\n\n")
     return "\ncommitter {} <{}> ".format(*COMMITTER) in head and f"\n{TRAILER}: " in f"\n{message}"

@@ -1,6 +1,5 @@
 """Every object of one repository, candidates included, read through one long-lived `git cat-file`."""
 
-import re
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -16,8 +15,8 @@ from patchkiln.git.commit import Commit, parse_commit
 from patchkiln.git.folder import Folder
 from patchkiln.git.loose import GitObject, is_loose, new_object, write_loose
 from patchkiln.git.process import GitFailed, os_errors_as_faults, read_line
+from patchkiln.names import OBJECT_ID
 
-OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 MEMORY_BYTES = 12 * 2**20  # for all the repositories of a process
 SMALL_OBJECT = 2**17
 SHORT_WALK = 40  # commits; about what a new git process costs

@@ -5,19 +5,12 @@ A long-lived git cannot do that: it guesses, and takes a missing branch `fix-gde
 
 import errno
 import os
-import re
 from pathlib import Path
 
 from patchkiln.git.process import Git, os_errors_as_faults
 
 HEADS = "refs/heads/"
 SYMBOLIC = "ref: "
-# The rules of git-check-ref-format.
-BAD_BRANCH = re.compile(r"(^|/)(\.|/|$)|\.lock(/|$)|\.\.|\.$|@\{|[\x00-\x20\x7f~^:?*[\\\ud800-\udc7f]|^HEAD$")
-
-
-def is_branch_name(name: str) -> bool:
-    return not BAD_BRANCH.search(name)
 
 
 def read_text(path: Path) -> str | None:

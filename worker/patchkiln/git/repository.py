@@ -13,17 +13,18 @@ from typing import Any
 from patchkiln.errors import BadRequest
 from patchkiln.git import merging, trees
 from patchkiln.git.candidate import Candidate
-from patchkiln.git.commit import format_commit, is_by_patchkiln
+from patchkiln.git.commit import commit_time, format_commit, is_by_patchkiln
 from patchkiln.git.landing import Landing, Refused
 from patchkiln.git.local import Local
 from patchkiln.git.loose import new_object
-from patchkiln.git.objects import OBJECT_ID, Objects
+from patchkiln.git.objects import Objects
 from patchkiln.git.process import os_errors_as_faults
-from patchkiln.git.refs import HEADS, is_branch_name
+from patchkiln.git.refs import HEADS
 from patchkiln.git.remote import Remote
 from patchkiln.git.source import Source
 from patchkiln.git.upkeep import prune_candidates
 from patchkiln.git.views import Views
+from patchkiln.names import OBJECT_ID, is_branch_name
 from patchkiln.results import DiffStat
 from patchkiln.tree import Changes, Tree
 
@@ -38,8 +39,8 @@ class Repository:
         self.source, self._own_hand = source, own_hand
         self._origin = Local(source.path, data_dir, own_hand=own_hand) if source.path else Remote(source, data_dir)
         self._cache = self._origin.cache
-        self._objects: Objects = self._origin.objects
-        self._views = Views(self._objects)
+        self.objects: Objects = self._origin.objects
+        self._views = Views(self.objects)
         self._last_branch = DETACHED
         self.default_branch()
 
@@ -98,59 +99,63 @@ class Repository:
         return dict(os.fsdecode(line).split(" ") for line in lines)
 
     def has(self, commit: str) -> bool:
-        return self._objects.has_commit(commit)
+        return self.objects.has_commit(commit)
 
     def is_published(self, commit: str) -> bool:
         """Whether a branch or tag of the real repository reaches it."""
         if not self.has(commit):
             return False
         likely = [tip for branch in (self._last_branch, self.default_branch()) if (tip := self._tip(branch))]
-        if commit in likely or any(self._objects.is_ancestor(commit, tip) for tip in likely):
+        if commit in likely or any(self.objects.is_ancestor(commit, tip) for tip in likely):
             return True
         # This fails when only the cache has the commit.
         done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", "--branches", "--tags", "--")
         return done.returncode == 0 and not done.stdout
 
     def is_ancestor(self, ancestor: str, commit: str) -> bool:
-        return ancestor == commit or (self.has(ancestor) and self._objects.is_ancestor(ancestor, commit))
+        return ancestor == commit or (self.has(ancestor) and self.objects.is_ancestor(ancestor, commit))
 
     def made_by_patchkiln(self, tip: str, keep: str) -> bool:
         """Whether every commit of `keep..tip` has our committer and trailer."""
         dropped = self.git("rev-list", "--end-of-options", tip, f"^{keep}", "--").decode().split()
-        return all(is_by_patchkiln(self._objects.read("commit", oid)) for oid in dropped)
+        return all(is_by_patchkiln(self.objects.read("commit", oid)) for oid in dropped)
 
     def tree(self, commit: str) -> Tree:
-        return trees.CommitTree(self._objects, commit)
+        return trees.CommitTree(self.objects, commit)
 
     def tree_id(self, commit: str) -> str:
-        return self._objects.commit(commit).tree
+        return self.objects.commit(commit).tree
 
     def parent(self, commit: str) -> str | None:
-        return next(iter(self._objects.parents(commit)), None)
+        return next(iter(self.objects.parents(commit)), None)
+
+    def time(self, commit: str) -> int:
+        """The committer's, in seconds since the epoch."""
+        return commit_time(self.objects.read("commit", commit))
 
     def blob(self, oid: str) -> bytes:
-        return self._objects.read("blob", oid)
+        return self.objects.read("blob", oid)
 
     def write(self, candidate: Candidate) -> str:
         """Store a candidate privately. Its id is the same on any machine."""
         parent = candidate.parent
-        self._objects.require_commit(parent)
-        made = trees.edit_tree(self._objects, self.tree_id(parent), candidate.changes)
+        self.objects.require_commit(parent)
+        made = trees.edit_tree(self.objects, self.tree_id(parent), candidate.changes)
         text = format_commit(made[-1].oid, parent, candidate.author, candidate.committer, candidate.message)
         commit = new_object("commit", text, like=parent)
-        self._objects.write([*made, commit])
+        self.objects.write([*made, commit])
         return commit.oid
 
     def compare(self, old: str, new: str) -> trees.Differences:
         """The files that differ between two commits, as they are in each."""
-        return trees.compare(self._objects, self.tree_id(old), self.tree_id(new))
+        return trees.compare(self.objects, self.tree_id(old), self.tree_id(new))
 
     def changes(self, old: str, new: str) -> Changes:
-        return trees.as_changes(self._objects, self.compare(old, new))
+        return trees.as_changes(self.objects, self.compare(old, new))
 
     def merge(self, base: str, commit: str, onto: str) -> Changes:
         """`base..commit` replayed three ways, as changes to `onto`. Raises `MergeConflict`."""
-        return merging.merge(self._objects, base, commit, onto)
+        return merging.merge(self.objects, base, commit, onto)
 
     def diffstat(self, old: str, new: str) -> DiffStat:
         """A move counts as a deletion and an addition."""
@@ -190,7 +195,7 @@ class Repository:
         """
         if not is_branch_name(branch):
             return Refused(f"{branch!r} is not a valid branch name")
-        self._objects.require_commit(commit)
+        self.objects.require_commit(commit)
         if parent_is_old and old and self.parent(commit) != old:
             return Refused(f"{commit} does not follow {old}, so landing it would drop commits")
         return self._origin.land(branch, old, commit)

@@ -1,15 +1,17 @@
 """The kinds of field that requests are made of."""
 
+import getpass
+import os
 import re
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
-# What `git check-ref-format --branch` refuses, and the names that git would read as something else.
-_NOT_A_BRANCH = re.compile(
-    r"[\x00-\x20\x7f-\x9f~^:?*\[\\]|\.\.|@\{|//|^[-/]|[/.]\Z|(^|/)\.|\.lock(/|\Z)"
-    r"|^(@|HEAD|[0-9a-f]{40}|[0-9a-f]{64})\Z|^refs/"
-)
+from patchkiln.errors import BadRequest, explain
+from patchkiln.names import OBJECT_ID, is_branch_name
+
+# Git could make these branches, but it or a terminal would read their names as something else.
+_MISREAD = re.compile(rf"^-|^refs/|^(@|{OBJECT_ID.pattern})$|[\x80-\x9f]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -17,10 +19,25 @@ class Strict(BaseModel):
     # `str_min_length` has pydantic look inside each string, which is when it refuses lone surrogates.
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid", str_min_length=0)
 
+    @classmethod
+    def of(cls, **fields: Any) -> Self:
+        """Raises BadRequest. None stands for a field's default."""
+        try:
+            return cls.model_validate({name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise BadRequest(explain(error)) from None
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container often runs as a bare number
+        return f"uid {os.getuid()}"
+
 
 def _branch(name: str) -> str:
     name = name.removeprefix("refs/heads/")
-    if not name or _NOT_A_BRANCH.search(name):
+    if not is_branch_name(name) or _MISREAD.search(name):
         raise ValueError(f"{name!r} is not a valid branch name")
     return name
 
@@ -40,7 +57,7 @@ def _no_nul(text: str) -> str:
 Branch = Annotated[str, StringConstraints(max_length=200), AfterValidator(_branch)]
 Line = Annotated[str, StringConstraints(min_length=1, max_length=1000), AfterValidator(_one_line)]
 Text = Annotated[str, StringConstraints(max_length=100_000), AfterValidator(_no_nul)]
-CommitId = Annotated[str, StringConstraints(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
+CommitId = Annotated[str, StringConstraints(pattern=f"^({OBJECT_ID.pattern})$")]
 
 
 class Author(Strict):

@@ -19,7 +19,7 @@ class Frame(NamedTuple):
 class DraftState(Model):
     id: str
     repo: str
-    origin: str | None  # the revision that it was opened at; None: the default branch
+    origin: str | None  # the branch that it was opened at; None: the default branch
     ttl: float
     frames: list[Frame]  # the last is the present; `undo` drops it
 
@@ -49,7 +49,7 @@ class Progress(Model):
     base: str | None = None  # what the model read
     root: str | None = None  # the published commit below it
     own: str | None = None  # the whole change as one commit on the root
-    candidate: str | None = None  # that change on its latest parent
+    candidate: str | None = None  # that change on the branch's tip, and never on a job that has yet to land
     notes: list[CallNote] = Field(default_factory=list)
     amendment: str | None = None  # what fix and lock commands changed; None until they have run
     diffstat: DiffStat = Field(default_factory=DiffStat)
@@ -71,6 +71,7 @@ class Ending(Model):
     summary: str = ""
     commit: str | None = None
     blamed: list[str] = Field(default_factory=list)  # paths; the calls that touched them are at fault
+    grounds: dict[str, str] = Field(default_factory=dict)  # reasons to ask for approval, by their digests
     text: str | None = None
     draft: DraftState | None = None  # what the draft becomes
 

@@ -1,6 +1,7 @@
 """Turn a job and its ending into the result, with one honest answer for each call."""
 
 from patchkiln.jobs.record import CallNote, Ending, Job
+from patchkiln.names import encodable
 from patchkiln.results import KEPT, OPEN, CallResult, CallState, JobResult
 
 _WHAT_NEXT = {
@@ -34,7 +35,7 @@ def report(job: Job, ending: Ending) -> JobResult:
         commit=ending.commit,
         branch=job.branch,
         diffstat=progress.diffstat,
-        touched_tests=[encodable(path) for path in progress.touched_tests],
+        touched_tests=progress.touched_tests,
         approval=progress.approval,
         draft=draft.id if draft else None,
         head=draft.head if draft else None,
@@ -45,16 +46,12 @@ def report(job: Job, ending: Ending) -> JobResult:
         timings={stage: round(milliseconds, 2) for stage, milliseconds in progress.timings.items()},
         metadata=request.metadata,
     )
-    if verdict := progress.verdict:
+    # A verdict on another commit, such as one built on a job that then failed, says nothing of this candidate.
+    if (verdict := progress.verdict) and (progress.judged is None or progress.judged[0] == progress.candidate):
         result.checks, result.sandbox, result.warm = verdict.checks, verdict.sandbox, verdict.warm
     if request.calls and ending.status not in OPEN:
-        _answer_calls(job, set(ending.blamed), result)
+        _answer_calls(job, set(map(encodable, ending.blamed)), result)
     return result
-
-
-def encodable(text: str) -> str:
-    """File names that are not UTF-8 arrive as surrogates, which JSON cannot carry."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _answer_calls(job: Job, blamed: set[str], result: JobResult) -> None:

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from patchkiln.calls import Call
-from patchkiln.errors import BadRequest, explain
 from patchkiln.jobs import steps
 from patchkiln.jobs.fields import Author, Branch, CommitId, Line, Strict, Text
 
@@ -55,14 +54,6 @@ class JobRequest(Options):
     key: Line | None = None
     by: Line | None = None  # who sent it, where a front end knows
 
-    @classmethod
-    def of(cls, **fields: Any) -> Self:
-        """Raises BadRequest. None stands for a field's default."""
-        try:
-            return cls.model_validate({name: value for name, value in fields.items() if value is not None})
-        except ValidationError as error:
-            raise BadRequest(explain(error)) from None
-
     @model_validator(mode="after")
     def _hangs_together(self, info: ValidationInfo) -> Self:
         if info.context != WITHOUT_CALLS and bool(self.calls) != isinstance(self.step, steps.Apply | None):
@@ -86,3 +77,11 @@ class JobRequest(Options):
         """The same for requests that mean the same. A repeat may come from another process, after the head moved."""
         meaning = self.model_dump(mode="json", exclude={"key", "head", "by"}, exclude_defaults=True)
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
+
+
+class Answer(Strict):
+    """What a person gives with an approval or a denial."""
+
+    candidate: Line
+    by: Line
+    note: Text

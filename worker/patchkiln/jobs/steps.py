@@ -27,7 +27,7 @@ class Undo(Strict):
 
 class Rebase(Strict):
     action: Literal["rebase"] = "rebase"
-    onto: Line | None = None  # None: what the draft was opened at, as it is now
+    onto: Line | None = None  # None: the branch that the draft came from, as it is now
 
 
 class Check(Strict):
@@ -73,10 +73,11 @@ class Diff(Strict):
 
 
 class Show(Strict):
-    """A job's candidate against its parent. It needs no draft."""
+    """A job's candidate against its parent, or against `since`. It needs no draft."""
 
     action: Literal["show"] = "show"
     commit: CommitId
+    since: CommitId | None = None
 
 
 View = Read | Ls | Grep | Diff | Show

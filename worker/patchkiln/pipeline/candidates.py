@@ -7,10 +7,10 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.candidate import COMMITTER, TRAILER, Candidate, Signature
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.record import Frame, Job
+from patchkiln.names import OBJECT_ID
 from patchkiln.pipeline.ledger import Ledger
 from patchkiln.tree import Changes
 
-_COMMIT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _ENDS_IN_TRAILERS = re.compile(r"\n\n([\w-]+: [^\n]+\n)+\Z")
 
 
@@ -21,13 +21,13 @@ class Candidates:
     def make(self, parent: str, changes: Changes) -> str:
         """The job's commit on `parent`. It depends on no clock, so every attempt makes the same one."""
         author, time = self._job.request.author, int(self._job.submitted_at)
-        committer = Signature(*COMMITTER, time)
         candidate = Candidate(
             parent=parent,
             changes=changes,
             message=_message(self._job, changes),
-            author=Signature(author.name, author.email, time) if author else committer,
-            committer=committer,
+            author=Signature(author.name, author.email, time) if author else Signature(*COMMITTER, time),
+            # Git's walks stop early at a commit that is older than its parent.
+            committer=Signature(*COMMITTER, max(time, self._repository.time(parent))),
         )
         commit = self._repository.write(candidate)
         self._ledger.keep(commit, candidate)
@@ -58,7 +58,7 @@ class Candidates:
 
     def locate(self, revision: str) -> Frame:
         """The commit that a caller names, and the published commit below it: itself, unless it is a candidate."""
-        if _COMMIT_ID.fullmatch(revision):
+        if OBJECT_ID.fullmatch(revision):
             self.fetch(revision)
         head = base = self._repository.resolve(revision)
         if head is None or base is None:

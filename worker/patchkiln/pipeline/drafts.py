@@ -38,10 +38,8 @@ def _open(attempt: Attempt, step: steps.Open) -> Ending:
     job.progress.base = start.head
     # A candidate expires with the job that made it, so the draft starts from a copy of its own.
     head = attempt.candidates.replay(start, onto=start.base)
-    pinned = job.request.base and start.head.startswith(job.request.base)
-    draft = DraftState(
-        id=job.id, repo=job.request.repo, origin=None if pinned else job.request.base, ttl=step.ttl, frames=[]
-    )
+    origin = job.request.base if job.request.base and attempt.repository.tip(job.request.base) else None
+    draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, frames=[])
     return _staged(attempt, draft, [Frame(start.base, head)], f"Opened a draft at {start.head[:12]}.")
 
 

@@ -76,13 +76,14 @@ def run_embedded(
                 with kiln.repository(config) as repository:
                     parent = repository.parent(asked.candidate) or asked.candidate
                     diff = repository.diff(parent, asked.candidate, limit=MAX_SHOWN_DIFF)
+                ledger.catch_up()
                 answer = job.progress.approval = decide(asked, diff)
                 ending = kiln.fire(job, config, ledger) if answer.approved else denied(answer)
             return ending
 
         try:
             ending = fire()
-        except Released:
+        except (Released, KeyboardInterrupt):  # the second comes only from `decide`
             ending = cancelled()
         except Fault as fault:
             unsure = f"\nIt is not known whether {job.branch} moved." if job.progress.landing else ""

@@ -11,9 +11,8 @@ from patchkiln.gate.rules import Ruling, judge_change, touched_tests
 from patchkiln.gate.verdict import Verdict
 from patchkiln.jobs import steps
 from patchkiln.jobs.record import Ending, rejected
-from patchkiln.jobs.report import encodable
+from patchkiln.names import encodable
 from patchkiln.pipeline.attempt import Attempt, Ended
-from patchkiln.results import Approval
 from patchkiln.tree import Changes
 
 MAX_AMENDMENT_BYTES = 16 << 10
@@ -31,8 +30,6 @@ class Case:
 
     def admit(self) -> None:
         """Apply the rules that need no sandbox."""
-        progress = self.attempt.job.progress
-        progress.candidate = self.commit
         if refusals := self._ruling.refusals:
             raise Ended(rejected("policy", "\n".join(["Rejected by policy.", *refusals]), self._ruling.offending))
         runs_its_own_command = isinstance(self.attempt.job.request.step, steps.Exec)
@@ -98,11 +95,9 @@ class Case:
     def ask(self, findings: list[str] | None = None) -> None:
         if not self.unapproved(findings):
             return
-        progress, grounds = self.attempt.job.progress, self._grounds(findings or [])
-        progress.asked = list(grounds)
-        progress.approval = Approval(candidate=self.commit, reasons=list(grounds.values()))
+        grounds = self._grounds(findings or [])
         summary = "\n".join([f"Candidate {self.commit[:12]} waits for approval.", *grounds.values()])
-        raise Ended(Ending(status="awaiting_approval", summary=summary))
+        raise Ended(Ending(status="awaiting_approval", summary=summary, grounds=grounds))
 
     def _grounds(self, findings: list[str]) -> dict[str, str]:
         """Reasons to ask, each under a digest of what it is about, so that an approval covers just what was seen."""
@@ -147,7 +142,7 @@ def amend(attempt: Attempt, root: str, own: str) -> str:
         with attempt.stage("fix"):
             if changes := case.amend():
                 amended = attempt.candidates.make(root, changes)
-    progress.own, progress.amendment = amended, ""
+    progress.own, progress.candidate, progress.amendment = amended, amended, ""
     if amended != own:
         diff = attempt.repository.diff(own, amended, limit=MAX_AMENDMENT_BYTES)
         progress.amendment = encodable(f"The candidate also holds these changes by the fix and lock commands:\n{diff}")

@@ -16,6 +16,7 @@ from patchkiln.pipeline.attempt import Attempt, Ended
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.ledger import Ledger, Released
 from patchkiln.pipeline.path import follow
+from patchkiln.results import Approval
 
 MAX_OPEN_REPOSITORIES = 8  # each holds a few idle git processes
 
@@ -34,15 +35,21 @@ class Kiln:
             candidates = Candidates(job, repository, ledger)
             attempt = Attempt(job, config, repository, candidates, ledger, self._judge, self._own_hand)
             try:
-                return follow(attempt)
+                ending = follow(attempt)
             except Ended as end:
-                return end.ending
+                ending = end.ending
             except Interrupted:
                 raise Released from None
             except BadRequest as error:
                 if job.progress.landing:  # the commit may be on the branch, so this is no answer
                     raise Fault(str(error)) from error
-                return rejected("invalid_request", str(error))
+                ending = rejected("invalid_request", str(error))
+        # Only a question that is really put replaces the last one, or the last answer would count for it.
+        if ending.grounds:
+            assert job.progress.candidate
+            job.progress.asked = list(ending.grounds)
+            job.progress.approval = Approval(candidate=job.progress.candidate, reasons=list(ending.grounds.values()))
+        return ending
 
     def close(self) -> None:
         self._judge.close()

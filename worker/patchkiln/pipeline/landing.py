@@ -1,5 +1,6 @@
 """Take a job's change to the tip of its branch: merge, check, wait for its turn, and compare-and-swap."""
 
+from patchkiln.errors import Fault
 from patchkiln.git.landing import Moved, Refused
 from patchkiln.git.merging import MergeConflict
 from patchkiln.interrupt import Interrupted
@@ -36,7 +37,11 @@ def _take_turn(attempt: Attempt, change: Frame) -> Ending | None:
         outcome = _round(attempt, change)
         return outcome if isinstance(outcome, Ending) else land(attempt, outcome)
     if place.top and not (request.expect or request.replace):
-        _round(attempt, change)
+        try:
+            _round(attempt, change)
+        except Fault as fault:
+            if not fault.lasting:  # a lasting one may be the doing of a job ahead, and if not, it will come again
+                raise
     attempt.ledger.wait_for_turn()
     return None
 
@@ -72,8 +77,11 @@ def _round(attempt: Attempt, change: Frame) -> Ending | Landing:
     ahead = tip if place.first else place.top
     parent = change.base if ahead is None or job.request.replace else ahead
     attempt.candidates.need(parent)
+    job.progress.candidate = change.head
     try:
         commit = _put_on(attempt, change, parent, tip)
+        if place.first:
+            job.progress.candidate = commit
         case = Case(attempt, attempt.policy(ahead), parent, commit, published=tip or change.base)
         case.admit()
         # Nothing is built on a change that has failed, or will stop to wait for a person.
@@ -106,9 +114,10 @@ def _put_on(attempt: Attempt, change: Frame, parent: str, tip: str | None) -> st
     except MergeConflict as conflict:
         summary = f"Rejected: {job.branch} has changes that conflict with this one.\n{conflict.text}"
         raise Ended(rejected("conflict", summary, list(conflict.paths))) from None
-    present = tip if job.request.replace and tip else parent
-    if commit == parent or repository.tree_id(commit) == repository.tree_id(present):
-        job.progress.candidate = present
+    present = tip if job.request.replace and tip and commit != parent else parent
+    if repository.tree_id(commit) == repository.tree_id(present):
+        if attempt.ledger.place.first:
+            job.progress.candidate = present
         summary = f"Nothing was committed: {present[:12]} already has these files."
         raise Ended(Ending(status="unchanged", summary=summary))
     if job.request.replace and tip:

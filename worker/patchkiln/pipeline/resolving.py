@@ -2,7 +2,7 @@
 
 from patchkiln.git.unified import apply_unified
 from patchkiln.jobs.record import CallNote, Frame, rejected
-from patchkiln.jobs.report import encodable
+from patchkiln.names import encodable
 from patchkiln.patch.resolve import resolve
 from patchkiln.pipeline.attempt import Attempt, Ended
 

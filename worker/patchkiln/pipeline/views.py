@@ -28,9 +28,11 @@ def view(attempt: Attempt, step: steps.View) -> Ending:
 def _text(attempt: Attempt, step: steps.View) -> str:
     repository = attempt.repository
     if isinstance(step, steps.Show):
-        if not attempt.candidates.fetch(step.commit):
-            raise BadRequest(f"Candidate {step.commit[:12]} is no longer kept.")
-        return repository.diff(repository.parent(step.commit) or step.commit, step.commit, limit=MAX_READ_BYTES)
+        for commit in filter(None, (step.commit, step.since)):
+            if not attempt.candidates.fetch(commit):
+                raise BadRequest(f"Candidate {commit[:12]} is no longer kept.")
+        since = step.since or repository.parent(step.commit) or step.commit
+        return repository.diff(since, step.commit, limit=MAX_READ_BYTES)
     base, head = pin_base(attempt)
     match step:
         case steps.Read():

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import redis.asyncio
 from pydantic_core import from_json
@@ -66,7 +65,7 @@ class Desk:
 
     def __init__(self, url: str) -> None:
         self.store = Store(url)
-        self._async: WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = WeakKeyDictionary()
+        self._async: dict[asyncio.AbstractEventLoop, Any] = {}
 
     def submit(self, request: JobRequest) -> str:
         with faults():
@@ -138,6 +137,8 @@ class Desk:
     async def events_async(self, job_id: str, after: str, wait: float) -> list[Event]:
         loop = asyncio.get_running_loop()
         if loop not in self._async:
+            for closed in [other for other in list(self._async) if other.is_closed()]:
+                self._async.pop(closed, None)
             self._async[loop] = redis.asyncio.Redis.from_url(self.store.url, **CONNECTION)
         with faults():
             return _events(await self._async[loop].xread(**_reading(job_id, after, wait)))
@@ -156,8 +157,8 @@ class Desk:
             raise WrongState(f"job {job_id} is {status}, and only a job that ended in an error can be run again")
         job = read_job(job_id, record)
         # The model wrote its calls against the base that was pinned, which may no longer be the tip.
-        base = job.request.base or (None if job.draft else job.progress.base)
-        return self.submit(job.request.model_copy(update={"key": f"retry of {job_id}", "base": base}))
+        pinned = {"head": job.draft.head} if job.draft else {"base": job.progress.base or job.request.base}
+        return self.submit(job.request.model_copy(update={"key": f"retry of {job_id}", **pinned}))
 
     def jobs(
         self,

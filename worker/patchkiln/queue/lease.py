@@ -13,7 +13,8 @@ from patchkiln.git.candidate import Candidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
 from patchkiln.jobs.record import Ending, rejected
-from patchkiln.jobs.report import encodable, report
+from patchkiln.jobs.report import report
+from patchkiln.names import encodable
 from patchkiln.pipeline.ledger import Place, Released
 from patchkiln.queue.records import read_job
 from patchkiln.queue.store import Lane, Record, Store, faults, key
@@ -99,7 +100,8 @@ class Lease:
         """Store the job's result, or have it wait for approval."""
         result = report(self.job, ending)
         if result.approval and not result.final:
-            self._save("ask", json.dumps({"summary": result.summary}), candidate=result.approval.candidate)
+            question = json.dumps({"summary": result.summary})
+            self._save("ask", question, candidate=result.approval.candidate, own=self.job.progress.own)
             return result
         draft = ending.draft
         reply = self._save(

@@ -1,13 +1,15 @@
 """What workers publish: that they are alive, and the entries of the operator's file that they serve."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
-from patchkiln.queue.store import Store, faults, key
+from patchkiln.config.names import match_entry
+from patchkiln.queue.store import Lane, Store, faults, key
 from patchkiln.results import OPEN, Model
 
 WORKER_SILENCE = 10  # seconds after which a worker is taken to be gone
 ENTRY_SILENCE = 120  # longer, so that a restart refuses no job. With no worker left, entries stay.
+REHOME_BATCH = 200
 
 
 class Terms(Model):
@@ -44,6 +46,20 @@ def publish(store: Store, worker: WorkerInfo, terms: Terms) -> None:
         for entry in worker.entries:
             pipeline.hset(key("entries"), entry, json.dumps(terms.model_dump() | {"seen": now}))
         pipeline.execute()
+
+
+def rehome(store: Store) -> None:
+    """Move the jobs of an entry that is gone to the one that a new job for their repository would get."""
+    with faults():
+        entries = [entry.decode() for entry in store.redis.hkeys(key("entries"))]
+        for lane in get_args(Lane):
+            waiting = {entry.decode() for entry in store.redis.zrange(key("turns", lane), 0, -1)}
+            for gone in waiting.difference(entries):
+                # At random, so that jobs with nowhere to go hide none of the others.
+                for job_id in map(bytes.decode, store.redis.zrandmember(key("ready", lane, gone), REHOME_BATCH)):
+                    repo = store.redis.hget(key("job", job_id), "repo")
+                    if entry := repo and match_entry(repo.decode(), entries):
+                        store.call("rehome", id=job_id, entry=entry)
 
 
 def workers(store: Store) -> list[WorkerInfo]:

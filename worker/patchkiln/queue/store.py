@@ -11,6 +11,7 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from patchkiln.errors import BadRequest, Fault
+from patchkiln.names import encodable
 from patchkiln.queue.states import FORMAT, MAX_ATTEMPTS, TRANSITIONS
 
 PREFIX = "patchkiln:"
@@ -34,7 +35,7 @@ _PARTS = ("record", "ready", "line", "endings", "callers", "workers")
 
 
 def key(*parts: str) -> str:
-    return PREFIX + ":".join(parts)
+    return PREFIX + encodable(":".join(parts))
 
 
 @contextmanager

@@ -45,9 +45,10 @@ class Runner:
                 result = lease.conclude(self._kiln.fire(job, config.repo(job.request.repo), lease))
             except Released:
                 log.info("job let go")
-            except (Fault, BadRequest, OSError) as error:  # a bad request here is a repository that cannot be opened
+            except (Fault, BadRequest, OSError) as error:
                 log.warning("attempt failed", error=str(error))
-                _hand_back(lease, error if isinstance(error, Fault) else Fault(str(error)))
+                unopenable = isinstance(error, BadRequest)  # any other bad request has become an ending
+                _hand_back(lease, error if isinstance(error, Fault) else Fault(str(error), lasting=unopenable))
             except Exception as error:
                 log.exception("attempt crashed")
                 _hand_back(lease, Fault(f"An unexpected {type(error).__name__}; the worker's log has the details."))

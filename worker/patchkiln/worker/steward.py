@@ -17,7 +17,7 @@ from patchkiln.errors import PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
 from patchkiln.pipeline.backends import make_backend
-from patchkiln.queue.registry import Terms, WorkerInfo, publish
+from patchkiln.queue.registry import Terms, WorkerInfo, publish, rehome
 from patchkiln.queue.store import faults, key
 from patchkiln.worker.replies import Replier
 from patchkiln.worker.runner import Runner
@@ -83,6 +83,7 @@ class Steward:
         )
         self._store.call("reap")
         publish(self._store, WorkerInfo(name=name, slots=self._start.concurrency, entries=list(config.repos)), terms)
+        rehome(self._store)
 
     def _answer_short_step(self) -> None:
         queues = [key("wake", "short", entry) for entry in self._settings.current().repos]

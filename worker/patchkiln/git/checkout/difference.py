@@ -97,7 +97,7 @@ def _under_new_attributes(
 
 
 def _write_git_dir(git_dir: Archive, repository: Repository, snapshot: str, parent: str, commit: str) -> None:
-    objects = history.objects_of(repository)
+    objects = repository.objects
     boundary = history.shallow_boundary(repository)
     commits = history.commits_beyond(objects, snapshot, parent, boundary)
     on_history = tags.tags_on(repository, snapshot, commits)

@@ -1,11 +1,11 @@
 """The commits that a copy holds."""
 
 import heapq
-import re
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from patchkiln.git.commit import commit_time
 from patchkiln.git.objects import Objects
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
@@ -14,10 +14,6 @@ from patchkiln.git.repository import Repository
 class Outline(NamedTuple):
     time: int
     parents: tuple[str, ...]
-
-
-def objects_of(repository: Repository) -> Objects:
-    return repository._objects
 
 
 def real_git_dir(repository: Repository) -> Path:
@@ -58,5 +54,4 @@ def commits_beyond(objects: Objects, snapshot: str, head: str, boundary: set[str
 
 @lru_cache(maxsize=8192)
 def _outline(objects: Objects, oid: str) -> Outline:
-    stamp = re.search(rb"^committer .*> (\d{1,18})", objects.read("commit", oid), re.M)
-    return Outline(int(stamp[1]) if stamp else 0, objects.commit(oid).parents)
+    return Outline(commit_time(objects.read("commit", oid)), objects.commit(oid).parents)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkiln.git.checkout.dotgit import lines
-from patchkiln.git.checkout.history import objects_of, real_git_dir
+from patchkiln.git.checkout.history import real_git_dir
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
 
@@ -95,7 +95,7 @@ class _Watcher:
         chain = []
         while kind == b"tag":
             chain.append(oid)
-            _, target, _, kind = objects_of(self._repository).read("tag", oid).split(maxsplit=4)[:4]
+            _, target, _, kind = self._repository.objects.read("tag", oid).split(maxsplit=4)[:4]
             oid = target.decode()
         return Tag("", chain, oid) if kind == b"commit" else None
 

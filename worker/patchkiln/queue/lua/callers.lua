@@ -16,7 +16,8 @@ function operations.submit()
   local draft = args.draft and redis.call('HMGET', key('draft', args.draft), 'repo', 'head', 'state') or {}
   if args.draft and draft[1] ~= args.repo then return { error = 'unknown_draft' } end
   if args.head and draft[2] ~= args.head then return { error = 'stale_draft', head = draft[2] } end
-  if redis.call('ZCARD', key('ready', args.lane, args.entry)) >= terms.max_queued then
+  local in_line = args.line and redis.call('ZCARD', args.line) or 0
+  if math.max(in_line, redis.call('ZCARD', key('ready', args.lane, args.entry))) >= terms.max_queued then
     return { error = 'queue_full', limit = terms.max_queued }
   end
 
@@ -34,10 +35,12 @@ function operations.submit()
   return { id = args.id }
 end
 
--- Lets a deadline pass even when no worker is alive to reap.
+-- Lets a deadline pass even when no worker is alive to reap. A parked job waits on that of the first in its line.
 function operations.tick()
-  local due = redis.call('ZSCORE', key('timers'), args.id)
-  if due and tonumber(due) <= now then on_timer(load(args.id)) end
+  local job = redis.call('HMGET', key('job', args.id), 'state', 'line')
+  local id = job[1] == 'parked' and redis.call('ZRANGE', job[2], 0, 0)[1] or args.id
+  local due = redis.call('ZSCORE', key('timers'), id)
+  if due and tonumber(due) <= now then on_timer(id) end
   return {}
 end
 

@@ -36,8 +36,11 @@ local function release(job, fault, lasting, pause)
   end
 end
 
-local function on_timer(job)
-  if job.token then
+local function on_timer(id)
+  local job = load(id)
+  if not job then
+    redis.call('ZREM', key('timers'), id)
+  elseif job.token then
     release(job, 'Its worker died or stopped answering.', false, false)
   elseif job.delayed then
     set(job, { delayed = false })

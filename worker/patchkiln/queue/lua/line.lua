@@ -4,7 +4,10 @@
 local function neighbour(job, step)
   local index = redis.call('ZRANK', job.line, job.id) + step
   local id = index >= 0 and redis.call('ZRANGE', job.line, index, index)[1]
-  return id and load(id) or nil
+  local other = id and load(id)
+  if other or not id then return other or nil end
+  redis.call('ZREM', job.line, id)
+  return neighbour(job, step)
 end
 
 local function place(job)

@@ -33,7 +33,7 @@ local function unready(job)
   end
 end
 
-local function next_ready(lane, entries)
+local function take_ready(lane, entries)
   local served, best, best_turn = {}, nil, nil
   for _, entry in ipairs(entries) do served[entry] = true end
   local turns = redis.call('ZRANGE', key('turns', lane), 0, -1, 'WITHSCORES')
@@ -41,8 +41,12 @@ local function next_ready(lane, entries)
     if served[turns[index]] then
       local head = redis.call('ZRANGE', key('ready', lane, turns[index]), 0, 0, 'WITHSCORES')
       local turn = turns[index + 1] + YIELDS[math.floor(head[2] / RANK_STEP)]
-      if not best or turn < best_turn then best, best_turn = head[1], turn end
+      if not best or turn < best_turn then
+        best, best_turn = { id = head[1], lane = lane, entry = turns[index] }, turn
+      end
     end
   end
-  return best and load(best)
+  if not best then return nil end
+  unready(best)
+  return load(best.id) or take_ready(lane, entries)
 end

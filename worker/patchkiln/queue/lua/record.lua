@@ -18,6 +18,7 @@
 --   clock, served      counters
 --
 -- A script that fails keeps its earlier writes, so each operation checks first and may be repeated.
+-- An id whose record someone deleted, or Redis evicted, is dropped where it is met, so that it holds up no other job.
 
 local args = cjson.decode(ARGV[2])
 local time = redis.call('TIME')

@@ -6,9 +6,8 @@ function operations.claim()
   local id = redis.call('HGET', key('held'), args.token)
   local job = id and load(id)
   if not job then
-    job = next_ready(args.lane, args.entries)
+    job = take_ready(args.lane, args.entries)
     if not job then return {} end
-    unready(job)
     redis.call('ZADD', key('turns', job.lane), 'XX', redis.call('INCR', key('served')), job.entry)
     move(job, 'claim')
     set(job, { token = args.token })
@@ -23,12 +22,22 @@ end
 
 function operations.reap()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('timers'), '-inf', now, 'LIMIT', 0, REAP_BATCH)) do
-    on_timer(load(id))
+    on_timer(id)
   end
   wake_workers('checks')
   wake_workers('short')
   for _, id in ipairs(redis.call('ZRANGE', key('index', 'final'), 0, REAP_BATCH)) do
     if redis.call('EXISTS', key('job', id)) == 0 then redis.call('ZREM', key('index', 'final'), id) end
+  end
+  return {}
+end
+
+function operations.rehome()
+  local job = load(args.id)
+  if job and redis.call('ZSCORE', key('ready', job.lane, job.entry), job.id) then
+    unready(job)
+    set(job, { entry = args.entry })
+    make_ready(job)
   end
   return {}
 end
@@ -79,6 +88,9 @@ operations.ask = as_holder(function(job)
   move(job, 'ask')
   leave(job)
   set(job, { asked = args.candidate, decision = false, ending = ARGV[4] })
+  for _, commit in ipairs({ args.own, args.candidate }) do
+    redis.call('PEXPIRE', key('candidate', job.repo, commit), job.approval_ttl + job.patience + job.ttl)
+  end
   set_timer(job, job.approval_ttl)
   set_status(job, 'awaiting_approval')
   announce(job)
