@@ -5,15 +5,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from standardwebhooks import Webhook
+import standardwebhooks
 
 from patchkiln import Client
 from patchkiln.queue.store import key
 from tests.cluster import Worker
+from tests.docs.pages import blocks
 from tests.service.support import batch, reach
 from tests.support import RedisServer, make_repo, until
 
 SECRET = "whsec_" + "c2VjcmV0" * 4
+_, VERIFY = blocks("docs/http.md", "python")
 
 
 class Receiver:
@@ -43,7 +45,9 @@ class Receiver:
         """The next message about the job that was answered with that status, its signature verified."""
         while True:
             headers, body, answered = self._received.get(timeout=60)
-            message = Webhook(SECRET).verify(body, headers)
+            names = {"standardwebhooks": standardwebhooks, "secret": SECRET, "body": body, "headers": headers}
+            exec(VERIFY, names)
+            message = names["message"]
             self.paths.add(message["data"]["repo"])
             if (message["data"]["job_id"], answered) == (job.id, status):
                 return message | {"id": headers["webhook-id"]}

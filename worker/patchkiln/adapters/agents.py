@@ -2,8 +2,12 @@
 
 from typing import Any
 
-import agents
-from agents.editor import ApplyPatchOperation, ApplyPatchResult
+try:
+    import agents
+    from agents.editor import ApplyPatchOperation, ApplyPatchResult
+except ModuleNotFoundError as missing:
+    missing.add_note("This needs the `agents` extra: pip install 'patchkiln[agents]'")
+    raise
 
 from patchkiln.adapters.turns import Turns
 from patchkiln.client.asynchronous import AsyncDraft

@@ -6,7 +6,7 @@ import click
 
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import BadRequest
 from patchkiln.jobs.request import JobRequest
 
 
@@ -22,7 +22,7 @@ def mcp(name: str, branch: str | None, base: str | None, draft_id: str | None, o
     try:
         from patchkiln.adapters.mcp import make_server, serve_stdio  # slow to import, and --help loads this module
     except ModuleNotFoundError as missing:
-        raise Fault(f"{missing}. Install the extra: pip install 'patchkiln[mcp]'") from None
+        raise BadRequest(f"this command needs the `mcp` extra: pip install 'patchkiln[mcp]' ({missing})") from None
 
     with Client() as kiln:
         draft = kiln.resume_draft(draft_id) if draft_id else _open(kiln, name, branch, base)

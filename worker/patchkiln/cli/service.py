@@ -149,5 +149,5 @@ def _tokens(config_path: Path | None) -> "Tokens":
 
 
 def _need_extra() -> None:
-    if not all(map(find_spec, ("fastapi", "jinja2", "prometheus_client", "uvicorn"))):
+    if not all(map(find_spec, ("fastapi", "httptools", "jinja2", "prometheus_client", "uvicorn", "uvloop"))):
         raise BadRequest("this command needs the `serve` extra: pip install 'patchkiln[serve]'")

@@ -1,0 +1,3 @@
+from tests.shops import model
+
+__all__ = ["model"]
