@@ -284,3 +284,15 @@ def test_the_documented_state_table_is_the_real_one():
         for state, cell in rows
     }
     assert documented == TRANSITIONS
+
+
+@pytest.mark.parametrize("then_pushes", [False, True])
+def test_a_rewind_after_a_crash_at_the_commit_point_is_not_undone(rig, monkeypatch, then_pushes):
+    job, tip = rig.submit(create("x")), rig.tip()
+    crash_at_landing(rig, monkeypatch, after=True)
+    git(rig.repo, "update-ref", "refs/heads/main", tip)
+    if then_pushes:
+        tip = commit_files(rig.repo, {"theirs": "t\n"})
+    rig.run_out(job)
+    rig.drain("second")
+    assert (job.result(0).status, rig.tip()) == ("committed", tip)

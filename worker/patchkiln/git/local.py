@@ -23,7 +23,7 @@ from patchkiln.git.upkeep import pack_loose_objects
 from patchkiln.git.worktrees import WorkTree
 from patchkiln.tree import SUBMODULE
 
-UPDATE_REF = ("update-ref", "--no-deref", "-m", "patchkiln: land", "--stdin")
+UPDATE_REF = ("update-ref", "--no-deref", "--create-reflog", "-m", "patchkiln: land", "--stdin")
 LOCK_WAIT = 3.0  # seconds that one attempt waits for a ref lock
 LOCK_ABANDONED = 120.0  # the age at which someone else's lock is taken as their answer
 
@@ -72,6 +72,8 @@ class Local:
             target, tip = self.refs.follow(ref)
             if target != ref:
                 return Refused(f"{branch} is a symbolic ref to {target}; name that branch instead")
+            if self._once_held(ref, commit):
+                return Landed()
             if tip != old:
                 return landed_or_moved(self.objects, commit, tip)
             if failure and (refusal := self._weigh(failure, ref, commit, deadline)):
@@ -110,6 +112,11 @@ class Local:
             temporary = ours.with_name(f"shallow_{os.urandom(8).hex()}")
             temporary.write_text(theirs + "\n")
             temporary.replace(ours)
+
+    def _once_held(self, ref: str, commit: str) -> bool:
+        """Whether the branch has moved away from the commit, as when a person drops it before we record it."""
+        log = is_loose(self._common_dir, commit) and read_text(self._common_dir / "logs" / ref)
+        return f"\n{commit} " in f"\n{log or ''}"
 
     def _holders(self, branch: str) -> list[WorkTree]:
         trees = [self._main_tree, *worktrees.linked_work_trees(self._common_dir)]
