@@ -73,6 +73,13 @@ def test_a_collection_error_is_a_problem_that_names_its_cause(tmp_path):
     assert failures(report) == [("tests/test_b.py", "app/tests/test_b.py", 2, cause)]
 
 
+def test_a_fault_inside_a_dependency_names_it(tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "clock.py").write_text("raise OSError('too old')")
+    [failure] = run_pytest(tmp_path, {"test_a.py": "import clock"}, "-o", f"pythonpath={installed}").failures
+    assert (failure.file, failure.message) == ("app/tests/test_a.py", "OSError: too old\nRaised in clock.py:1")
+
+
 def test_a_missing_fixture_is_named_without_the_list_of_all_others(tmp_path):
     [failure] = run_pytest(tmp_path, {"test_a.py": "def test_a(absent): pass"}).failures
     assert failure.message == "fixture 'absent' not found"

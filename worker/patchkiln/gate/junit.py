@@ -107,6 +107,8 @@ def _failure(test: str, case: Element, fault: Element, place: Place, from_pytest
         message = "\n".join(causes) or _NOISE.sub("", text[:4000]).strip() or message
     # Python prints the innermost frame last; the others print it first.
     frames = (_PYTEST_FRAME if from_pytest else _ANY_FRAME).findall(text)
+    if from_pytest and frames and (library := frames[-1][0].partition("site-packages/")[2]):
+        message = f"{gist(message)}\nRaised in {library}:{frames[-1][1]}"
     for path, line in reversed(frames) if from_pytest or "Traceback (most recent call last)" in text else frames:
         if (file := place.locate(path)) and not _INSTALLED.search(file):
             # Go gives a bare file name, in a folder that the report does not name.
