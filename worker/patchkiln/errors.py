@@ -1,6 +1,9 @@
 """Every exception that Patchkiln raises on purpose. A rejected batch is a result, not an exception."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class PatchkilnError(Exception):
@@ -67,7 +70,7 @@ class Fault(PatchkilnError):
         self.lasting = lasting  # trying again cannot help until a person mends something
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """Name each bad field and its cause, without echoing the input, which may be huge or secret."""
     problems = []
     for problem in error.errors(include_url=False, include_input=False):

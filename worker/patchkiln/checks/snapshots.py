@@ -1,5 +1,6 @@
 """Choosing the snapshot that serves a job, and making one when there is none."""
 
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -133,6 +134,5 @@ def best_effort(what: str, trial: Trial) -> Iterator[None]:
     except Interrupted:
         pass  # a job notices at its next step
     except Exception as error:
-        import structlog  # slow to import, and seldom needed
-
-        structlog.get_logger().warning(f"snapshot {what} failed", repo=trial.config.name, error=str(error))
+        fields = {"repo": trial.config.name, "error": str(error)}
+        logging.getLogger(__name__).warning("snapshot %s failed", what, extra=fields)

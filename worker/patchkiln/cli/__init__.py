@@ -1,7 +1,11 @@
 """The command line. Each command is loaded only when it is called, so none pays for another's imports."""
 
+import atexit
+import gc
+import os
 import traceback
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import click
@@ -28,13 +32,23 @@ _MODULES = {
 }
 
 
+def _load(module: str) -> ModuleType:
+    """Imports make objects that last as long as the process, so it is a waste to search them for garbage."""
+    gc.disable()
+    try:
+        return import_module(f"{__name__}.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULES.get(cmd_name)
-        return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
+        return getattr(_load(module), cmd_name) if module else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -54,3 +68,5 @@ def main() -> None:
 
     Exit status: 0 committed, verified or unchanged; 1 rejected or cancelled; 2 bad request; 3 Patchkiln's own fault.
     """
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
+    atexit.register(gc.freeze)  # else Python takes every module apart on its way out

@@ -1,6 +1,5 @@
 """`patchkiln doctor`."""
 
-import logging
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import click
 from patchkiln.cli.display import safe
 from patchkiln.cli.options import operator_file
 from patchkiln.config.operator import OperatorConfig, load_config
-from patchkiln.logs import configure_logging
+from patchkiln.logs import log_warnings
 
 
 @click.command()
@@ -22,7 +21,7 @@ def doctor(repos: tuple[str, ...], config_path: Path | None) -> None:
     """
     from patchkiln.diagnosis import diagnose
 
-    configure_logging(logging.WARNING)
+    log_warnings()
     operator = load_config(config_path) if config_path else OperatorConfig()
     healthy = True
     for what, ok, detail in diagnose(operator, repos):

@@ -1,9 +1,13 @@
 """How a command ends."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from patchkiln.gate.text import plain
-from patchkiln.results import JobResult
+
+if TYPE_CHECKING:
+    from patchkiln.results import JobResult
 
 EXIT_REJECTED = 1
 EXIT_BAD_REQUEST = 2
@@ -16,7 +20,7 @@ class Failure(click.ClickException):
         self.exit_code = exit_code  # type: ignore[misc]
 
 
-def exit_status(result: JobResult) -> int:
+def exit_status(result: "JobResult") -> int:
     if result.ok or not result.final:
         return 0
     if result.status == "error":

@@ -1,6 +1,5 @@
 """`patchkiln run`: one job on a local repository, with no server."""
 
-import logging
 import signal
 import threading
 from functools import partial
@@ -16,7 +15,7 @@ from patchkiln.intake import read_batch
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs.fields import user_name
 from patchkiln.jobs.request import JobRequest
-from patchkiln.logs import configure_logging
+from patchkiln.logs import log_warnings
 from patchkiln.pipeline.embedded import run_embedded
 from patchkiln.results import Approval
 
@@ -46,7 +45,7 @@ def run(
 
     FILE holds a response, tool calls, operations, an envelope or a unified diff. It is standard input by default.
     """
-    configure_logging(logging.WARNING)
+    log_warnings()
     operator = load_config(config_path) if config_path else OperatorConfig()
     checks = {f"check-{number}": {"run": command} for number, command in enumerate(commands, 1)}
     entry = {"checks": checks, "allow_no_checks": no_checks, "image": image}

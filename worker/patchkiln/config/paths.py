@@ -29,14 +29,20 @@ def check_pattern(pattern: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
-    translated = map(GitIgnoreSpecPattern.pattern_to_regex, reversed(patterns))
+    translated = ((pattern, *GitIgnoreSpecPattern.pattern_to_regex(pattern)) for pattern in reversed(patterns))
+    rules = [(_plain_part(pattern), regex, bool(include)) for pattern, regex, include in translated if regex]
     # DOTALL: a folder with a newline in its name must not hide what is below it.
-    rules = [(re.compile(regex, re.DOTALL).search, bool(include)) for regex, include in translated if regex]
+    compiled = functools.cache(functools.partial(re.compile, flags=re.DOTALL))
 
     def matches(path: str) -> bool:
-        for search, include in rules:
-            if search(path):
+        for part, regex, include in rules:
+            if part in path and compiled(regex).search(path):
                 return include
         return False
 
     return matches
+
+
+def _plain_part(pattern: str) -> str:
+    """Text that every matching path holds. It spares most patterns from being compiled, which is slow."""
+    return max(re.findall(r"[\w.-]+", pattern.partition("[")[0]), key=len, default="")
