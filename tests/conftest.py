@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("docker") and not engine_answers():
         if os.environ.get("CI"):
             pytest.fail("CI needs a Docker engine")
-        pytest.skip("no Docker engine answers")
+        pytest.skip(f"no Docker engine answers, for {item.location[0]}")
 
 
 @pytest.fixture

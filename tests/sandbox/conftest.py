@@ -25,8 +25,9 @@ def temporary_bubblewrap(data_dir, **options):
 
 # What a host may be unable to give bubblewrap, as its diagnosis words it, by the test that needs it.
 HOST_NEEDS = {
-    "test_memory_is_limited": ("Memory limit", True, "by cgroup"),
-    "test_changes_are_told_exactly_with_copy_on_write": ("Copy-on-write", True, "in use"),
+    "test_memory_is_limited": ("Memory limit", ["by cgroup"]),
+    "test_processes_are_limited": ("Process limit", ["by cgroup", "by rlimit"]),
+    "test_changes_are_told_exactly_with_copy_on_write": ("Copy-on-write", ["in use"]),
 }
 
 
@@ -70,9 +71,10 @@ def image(backend):
 
 @pytest.fixture
 def open_sandbox(backend, image, request):
-    need = HOST_NEEDS.get(request.node.originalname)
-    if need and backend.name == "bubblewrap" and need not in backend.diagnose():
-        pytest.skip(f"not on this host: {need[0]} {need[2]}")
+    if backend.name == "bubblewrap" and request.node.originalname in HOST_NEEDS:
+        what, ways = HOST_NEEDS[request.node.originalname]
+        if not any((what, True, way) in backend.diagnose() for way in ways):
+            pytest.skip(f"not on this host: {what} {' or '.join(ways)}")
     with ExitStack() as stack:
 
         def open_sandbox(layers=("base",), **limits):

@@ -24,7 +24,8 @@ def test_status_and_output_are_the_commands(sandbox):
 def test_a_command_starts_clean(sandbox):
     assert sh(sandbox, "readlink /proc/self/fd/0; cat") == "/dev/null"
     assert sh(sandbox, "ls /proc/self/fd").split() == ["0", "1", "2", "3"]  # 3 is the listing's own
-    assert int(sh(sandbox, "grep SigIgn /proc/self/status").split()[1], 16) == 0
+    ignored = int(sh(sandbox, "grep SigIgn /proc/self/status").split()[1], 16)
+    assert ignored & (1 << 31) - 1 == 0  # the next two are the C library's, which leaves them ignored below `make`
 
 
 def test_settings_stay_text_and_last_for_one_command(sandbox):

@@ -126,7 +126,7 @@ class Launcher:
             rlimits.append(f"--data={limits.memory_bytes}")
         if "pids" not in self.cgroups and self.counts_processes:
             rlimits.append(f"--nproc={limits.processes}")
-        return [*become, "prlimit", *rlimits, "env", "-i", *VARIABLES]
+        return [*become, "prlimit", *rlimits, "env", "--default-signal", "-i", *VARIABLES]
 
 
 def _folder(path: str | Path) -> list[str]:

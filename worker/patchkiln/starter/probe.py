@@ -47,7 +47,7 @@ def find_code(source: Path | Tree) -> tuple[str, list[str]]:
 
 def import_probe(modules: Iterable[str]) -> str:
     """A shell command that fails unless each module resolves inside the copy. It imports none of them."""
-    return shlex.join(["python", "-c", _PROBE, *modules])
+    return shlex.join(["python3", "-c", _PROBE, *modules])
 
 
 def _is_product(name: str) -> bool:
