@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkiln.patch import search
+from patchkiln.patch import search, sieve
 from patchkiln.tree import LINK, File
 from tests.patch.support import MemoryTree, run
 
@@ -30,6 +30,7 @@ def files_of(described):
 def test_case(case, indexed, monkeypatch):
     if indexed:
         monkeypatch.setattr(search, "_FEW", 0)
+        monkeypatch.setattr(sieve, "_MAX_CLUES", 0)
     before = files_of(case["before"])
     batch = case.get("operations") or {"type": "envelope", "patch": case["patch"]}
 

@@ -3,7 +3,8 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from patchkiln.patch import search
+from patchkiln.patch import levels, search, sieve
+from patchkiln.patch.levels import Level
 from patchkiln.patch.lines import Lines
 from patchkiln.patch.occurrences import NOWHERE, first_and_last
 from tests.patch.support import MemoryTree, run, update
@@ -48,6 +49,30 @@ def test_the_index_and_the_scan_agree(text, lines):
     with mock.patch.object(search, "_FEW", 0):
         indexed = run({"f": text}, batch)
     assert indexed == run({"f": text}, batch)
+
+
+@settings(max_examples=200)
+@given(texts, st.lists(st.sampled_from([*DIFF_LINES, "-  a", " e\u0301", "-x\ry!", "-*** End"]), max_size=6))
+def test_the_sieve_and_the_folded_file_agree(text, lines):
+    batch = update("f", "\n".join(lines))
+    with mock.patch.object(sieve, "_MAX_CLUES", 0):
+        folded = run({"f": text}, batch)
+    assert folded == run({"f": text}, batch)
+
+
+def test_a_miss_is_explained_without_folding_the_file():
+    text = "".join(f"    total = \u201cstep {number}\u201d\n" for number in range(1000))
+    with mock.patch.object(Level, "fold", autospec=True, side_effect=Level.fold) as fold:
+        (report,) = run({"f": text}, update("f", '@@\n total = "step 500"\n-absent\n')).reports
+    assert "Line 502 is the first that differs" in report.text
+    assert max(len(call.args[1]) for call in fold.call_args_list) < 1000
+
+
+@given(st.lists(st.sampled_from([b"a", b"\n", b"\xff", "\u0301".encode(), "\u2014".encode()])).map(b"".join))
+def test_folding_by_blocks_is_folding_the_whole(data):
+    with mock.patch.object(levels, "_BLOCK", 2):
+        by_blocks = levels.plain(data)
+    assert by_blocks == levels.plain(data)
 
 
 @given(st.lists(blocks, max_size=6), blocks)

@@ -4,7 +4,7 @@ hunk = ("@@" [" " ANCHOR])+ (" " keep | "-" remove | "+" add | empty line)+ ["**
 """
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from patchkiln.patch.errors import PatchError, quote
 
@@ -20,8 +20,8 @@ class Edit:
     """Keep some lines, then remove some, and put whole lines in their place."""
 
     kept: int
-    removed: int = 0
-    added: bytearray = field(default_factory=bytearray)
+    removed: int
+    added: bytearray
 
 
 @dataclass(slots=True)
@@ -34,11 +34,11 @@ class Hunk:
 
     def without_padding(self) -> "Hunk | None":
         """This hunk without the empty keep line that closes its old side, if there is one."""
-        *edits, last = self.edits
-        if last.removed or not last.kept or not (self.old == b"\n" or self.old.endswith(b"\n\n")):
+        last = self.edits[-1]
+        if last.removed or not last.kept or self.old[-2:] not in (b"\n", b"\n\n"):
             return None
         added = bytearray(b"\n" + last.added if last.added else b"")
-        return replace(self, old=self.old[:-1], edits=[*edits, Edit(last.kept - 1, 0, added)])
+        return replace(self, old=self.old[:-1], edits=[*self.edits[:-1], Edit(last.kept - 1, 0, added)])
 
 
 def parse_hunks(body: bytes) -> list[Hunk]:
@@ -76,29 +76,25 @@ def parse_hunks(body: bytes) -> list[Hunk]:
 def parse_new_file(body: bytes) -> bytes:
     if stray := _NOT_ADDED.search(b"\n" + body):
         raise PatchError(f"Every line of a new file must start with `+`, and {quote(stray[1])} does not.")
-    text = _unprefixed(body, b"+")[:-1]
+    text = body.removeprefix(b"+").replace(b"\n+", b"\n")[:-1]
     return text + b"\n" if text and not text.endswith(b"\n") else text
 
 
 def _hunk(number: int, anchors: list[bytes], runs: list[bytes], *, at_end: bool) -> Hunk:
-    old, edits = [], [Edit(0)]
+    old, edits = [], [edit := Edit(0, 0, bytearray())]
     for run in runs:
-        edit, prefix = edits[-1], run[:1]
+        prefix = run[:1]
         if prefix == b"+":
-            edit.added += _unprefixed(run, prefix)
+            edit.added += run[1:].replace(b"\n+", b"\n")
         elif prefix == b"-":
-            old.append(_unprefixed(run, prefix))
+            old.append(run[1:].replace(b"\n-", b"\n"))
             edit.removed += run.count(b"\n")
         else:
-            old.append(_unprefixed(run, b" "))
+            old.append(run.removeprefix(b" ").replace(b"\n ", b"\n"))
             if edit.removed or edit.added:
-                edits.append(edit := Edit(0))
+                edits.append(edit := Edit(0, 0, bytearray()))
             edit.kept += run.count(b"\n")
     return Hunk(number, anchors, b"".join(old), edits, at_end)
-
-
-def _unprefixed(lines: bytes, prefix: bytes) -> bytes:
-    return lines.removeprefix(prefix).replace(b"\n" + prefix, b"\n")
 
 
 def _advice(line: bytes) -> str:

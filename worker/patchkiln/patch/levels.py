@@ -13,10 +13,11 @@ _ASCII_FOR = {
 }
 # Normalising sorts combining marks in quadratic time, so it is given a word at a time.
 _WORD = re.compile(r"\S{1,256}")
+_BLOCK = 8192
 
 
 class Level(IntEnum):
-    EXACT = 0
+    EXACT = 0  # the only one that is false
     TRAILING_SPACE = 1
     OUTER_SPACE = 2
     LOOSEST = 3
@@ -26,16 +27,29 @@ class Level(IntEnum):
         return ("nothing", "trailing whitespace", "indentation", "whitespace and Unicode variants")[self]
 
     def fold(self, lines: bytes) -> bytes:
-        if self is Level.EXACT:
+        if not self:
             return lines
-        if self is Level.LOOSEST and not lines.isascii():
-            lines = _plain(lines.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        if self is Level.LOOSEST:
+            lines = plain(lines)
         return b"\n".join(map(bytes.rstrip if self is Level.TRAILING_SPACE else bytes.strip, lines.split(b"\n")))
 
 
-def _plain(text: str) -> str:
+def plain(lines: bytes) -> bytes:
+    """Fold Unicode variants. It goes a block at a time, because most of a file that has some is still ASCII."""
+    if lines.isascii():
+        return lines
+    blocks, start = [], 0
+    while start < len(lines):
+        block = lines[start : lines.find(b"\n", start + _BLOCK) + 1 or None]
+        blocks.append(block if block.isascii() else _plain_block(block))
+        start += len(block)
+    return b"".join(blocks)
+
+
+def _plain_block(block: bytes) -> bytes:
+    text = block.decode(errors="surrogateescape")
     if not unicodedata.is_normalized("NFC", text):
         text = _WORD.sub(lambda word: unicodedata.normalize("NFC", word[0]), text.translate({0x2000: " ", 0x2001: " "}))
-    for typographic, plain in _ASCII_FOR.items():
-        text = text.replace(typographic, plain)
-    return text
+    for typographic, simple in _ASCII_FOR.items():
+        text = text.replace(typographic, simple)
+    return text.encode(errors="surrogateescape")

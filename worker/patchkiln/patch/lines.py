@@ -17,6 +17,10 @@ class Lines:
     def between(self, start: int, stop: int) -> bytes:
         return self.data[start + 1 : stop + 1]
 
+    def read(self, index: int, count: int) -> bytes:
+        start = self.position(index)
+        return self.between(start, self.after(start, count))
+
     def holds(self, lines: bytes, position: int) -> bool:
         return self.data.startswith(lines, position + 1)
 

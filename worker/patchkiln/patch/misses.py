@@ -1,5 +1,6 @@
 """Explain an old side that matches nowhere, by showing the closest place in the file."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
 from operator import eq, ne
@@ -16,22 +17,21 @@ _CONTEXT = 4
 
 
 def describe_miss(search: Search, old: bytes, start: int) -> str:
-    exact, loose = search.exact, search.view(Level.LOOSEST).lines
+    exact = search.exact
     if not exact.end:
         return "The file is empty."
     as_sent, wanted = old.split(b"\n"), Level.LOOSEST.fold(old).split(b"\n")[:-1]
-    origin = exact.carry(start, loose)
-    closest = _closest(loose, wanted, _whole_lines(wanted), origin)
+    closest = _closest(search, wanted, _whole_lines(wanted), start)
     if closest is None:
-        closest = _closest(loose, wanted, _parts_of_lines(wanted), origin)
+        closest = _closest(search, wanted, _parts_of_lines(wanted), start)
     if closest is None:
         return f"Nothing in the file resembles it. Its first line is {quote(as_sent[0])}."
-    differs = [*map(ne, wanted, _read(loose, closest, len(wanted))), True].index(True)
+    differs = [*map(ne, wanted, _read(exact, closest, len(wanted), Level.LOOSEST)), True].index(True)
     culprit, expected = closest + differs, as_sent[differs]
     first = max(culprit - _CONTEXT, 0)
     shown = [
         f"{'>' if index == culprit else ' '} {index + 1} | {printable(line)}"
-        for index, line in enumerate(_read(exact, first, culprit - first + _CONTEXT + 1), first)
+        for index, line in enumerate(_read(exact, first, culprit - first + _CONTEXT + 1, Level.EXACT), first)
     ]
     if culprit >= exact.count:
         verdict = f"The file ends there, but the hunk goes on with {quote(expected)}."
@@ -53,26 +53,32 @@ def _parts_of_lines(wanted: list[bytes]) -> dict[bytes, int]:
     return {part: wanted.index(line) for size in sizes for part in (b"\n" + line[:size], line[-size:] + b"\n")}
 
 
-def _closest(loose: Lines, wanted: list[bytes], clues: dict[bytes, int], origin: int) -> int | None:
+def _closest(search: Search, wanted: list[bytes], clues: dict[bytes, int], start: int) -> int | None:
     """The index of the line, among those that the clues point at, from which most lines agree."""
     closest, best = None, -1
     for clue, depth in clues.items():
-        for found in islice(_around(loose.data, clue, origin), _PLACES_PER_CLUE):
-            index = max(loose.index(found + 1) - 1 - depth, 0)
-            if (score := sum(map(eq, wanted, _read(loose, index, len(wanted))))) > best:
+        for found in islice(_around(search, clue, start), _PLACES_PER_CLUE):
+            index = max(found - depth, 0)
+            if (score := sum(map(eq, wanted, _read(search.exact, index, len(wanted), Level.LOOSEST)))) > best:
                 closest, best = index, score
             if best == len(wanted) - 1:  # a miss can come no closer
                 return closest
     return closest
 
 
-def _around(data: bytes, clue: bytes, origin: int) -> Iterator[int]:
-    for position, stop in ((origin, len(data)), (0, origin + len(clue) - 1)):
-        while (position := data.find(clue, position, stop)) >= 0:
-            yield position
+def _around(search: Search, clue: bytes, start: int) -> Iterator[int]:
+    """The indexes of the lines that hold a clue, from `start` to the end and then from the top."""
+    if (indexes := search.sieve.indexes(clue)) is not None:
+        split = bisect_left(indexes, search.exact.index(start))
+        yield from indexes[split:] + indexes[:split]
+        return
+    loose = search.views[Level.LOOSEST].lines
+    origin = search.exact.carry(start, loose)
+    for position, stop in ((origin, len(loose.data)), (0, origin + len(clue) - 1)):
+        while (position := loose.data.find(clue, position, stop)) >= 0:
+            yield loose.index(position + 1) - 1
             position += 1
 
 
-def _read(lines: Lines, index: int, count: int) -> list[bytes]:
-    start = lines.position(index)
-    return lines.between(start, lines.after(start, count)).split(b"\n")[:-1]
+def _read(lines: Lines, index: int, count: int, level: Level) -> list[bytes]:
+    return level.fold(lines.read(index, count)).split(b"\n")[:-1]

@@ -1,7 +1,9 @@
 """Decide where in a file each hunk goes. A refusal beats a guess."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from patchkiln.patch.errors import MAX_LISTED, PatchError, quote
@@ -17,7 +19,8 @@ _SAY_WHICH = "Add an `@@ ANCHOR` line that names the enclosing function or class
 _IN_ORDER = "Hunks must be in file order and must not overlap: reorder or merge them."
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     position: int
     hunk: Hunk  # without its closing empty line, if it matched only so
     level: Level = Level.EXACT
@@ -40,30 +43,43 @@ class Placer:
     def __init__(self, search: Search, *, ambiguous: Ambiguous, append: bool, cursor: int = 0) -> None:
         self._search, self._ambiguous, self._append, self._cursor = search, ambiguous, append, cursor
         self._lines: Lines = search.exact
-        self.notes: list[str] = []
+        self._notes: list[tuple[int, str]] = []  # by hunk
 
     def place_all(self, hunks: Sequence[Hunk]) -> list[Place]:
-        places = []
-        doubtful = None
+        places, unanchored = [], []
+        first = None
         for hunk in hunks:
-            place, repeated = self._place(hunk)
-            if repeated and not self._cursor and self._ambiguous == "refuse":
-                doubtful = place
-            elif repeated:
-                # Listing the other lines is a scan, so it is left out of notes that will only be counted.
-                others = self._matches(place, self._lines.after(place.position)) if self._has_room else ""
-                self._note(place, f"It also matches at {others}.")
+            place, by_cursor = self._place(hunk)
             places.append(place)
+            if by_cursor:
+                unanchored.append(place)
+                if not self._cursor and self._ambiguous == "refuse":
+                    first = place
             if place.hunk.old or hunk.anchors or hunk.at_end:
-                self._cursor = self._lines.after(place.position, place.hunk.old.count(b"\n"))
-        if doubtful and self._rest_fits_after_next_match(doubtful, hunks[doubtful.hunk.number :]):
-            raise self._several(doubtful, 0)
+                self._cursor = self._end_of(place)
+        # Looking for further matches takes a scan for each hunk, so it waits until every hunk has a place.
+        repeated = [place for place in unanchored if self._search.recurs(place.hunk.old, place.position, place.level)]
+        if first and first in repeated[:1]:
+            if self._rest_fits_after_next_match(first, hunks[first.hunk.number :]):
+                raise self._several(first, 0)
+            del repeated[0]
+        for rank, place in enumerate(repeated):
+            # Listing the other lines is a scan too, so it is left out of notes that will only be counted.
+            others = self._matches(place, self._lines.after(place.position)) if rank < MAX_LISTED else ""
+            self._note(place, f"It also matches at {others}.")
         return places
 
+    @property
+    def notes(self) -> list[str]:
+        return [text for _, text in sorted(self._notes, key=itemgetter(0))]
+
     def _place(self, hunk: Hunk) -> tuple[Place, bool]:
-        """Where a hunk goes, and whether only the cursor chose between that and a later match."""
+        """Where a hunk goes, and whether only the cursor would choose between that and a later match."""
         readings = self._readings(hunk)
-        found = {place.position: place for reading in readings if (place := self._seek(hunk, reading))}
+        found = {}
+        for reading in readings:
+            if place := self._seek(hunk, reading):
+                found[place.position] = place
         if not found:
             raise self._miss(hunk, readings[0])
         if len(found) > 1:
@@ -77,23 +93,22 @@ class Placer:
             self._check_addition(place, readings)
             return place, False
         old = place.hunk.old
-        if place.level is not Level.EXACT:
+        if place.level:
             self._note(place, f"It matched only when ignoring {place.level.ignored}.")
         if anchor is not None and self._cursor <= anchor < place.position and self._lines.holds(old, anchor):
             self._note(place, f"It also matches from its anchor, at {self._numbers([anchor])}.")
         lost_anchor = bool(hunk.anchors) and anchor is None
-        if hunk.at_end and self._lines.after(place.position, old.count(b"\n")) == self._lines.end:
+        if hunk.at_end and self._end_of(place) == self._lines.end:
             return place, False
         if lost_anchor or hunk.at_end:
             doubt = f"anchor {quote(hunk.anchors[0])} was not found" if lost_anchor else "lines do not end the file"
-            if not self._search.view(place.level).only_at(old, place.position):
+            if not self._search.views[place.level].only_at(old, place.position):
                 raise self._several(place, 0, f", and its {doubt}")
             self._note(place, f"Its {doubt}, but it matches only there.")
             return place, False
-        repeated = anchor is None and self._search.recurs(old, place.position, place.level)
-        if repeated and place.level is not Level.EXACT:
+        if anchor is None and place.level and self._search.recurs(old, place.position, place.level):
             raise self._several(place, self._cursor, f" when ignoring {place.level.ignored}, and nowhere exactly")
-        return place, repeated
+        return place, anchor is None and not place.level
 
     def _readings(self, hunk: Hunk) -> list[_Reading]:
         if not hunk.anchors:
@@ -167,7 +182,7 @@ class Placer:
 
     def _rest_fits_after_next_match(self, place: Place, rest: Sequence[Hunk]) -> bool:
         old = place.hunk.old
-        following = next(self._search.view(place.level).matches(old, self._lines.after(place.position)))
+        following = next(self._search.views[place.level].matches(old, self._lines.after(place.position)))
         cursor = self._lines.after(following, old.count(b"\n"))
         try:
             Placer(self._search, ambiguous=self._ambiguous, append=self._append, cursor=cursor).place_all(rest)
@@ -188,11 +203,15 @@ class Placer:
             cause = f"before the end of the previous hunk, so it is out of order. {_IN_ORDER}"
         return _NoPlace(f"Hunk {hunk.number} matches at {self._numbers([earlier[0]])}, {cause}")
 
+    def _end_of(self, place: Place) -> int:
+        old = place.hunk.old
+        return self._lines.after(place.position, old.count(b"\n")) if place.level else place.position + len(old)
+
     def _several(self, place: Place, start: int, detail: str = "") -> PatchError:
         return PatchError(f"Hunk {place.hunk.number} matches at {self._matches(place, start)}{detail}. {_SAY_WHICH}")
 
     def _matches(self, place: Place, start: int) -> str:
-        return self._numbers(self._search.view(place.level).matches(place.hunk.old, start))
+        return self._numbers(self._search.views[place.level].matches(place.hunk.old, start))
 
     def _numbers(self, positions: Iterable[int]) -> str:
         numbers = [str(self._lines.index(position) + 1) for position in islice(positions, MAX_LISTED + 1)]
@@ -201,8 +220,4 @@ class Placer:
 
     def _note(self, place: Place, text: str) -> None:
         where = "the end of the file" if place.position == self._lines.end else self._numbers([place.position])
-        self.notes.append(f"Hunk {place.hunk.number} went to {where}. {text}")
-
-    @property
-    def _has_room(self) -> bool:
-        return len(self.notes) < MAX_LISTED
+        self._notes.append((place.hunk.number, f"Hunk {place.hunk.number} went to {where}. {text}"))
