@@ -91,6 +91,13 @@ def test_with_no_engine_bubblewrap_runs_the_checks(repo, tmp_path):
     assert (result["status"], result["sandbox"]) == ("committed", "bubblewrap")
 
 
+def test_paths_and_commands_are_utf8_in_any_locale(repo):
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = patchkiln("run", repo, "--check", "test -f café", "--branch", "thé", batch=[create("café")], env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert git(repo, "show", "thé:café") == "new"
+
+
 class Terminal:
     """`patchkiln run` with a terminal of its own."""
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import sys
 import traceback
 from importlib import import_module
 from types import ModuleType
@@ -68,5 +69,9 @@ def main() -> None:
 
     Exit status: 0 committed, verified or unchanged; 1 rejected or cancelled; 2 bad request; 3 Patchkiln's own fault.
     """
+    if sys.getfilesystemencoding() != "utf-8":
+        # Paths and commands reach git and the sandbox in this encoding, which Python fixes as it starts.
+        os.environ["PYTHONUTF8"] = "1"  # for a worker's children
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
     atexit.register(gc.freeze)  # else Python takes every module apart on its way out
