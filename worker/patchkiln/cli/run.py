@@ -1,5 +1,6 @@
 """`patchkiln run`: one job on a local repository, with no server."""
 
+import gc
 import signal
 import threading
 from functools import partial
@@ -46,6 +47,7 @@ def run(
     FILE holds a response, tool calls, operations, an envelope or a unified diff. It is standard input by default.
     """
     log_warnings()
+    gc.set_threshold(50_000)  # one job makes little garbage, and has more to import
     operator = load_config(config_path) if config_path else OperatorConfig()
     checks = {f"check-{number}": {"run": command} for number, command in enumerate(commands, 1)}
     entry = {"checks": checks, "allow_no_checks": no_checks, "image": image}

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable
-
-from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+from typing import NamedTuple
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
@@ -22,22 +21,20 @@ def check_pattern(pattern: str) -> str:
     if re.search(r"\\[\w.]", pattern):
         raise ValueError(f"{pattern!r} holds a backslash: separate folders with /")
     with contextlib.suppress(ValueError, re.error):
-        if GitIgnoreSpecPattern(pattern).include is not None:
+        if _rule(pattern):
             return pattern
     raise ValueError(f"{pattern!r} can match nothing")
 
 
 @functools.lru_cache(maxsize=1024)
 def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
-    translated = ((pattern, *GitIgnoreSpecPattern.pattern_to_regex(pattern)) for pattern in reversed(patterns))
-    rules = [(_plain_part(pattern), regex, bool(include)) for pattern, regex, include in translated if regex]
-    # DOTALL: a folder with a newline in its name must not hide what is below it.
-    compiled = functools.cache(functools.partial(re.compile, flags=re.DOTALL))
+    parts = [(_plain_part(pattern), pattern) for pattern in reversed(patterns)]
+    rule_for = functools.cache(_rule)
 
     def matches(path: str) -> bool:
-        for part, regex, include in rules:
-            if part in path and compiled(regex).search(path):
-                return include
+        for part, pattern in parts:
+            if part in path and (rule := rule_for(pattern)) and rule.regex.search(path):
+                return rule.include
         return False
 
     return matches
@@ -46,3 +43,16 @@ def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
 def _plain_part(pattern: str) -> str:
     """Text that every matching path holds. It spares most patterns from being compiled, which is slow."""
     return max(re.findall(r"[\w.-]+", pattern.partition("[")[0]), key=len, default="")
+
+
+class _Rule(NamedTuple):
+    regex: re.Pattern[str]
+    include: bool
+
+
+def _rule(pattern: str) -> _Rule | None:
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern  # slow to import, and many commands do without
+
+    regex, include = GitIgnoreSpecPattern.pattern_to_regex(pattern)
+    # DOTALL: a folder with a newline in its name must not hide what is below it.
+    return _Rule(re.compile(regex, re.DOTALL), bool(include)) if regex else None
