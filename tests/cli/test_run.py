@@ -10,7 +10,12 @@ import docker
 import psutil
 import pytest
 
+from patchkiln.config.operator import OperatorConfig, local_repo
+from patchkiln.intake import read_batch
+from patchkiln.interrupt import Interrupt
+from patchkiln.jobs.request import JobRequest
 from patchkiln.pipeline.backends import make_backend
+from patchkiln.pipeline.embedded import run_embedded
 from patchkiln_sandbox.docker.engine import INSTALLATION
 from patchkiln_sandbox.owner import installation_id
 from tests.cluster import PATCHKILN, create, sandbox_kind, toml, update
@@ -174,3 +179,16 @@ def test_doctor_says_how_to_make_redis_durable(repo, tmp_path, redis_server):
     ]
     assert any("set `appendfsync always`" in line for line in failures)
     assert any("gone:" in line for line in failures)
+
+
+def test_a_baseline_is_remembered_from_one_run_to_the_next(tmp_path):
+    check = "printf '%s\\n' 'a.txt:1: error: old'; exit 1"
+    policy = toml({"gate": "no_new_failures", "checks": {"lint": {"run": check, "report": "log"}}})
+    repo = make_repo(tmp_path / "red", {"a.txt": "one\n", "patchkiln.toml": policy})
+    operator, events = OperatorConfig(), []
+    for name in "xy":
+        request = JobRequest.of(repo="red", calls=read_batch([create(name)]))
+        config = local_repo(repo, {}, operator)
+        result = run_embedded(request, config, operator, on_event=events.append, decide=None, interrupt=Interrupt())
+        assert result.status == "committed", result.summary
+    assert [event.data.get("stage") for event in events].count("baseline") == 1

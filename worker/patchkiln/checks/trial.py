@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from patchkiln.git.repository import Repository
     from patchkiln.git.trees import Differences
 
+RUN_CACHE_TTL = 24 * 3600  # seconds
+
 
 class RunCache(Protocol):
     """Where finished runs are remembered. It may forget at any time."""

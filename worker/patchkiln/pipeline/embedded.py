@@ -19,6 +19,7 @@ from patchkiln.jobs.request import JobRequest
 from patchkiln.pipeline.backends import any_backend
 from patchkiln.pipeline.kiln import Kiln
 from patchkiln.pipeline.ledger import Place, Released
+from patchkiln.pipeline.run_folder import RunFolder
 from patchkiln.results import Approval, Event, JobResult
 from patchkiln_sandbox.api import Backend, SandboxError
 
@@ -32,8 +33,8 @@ class _Alone:
 
     on_event: Callable[[Event], None]
     interrupt: Interrupt
+    cache: RunCache | None
     place: Place = field(default_factory=Place)
-    cache: RunCache | None = None
 
     def emit(self, event: Event) -> None:
         self.on_event(event)
@@ -65,7 +66,9 @@ def run_embedded(
 ) -> JobResult:
     """`decide` is shown why approval is needed, and the diff. `interrupt` cancels, unless the commit has won."""
     job = Job(new_job_id(), request, time.time(), Progress())
-    ledger, data_dir = _Alone(on_event, interrupt), operator.data_dir
+    data_dir = operator.data_dir
+    runs = RunFolder(data_dir / "runs")
+    ledger = _Alone(on_event, interrupt, runs)
     backend = functools.cache(lambda: any_backend(data_dir))
     judge = Judge(backend, data_dir, background=False)
     with closing(Kiln(data_dir, judge, own_hand=True)) as kiln:
@@ -89,15 +92,16 @@ def run_embedded(
             unsure = f"\nIt is not known whether {job.branch} moved." if job.progress.landing else ""
             ending = cancelled() if interrupt.is_set and not unsure else errored(f"{fault}{unsure}")
         if job.progress.verdict and job.progress.verdict.sandbox:
-            _sweep_now_and_then(backend(), operator)
+            _sweep_now_and_then(backend(), runs, operator)
     return report(job, ending)
 
 
-def _sweep_now_and_then(backend: Backend, operator: OperatorConfig) -> None:
+def _sweep_now_and_then(backend: Backend, runs: RunFolder, operator: OperatorConfig) -> None:
     """There is no janitor to bound the caches, or to clean up after a run that was killed."""
     stamp = operator.data_dir / "swept"
     with suppress(Fault, SandboxError, OSError):
         if not stamp.exists() or stamp.stat().st_mtime < time.time() - SWEEP_EVERY:
             stamp.touch()
+            runs.sweep()
             backend.sweep(operator.cache_size // 2)
             sweep_repositories(operator.data_dir, operator.cache_size // 2)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from patchkiln.checks.trial import RunCache
+from patchkiln.checks.trial import RUN_CACHE_TTL, RunCache
 from patchkiln.errors import Fault
 from patchkiln.git.candidate import Candidate
 from patchkiln.interrupt import Interrupt
@@ -21,7 +21,6 @@ from patchkiln.queue.store import Lane, Record, Store, faults, key
 from patchkiln.results import Event, JobResult
 
 BEAT = 0.2  # seconds between looks at the record, which is how a cancel is seen and live events are sent
-RUN_CACHE_TTL = 24 * 3600
 
 
 class _RedisRunCache:
