@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from patchkiln import Client
-from tests.cluster import PATCHKILN, toml
+from tests.cluster import PATCHKILN, sandbox_kind, toml
 from tests.service.support import batch, patchkiln, reach
 from tests.support import make_repo, until
 
@@ -50,7 +50,8 @@ def up(folder, *args, stop):
 
 def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
     folder = make_repo(tmp_path / "shop", {"a.txt": "a\n"}, bare=False)
-    (folder / "kiln.toml").write_text(toml({"repos": {"shop": {"url": ".", "allow_no_checks": True}}}))
+    repos = {"shop": {"url": ".", "allow_no_checks": True}}
+    (folder / "kiln.toml").write_text(toml({"sandbox": sandbox_kind(), "repos": repos}))
     with up(folder, "--config", "kiln.toml", stop=signal.SIGKILL) as (kiln, said):
         job = kiln.submit("shop", batch(), require_approval=True)
         candidate = reach(job, "awaiting_approval").approval.candidate
@@ -72,7 +73,7 @@ def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
 
 def test_up_serves_the_current_folder(tmp_path):
     folder = make_repo(tmp_path / 'my "shop" é', {"a.txt": "a\n"}, bare=False)
-    with up(folder, stop=signal.SIGTERM) as (kiln, said):
+    with up(folder, "--sandbox", sandbox_kind(), stop=signal.SIGTERM) as (kiln, said):
         assert "patchkiln submit my-shop " in said
         assert kiln.draft("my-shop").read("a.txt") == "a\n"
 
@@ -80,3 +81,9 @@ def test_up_serves_the_current_folder(tmp_path):
 def test_up_refuses_what_is_no_repository(tmp_path):
     refused = patchkiln("up", tmp_path, XDG_CACHE_HOME=str(tmp_path / "cache"))
     assert (refused.returncode, "repository" in refused.stderr) == (2, True), refused.stderr
+
+
+def test_up_refuses_to_start_with_no_sandbox(tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
+    refused = patchkiln("up", make_repo(tmp_path / "shop", {"a.txt": "a\n"}), "--port", "0", **env)
+    assert (refused.returncode, "--sandbox bubblewrap" in refused.stderr) == (3, True), refused.stderr

@@ -21,10 +21,12 @@ from patchkiln.config.operator import OperatorConfig, load_config
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.repository import Repository
 from patchkiln.git.source import Source
+from patchkiln.pipeline.backends import make_backend
 from patchkiln.queue import registry
 from patchkiln.queue.store import Store, faults
 from patchkiln.service.app import listen, make_server, url_of
 from patchkiln.service.tokens import Tokens
+from patchkiln_sandbox.api import SandboxUnavailable
 
 AGENT, REVIEWER = "up-agent", "up-reviewer"  # two tokens, since none may approve its own job
 START_WAIT = 120.0
@@ -85,6 +87,11 @@ def config_for(repo: Path, sandbox: str) -> Path:
 def run_stack(config_path: Path, port: int, stop: threading.Event, announce: Callable[[Ready], None]) -> None:
     """Serve until `stop` is set, or a part dies."""
     config = load_config(config_path)
+    try:
+        make_backend(config.sandbox, config.data_dir).close()  # a worker would start, and fail each job
+    except SandboxUnavailable as error:
+        hint = "\nWith no engine, use `--sandbox bubblewrap`." if config.sandbox == "docker" else ""
+        raise Fault(f"{error}{hint}") from None
     folder = state_folder(config.data_dir, config_path)
     with ExitStack() as stack:
         try:
