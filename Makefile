@@ -9,11 +9,11 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-gvisor test-projects chaos bench lint format venv constraints images all-images up down engine-images
+.PHONY: help demo test test-gvisor test-projects test-install chaos bench lint format venv constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile | sed 's/-%   /-NAME/'
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile | sed 's/-%   /-NAME/'
 
 demo: system-demo venv engine-images ## Land one batch and roll back another, through a real queue and sandbox
 	$(RUN) python examples/demo.py
@@ -29,6 +29,9 @@ test-gvisor: system-test venv images ## Run the slow tests that need an engine w
 
 test-projects: system-test venv all-images ## Run the slow tests on other people's projects, which they fetch
 	$(RUN) pytest -m slow tests/projects $(PYTEST_ARGS)
+
+test-install: system-test venv images image-worker image-redis ## Run the slow tests of a wheel and of compose.yaml
+	$(RUN) COMPOSE="$(COMPOSE)" pytest -m slow tests/docs $(PYTEST_ARGS)
 
 bench: system-demo $(BENCH_VENV)/.installed engine-images ## Run the benchmarks; BENCH_ARGS adds options
 	$(call activated,$(BENCH_VENV)) python -m benchmarks $(BENCH_ARGS)
@@ -62,6 +65,7 @@ all-images: images image-node image-go image-rust image-worker image-redis ## Bu
 up: .env images image-worker image-redis ## Start Redis, the API and WORKERS workers with Compose
 	@mkdir -p repos
 	$(COMPOSE) up --detach --scale worker=$(WORKERS)
+	@echo "Each repository in ./repos is served under its name. docs/images.md says how to make a token."
 
 down: ## Stop them, and keep their data
 	$(COMPOSE) down
