@@ -11,11 +11,13 @@ from patchkiln.tree import EXECUTABLE, FOLDER, REGULAR, Entry
 # By the length of an id in hex. A record is "MODE NAME\0" and the raw id.
 RECORD = {length: re.compile(rb"[^\0]+\0.{%d}" % (length // 2), re.DOTALL) for length in (40, 64)}
 RUN = 32  # equal records are passed over this many at a time
+REMEMBERED = 24  # lookups in each folder: every stage of a job asks for the same few names
 
 
 class Folder(Mapping[str, Entry]):
     def __init__(self, records: list[bytes]) -> None:
         self._records = records
+        self._looked_up: dict[str, Entry | None] = {}
 
     @classmethod
     def parse(cls, data: bytes, oid: str) -> Self:
@@ -25,10 +27,16 @@ class Folder(Mapping[str, Entry]):
         return b"".join(self._records)
 
     def __getitem__(self, name: str) -> Entry:
-        index = self._find(name)
-        if index is None:
+        try:
+            entry = self._looked_up[name]
+        except KeyError:
+            index = self._find(name)
+            entry = None if index is None else _entry(self._records[index])
+            if len(self._looked_up) < REMEMBERED:
+                self._looked_up[name] = entry
+        if entry is None:
             raise KeyError(name)
-        return _entry(self._records[index])
+        return entry
 
     def __iter__(self) -> Iterator[str]:
         return map(_name, self._records)
@@ -64,24 +72,22 @@ class Folder(Mapping[str, Entry]):
         return _entries(gone + ours[i:]), _entries(come + theirs[j:])
 
     def _find(self, name: str) -> int | None:
-        for key in (os.fsencode(name), os.fsencode(name + "/")):
+        raw = os.fsencode(name)
+        for key in (raw, raw + b"/"):
             index = bisect_left(self._records, key, key=_order)
             if index < len(self._records) and _order(self._records[index]) == key:
                 return index
         return None
 
 
-def _raw_name(record: bytes) -> bytes:
-    return record[record.index(32) + 1 : record.index(0)]
-
-
 def _name(record: bytes) -> str:
-    return _raw_name(record).decode(errors="surrogateescape")
+    return _order(record).removesuffix(b"/").decode(errors="surrogateescape")
 
 
 def _order(record: bytes) -> bytes:
     """Git sorts a folder as if its name ended in a slash."""
-    return _raw_name(record) + b"/" if record.startswith((b"4", b"04")) else _raw_name(record)
+    name = record[record.index(32) + 1 : record.index(0)]
+    return name + b"/" if record.startswith((b"4", b"04")) else name
 
 
 def _entry(record: bytes) -> Entry:

@@ -1,7 +1,6 @@
 """Make candidates, and rebuild the ones that other jobs and other workers made."""
 
 import re
-from collections.abc import Iterator
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.candidate import COMMITTER, TRAILER, Candidate, Signature
@@ -41,10 +40,11 @@ class Candidates:
     def fetch(self, commit: str) -> bool:
         """Whether the commit is here, after rebuilding it and the candidates below it."""
         missing = []
-        for candidate in self._chain(commit):
-            missing.append(candidate)
-            commit = candidate.parent
-        if not self._repository.has(commit):
+        while not self._repository.has(commit):
+            if candidate := self._ledger.candidate(commit):
+                missing.append(candidate)
+                commit = candidate.parent
+                continue
             self._repository.refresh()
             if not self._repository.has(commit):
                 return False
@@ -70,11 +70,6 @@ class Candidates:
                 raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
             base = candidate.parent
         return Frame(base, head)
-
-    def _chain(self, commit: str) -> Iterator[Candidate]:
-        while not self._repository.has(commit) and (candidate := self._ledger.candidate(commit)):
-            yield candidate
-            commit = candidate.parent
 
 
 def _message(job: Job, changes: Changes) -> str:
