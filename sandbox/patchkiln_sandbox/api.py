@@ -99,11 +99,11 @@ class Sandbox(Protocol):
     def start(self, command: Command) -> Callable[[], str]:
         """Start a command that lives as long as the sandbox. Returns a function that reads its log so far."""
 
-    def changed(self) -> set[str]:
+    def changed(self, ignoring: str | None = None) -> set[str]:
         """Paths that may differ from what the layers and `write` put there. Never too few, perhaps too many.
 
         A path may be a folder that was removed, renamed or replaced: everything below it is then in doubt.
-        Files that were written are each listed, also in such a folder.
+        Files that were written are each listed, also in such a folder. The folder `ignoring` is not looked into.
         """
 
     def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:

@@ -79,6 +79,11 @@ def test_files_in_new_folders_are_listed(sandbox):
     assert {"repo/new/.deep/file", "env/lib/token"} <= sandbox.changed()
 
 
+def test_a_folder_can_be_left_out_of_the_changes(fresh):
+    sh(fresh, "echo >src/pkg/one.py; echo >top.txt")
+    assert fresh.changed(ignoring="repo/src") == {"repo/top.txt"}
+
+
 def test_changes_are_told_exactly_with_copy_on_write(fresh):
     assert fresh.changed() == set()
     sh(fresh, "echo >src/pkg/one.py; rm gone.txt; mkdir src/cache; cd src/cache; seq 2000 | xargs touch")

@@ -86,7 +86,10 @@ class Pool:
             wanted.wait(REFILL_DELAY)
             if self._closed.is_set():
                 raise SandboxError("The sandbox backend is closed.")
-            return self._launch(spec)
+            sandbox = self._launch(spec)
+            with suppress(SandboxError):  # whoever claims it finds that it has died
+                sandbox.enclosure.shell.expect_files()
+            return sandbox
 
         self._spares.append(Spare(spec, self._starters.submit(start), wanted, time.monotonic()))
         if len(self._spares) > self.cap:

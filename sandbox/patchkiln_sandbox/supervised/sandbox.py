@@ -56,8 +56,8 @@ class SupervisedSandbox:
     def start(self, command: Command) -> Callable[[], str]:
         return self._runner.start(command)
 
-    def changed(self) -> set[str]:
-        changed = changed_paths(self._shell.call("changes", BULK_PATIENCE)[1])
+    def changed(self, ignoring: str | None = None) -> set[str]:
+        changed = changed_paths(self._shell.call(quote(["changes", ignoring or ""]), BULK_PATIENCE)[1]) - {ignoring}
         return changed if self._overlay else changed | {REPO, ENV}
 
     def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:

@@ -3,6 +3,7 @@
 import io
 import os
 import secrets
+import select
 import shlex
 import socket
 import time
@@ -85,11 +86,14 @@ class Shell(ABC):
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._deadline = 0.0
+        self._waiting_tar: Reply | None = None
 
     def start(self) -> None:
         self.send(f". {KIT}/supervisor.sh\n")
 
     def ask(self, script: str, patience: float = PATIENCE) -> Reply:
+        if self._waiting_tar:
+            self.unpack(io.BytesIO(), 0)  # an empty archive ends it
         reply = Reply(self._receive)
         self._deadline = time.monotonic() + patience
         # `command` keeps an error, such as a failed fork, from ending the shell.
@@ -101,7 +105,16 @@ class Shell(ABC):
         output = reply.read()
         return reply.status(), output
 
+    def expect_files(self) -> None:
+        """Start tar now, for the next `unpack`. Only GNU tar need not be told the archive's size."""
+        if self.call('[ "$gnu" ]')[0] == 0:
+            self._waiting_tar = self._ask_to_read("unpack")
+
     def answers(self, patience: float = 5) -> bool:
+        if self._waiting_tar:  # it says nothing, so whatever can be read is the end of the stream
+            poll = select.poll()
+            poll.register(self._socket, select.POLLIN)
+            return not poll.poll(0)
         try:
             return self.call(":", patience)[0] == 0
         except SandboxError:
@@ -111,7 +124,7 @@ class Shell(ABC):
         tar.seek(max(size - 1024, 0))
         # tar reads whole records, up to an end mark. The shell skips any zeros that are left.
         padding = -size % TAR_RECORD + (0 if tar.read() == bytes(1024) else TAR_RECORD)
-        reply = self._ask_to_read(f"unpack {size + padding}")
+        reply, self._waiting_tar = self._waiting_tar or self._ask_to_read(f"unpack {size + padding}"), None
         tar.seek(0)
         with suppress(StreamEnded):  # if tar gave up, the reply says why
             while chunk := tar.read(1 << 20):

@@ -108,7 +108,7 @@ list() {
 # survey FOLDER: every name below it. Run in the upper layer, or in a plain copy.
 # For a folder that a lower layer has too, add "/INODES/FOLDER", with its inode in the copy and in that layer.
 survey() {
-    [ ! -L "$1" ] && [ -r "$1" ] && [ -x "$1" ] || return 0
+    [ "$1" != "$ignored" ] && [ ! -L "$1" ] && [ -r "$1" ] && [ -x "$1" ] || return 0
     for layer in $lower; do
         if [ "$1" != . ] && [ -d "$layer/$1" ]; then
             inodes=
@@ -126,8 +126,9 @@ survey() {
     done
 }
 
+# changes [IGNORED_FOLDER]
 changes() {
-    lower=
+    lower= ignored=./$1
     if cd /.patchkiln/scratch/upper; then
         for layer in /.patchkiln/layers/*/upper /.patchkiln/kit/upper; do lower="$lower $layer"; done
     fi

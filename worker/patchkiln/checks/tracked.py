@@ -127,7 +127,8 @@ class _Checkout:
 
 def written_in_copy(sandbox: Sandbox) -> list[str]:
     """What may have changed in the repository's copy, named from its root, which is ""."""
-    return [path[len(REPO) + 1 :] for path in sandbox.changed() if path == REPO or path.startswith(f"{REPO}/")]
+    changed = sandbox.changed(ignoring=f"{REPO}/.git")
+    return [path[len(REPO) + 1 :] for path in changed if path == REPO or path.startswith(f"{REPO}/")]
 
 
 def read_copy(sandbox: Sandbox, paths: Iterable[str], limit: int) -> dict[str, File]:

@@ -23,20 +23,6 @@ from patchkiln.results import Event, JobResult
 BEAT = 0.2  # seconds between looks at the record, which is how a cancel is seen and live events are sent
 
 
-class _RedisRunCache:
-    def __init__(self, store: Store) -> None:
-        self._redis = store.redis
-
-    def get(self, name: str, /) -> bytes | None:
-        with faults():
-            value: bytes | None = self._redis.get(key("run", name))
-        return value
-
-    def put(self, name: str, value: bytes, /) -> None:
-        with faults():
-            self._redis.set(key("run", name), value, ex=RUN_CACHE_TTL)
-
-
 class Lease:
     @classmethod
     def claim(cls, store: Store, lane: Lane, entries: Sequence[str], seconds: float) -> Self | None:
@@ -48,12 +34,13 @@ class Lease:
     def __init__(self, store: Store, terms: dict[str, Any], claim: dict[str, Any], record: Record) -> None:
         self.job = read_job(terms["id"], record)
         self.job.progress.timings.setdefault("queue", max(0, claim["now"] - self.job.submitted_at * 1000))
-        self.cache: RunCache | None = _RedisRunCache(store)
+        self.cache: RunCache | None = self
         self.interrupt = Interrupt()
         self._store, self._terms = store, terms
         self._lock = threading.RLock()  # one step at a time, so that events stay in order
         self._events: list[Event] = []
         self._unsent: dict[str, Candidate] = {}
+        self._unsent_runs: dict[str, bytes] = {}
         self._offered = False
         self._take_place(claim)
 
@@ -77,6 +64,14 @@ class Lease:
         with faults():
             data = self._store.redis.get(key("candidate", self.job.request.repo, commit))
         return Candidate.from_bytes(data) if data else None
+
+    def get(self, name: str, /) -> bytes | None:
+        with faults():
+            return self._unsent_runs.get(name) or self._store.redis.get(key("run", name)) or None
+
+    def put(self, name: str, value: bytes, /) -> None:
+        """It goes with the next step, which saves a wait for the disk."""
+        self._unsent_runs[name] = value
 
     def offer(self, parent: str, top: str) -> bool:
         epoch = self._epoch
@@ -139,11 +134,15 @@ class Lease:
             job.progress.model_dump_json(),
             outcome,
             *(candidate.to_bytes() for candidate in self._unsent.values()),
+            *self._unsent_runs.values(),
             candidates=list(self._unsent),
+            runs=list(self._unsent_runs),
+            run_ttl=RUN_CACHE_TTL,
             keep=int(draft_ttl * 1000),  # a draft's candidates must outlive it
             **arguments,
         )
         self._unsent.clear()
+        self._unsent_runs.clear()
         return reply
 
     def _send(self, operation: str, *blobs: str | bytes, **arguments: object) -> dict[str, Any]:

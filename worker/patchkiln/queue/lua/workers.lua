@@ -1,4 +1,4 @@
--- What workers ask for. ARGV[3] is the job's progress, ARGV[4] a result or ending, and the rest are candidates.
+-- What workers ask for. ARGV[3] is the job's progress, ARGV[4] a result or ending, then candidates and runs.
 
 local REAP_BATCH, LANDED_CANDIDATE_TTL = 200, 600000
 
@@ -50,6 +50,9 @@ local function as_holder(act)
     if ARGV[3] then set(job, { progress = ARGV[3] }) end
     for index, commit in ipairs(args.candidates or {}) do
       redis.call('SET', key('candidate', job.repo, commit), ARGV[4 + index], 'PX', args.keep + job.ttl)
+    end
+    for index, name in ipairs(args.runs or {}) do
+      redis.call('SET', key('run', name), ARGV[4 + #args.candidates + index], 'EX', args.run_ttl)
     end
     for _, event in ipairs(args.events) do emit(job, event[1], event[2]) end
     -- Most beats only read, since every write waits for the disk.
