@@ -33,6 +33,7 @@ def script(work: Work) -> Iterator[Contender]:
     url = work.entry["url"]
     clone = ["--shared"]
     if url != work.repo:
+        os.environ.pop("GIT_SSL_CAINFO", None)  # it would win over the setting
         settings = {"http.sslCAInfo": work.entry["ca_file"], "credential.helper": work.entry["credential_helper"]}
         clone = ["--depth=1", *(f"--config={name}={value}" for name, value in settings.items())]
     options = ["--rm", "--network=none", f"--user={os.getuid()}", f"--label={LABEL}={RUN_ID}", "--workdir=/repo"]

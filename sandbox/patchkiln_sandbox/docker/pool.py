@@ -14,6 +14,7 @@ SPECS = 4  # the cap over all specs is this many full pools
 # Seconds for which the engine's work is put off, so that it does not take the cores from a short job.
 REFILL_DELAY = 0.06
 REMOVAL_DELAY = 0.04
+UNHURRIED_REFILL_DELAY = 5.0  # with another spare at hand, a refill can wait until a job has ended
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Pool:
             # A spec that is seen once gets one spare. Each further use adds one, up to the size.
             if not spec.egress and not self._closed.is_set():
                 for _ in range(min(len(spares) + 1, self._size) - len(spares[1:])):
-                    self._add(spec)
+                    self._add(spec, UNHURRIED_REFILL_DELAY if spares[1:] else REFILL_DELAY)
         return self.lend((self._claim(spares[0]) if spares else None) or self._launch(spec))
 
     def lend(self, sandbox: SupervisedSandbox) -> SupervisedSandbox:
@@ -79,11 +80,11 @@ class Pool:
         self._starters.shutdown()
         self._removers.shutdown()
 
-    def _add(self, spec: Spec) -> None:
+    def _add(self, spec: Spec, delay: float) -> None:
         wanted = threading.Event()
 
         def start() -> SupervisedSandbox:
-            wanted.wait(REFILL_DELAY)
+            wanted.wait(delay)
             if self._closed.is_set():
                 raise SandboxError("The sandbox backend is closed.")
             sandbox = self._launch(spec)
@@ -112,6 +113,8 @@ class Pool:
         def remove() -> None:
             if self._size:  # with no pool, the process is about to wait for this
                 self._closed.wait(REMOVAL_DELAY)
+            for spare in self._spares.copy():
+                spare.wanted.set()
             sandbox.remove()
 
         with self._lock:

@@ -17,7 +17,7 @@ from patchkiln.git.loose import GitObject, is_loose, new_object, write_loose
 from patchkiln.git.process import GitFailed, os_errors_as_faults, read_line
 from patchkiln.names import OBJECT_ID
 
-MEMORY_BYTES = 12 * 2**20  # for all the repositories of a process
+MEMORY_BYTES = 4 * 2**20  # for all the repositories of a process
 SMALL_OBJECT = 2**17
 SHORT_WALK = 40  # commits; about what a new git process costs
 

@@ -30,7 +30,7 @@ from patchkiln.jobs import steps
 from patchkiln.jobs.record import DraftState, Job, new_job_id
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
-from patchkiln.queue.store import CONNECTION, Record, Store, faults, key
+from patchkiln.queue.store import CONNECTION, FINAL_EVENT, Record, Store, faults, key
 from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
 
 EVENT_ID = r"^[0-9]{1,19}(-[0-9]{1,19})?$"
@@ -108,17 +108,15 @@ class Desk:
         return read_result(job_id, record)
 
     def wait(self, job_id: str, wait: float) -> JobResult:
-        after, deadline = "0", time.monotonic() + wait
-        while (left := deadline - time.monotonic()) > 0 and _goes_on(events := self.events(job_id, after, left)):
-            after = events[-1].id
+        deadline = time.monotonic() + wait
+        while (left := deadline - time.monotonic()) > 0 and not self.events(job_id, FINAL_EVENT, left):
+            pass
         return self.look(job_id)
 
     async def wait_async(self, job_id: str, wait: float) -> JobResult:
-        after, deadline = "0", time.monotonic() + wait
-        while (left := deadline - time.monotonic()) > 0 and _goes_on(
-            events := await self.events_async(job_id, after, left)
-        ):
-            after = events[-1].id
+        deadline = time.monotonic() + wait
+        while (left := deadline - time.monotonic()) > 0 and not await self.events_async(job_id, FINAL_EVENT, left):
+            pass
         return await asyncio.to_thread(self.look, job_id)
 
     def origin(self, job_id: str) -> tuple[str, str | None]:
@@ -227,10 +225,6 @@ class Desk:
                     with suppress(UnknownJob):
                         result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
                         yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
-
-
-def _goes_on(events: list[Event]) -> bool:
-    return bool(events) and not events[-1].final
 
 
 def _reading(job_id: str, after: str, wait: float) -> dict[str, Any]:

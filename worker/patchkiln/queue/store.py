@@ -16,6 +16,8 @@ from patchkiln.queue.states import FORMAT, MAX_ATTEMPTS, TRANSITIONS
 
 PREFIX = "patchkiln:"
 WAKE_TASK = "patchkiln.work"
+# Only a job's final event has an id past this one, so a wait for the result sleeps through all the others.
+FINAL_EVENT = "9" * 13
 MAX_BLOCK = 5.0  # seconds that one blocking read may wait
 CONNECTION: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 3, "max_connections": 10_000}
 
@@ -73,6 +75,7 @@ class Store:
 def _source() -> str:
     constants = (
         f"local PREFIX, FORMAT, MAX_ATTEMPTS = '{PREFIX}', {FORMAT}, {MAX_ATTEMPTS}\n"
+        f"local FINAL_EVENT = '{FINAL_EVENT}'\n"
         f"local TRANSITIONS = cjson.decode([==[{json.dumps(TRANSITIONS)}]==])\n"
         f"local WAKE_MESSAGE = [==[{json.dumps(_WAKE_MESSAGE)}]==]\n"
     )

@@ -56,7 +56,8 @@ local function set(job, fields)
 end
 
 local function emit(job, kind, data)
-  redis.call('XADD', key('events', job.id), 'MAXLEN', '~', MAX_EVENTS, '*', 'type', kind, 'data', data)
+  local id = job.state == 'done' and FINAL_EVENT .. '-1' or '*'
+  redis.call('XADD', key('events', job.id), 'MAXLEN', '~', MAX_EVENTS, id, 'type', kind, 'data', data)
 end
 
 local function set_status(job, status)
