@@ -44,7 +44,7 @@ def test_an_installed_click_never_stands_in_for_the_copy(checkout):
     click, source = checkout(sdist, "click", "8.1.8"), "src/click/__init__.py"
     broken = click.appending(source, "raise ImportError('broken')\n")
     click.lands(click.appending(source, "# Harmless.\n"))
-    click.refuses(click.replacing("src/click/utils.py", 'out += "\\n"', 'out += "\\n\\n"'), "test_basic.py::")
+    click.refuses(click.replacing("src/click/utils.py", 'out += "\\n"', 'out += "\\n\\n"'), "::test_nargs_star")
     click.commit(click.replacing("patchkiln.toml", "setup = [", 'setup = ["uv pip install click==8.1.8",'))
     click.refuses(broken, "ImportError: broken")
 
@@ -59,8 +59,8 @@ def test_a_whole_release_in_one_batch(checkout, downloads):
         paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
         return {str(path): (folder / path).read_bytes() for path in paths if path.parts[0] != ".git"}
 
-    click = checkout(sdist, "click", "8.2.0")
+    click = checkout(sdist, "click", "8.2.1")
     click.configure('vanished_tests = "report"')
-    wanted = files(sdist(downloads, "click", "8.2.1")) | {"patchkiln.toml": click.text("patchkiln.toml").encode()}
+    wanted = files(sdist(downloads, "click", "8.3.0")) | {"patchkiln.toml": click.text("patchkiln.toml").encode()}
     assert click.run(write_batch(files(click.folder), wanted))["status"] == "committed"
     assert (files(click.folder), git(click.folder, "status", "--porcelain")) == (wanted, "")

@@ -44,9 +44,10 @@ def test_a_go_module(checkout):
 
 
 def test_a_node_package(checkout):
-    package = checkout(debian_source, "node-bytes")
-    # Debian's Mocha stands in for the package's own tools, so that no npm registry is needed.
-    policy = re.sub("(?m)^setup = .*", 'system_packages = ["mocha"]', package.text("patchkiln.toml"))
-    package.commit({"patchkiln.toml": policy.replace("npm run lint", "node --check index.js")})
+    package = checkout(debian_source, "node-utils-merge")
+    # Debian's Mocha, on Debian's Node, stands in for the package's own, so that no npm registry is needed.
+    policy = re.sub("(?m)^setup = .*", 'system_packages = ["mocha", "chai"]', package.text("patchkiln.toml"))
+    mocha = "/usr/bin/node /usr/bin/mocha --require test/bootstrap/node test/*.test.js"
+    package.commit({"patchkiln.toml": policy.replace("npm test", mocha)})
     package.lands(package.appending("index.js", "// Harmless.\n"))
-    package.refuses(package.replacing("index.js", "kb: 1 << 10", "kb: 1000"), "Should parse KB")
+    package.refuses(package.replacing("index.js", "return a;", "return b;"), "should return first argument")
