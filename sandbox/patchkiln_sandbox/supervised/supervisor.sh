@@ -55,8 +55,12 @@ oom_kills() {
     done
 }
 
-# remove PATH...
+# remove PATH...: most often they only clear the way for new files, and no program need be started.
 remove() {
+    while [ ! -e "$1" ] && [ ! -L "$1" ]; do
+        [ $# -gt 1 ] || return 0
+        shift
+    done
     if command -v rm; then
         rm -rf -- "$@"
     else
