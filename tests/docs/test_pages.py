@@ -23,3 +23,17 @@ def test_toml_examples_load(name, tmp_path, monkeypatch):
     else:
         loaded = parse_policy(text.encode())
     assert loaded.model_fields_set == keys
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    def is_there(page, file, anchor):
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"]\(([\w./-]*)#?([\w-]*)\)", page.read_text())]
+    assert links
+    assert [link for link in links if not is_there(*link)] == []
