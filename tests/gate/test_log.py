@@ -5,7 +5,7 @@ from patchkiln_sandbox.output import Output
 
 
 def read(log):
-    return parse_report("log", log.encode(), root="/kiln/repo", cwd="app")
+    return parse_report("log", {}, log=log, root="/kiln/repo", cwd="app")
 
 
 @pytest.mark.parametrize(

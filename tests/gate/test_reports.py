@@ -41,11 +41,11 @@ def run_pytest(root, files, *options):
         (root / "app/tests" / name).write_text(text)
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", f"--junitxml={root}/r.xml", *options]
     subprocess.run(command, cwd=root / "app", capture_output=True)
-    return parse_report("junit", (root / "r.xml").read_bytes(), root=str(root), cwd="app")
+    return parse_report("junit", {"": (root / "r.xml").read_bytes()}, root=str(root), cwd="app")
 
 
 def read(text, kind="junit"):
-    return parse_report(kind, text.encode(), root="/kiln/repo", cwd=".")
+    return parse_report(kind, {"": text.encode()}, root="/kiln/repo", cwd=".")
 
 
 def failures(report):
@@ -137,7 +137,7 @@ def test_ruff(tmp_path):
     (tmp_path / "my file.py").write_text("\nimport os\n")
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", "--output-format=sarif"]
     data = subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
-    report = parse_report("sarif", b"\xef\xbb\xbf" + data, root=str(tmp_path), cwd=".")
+    report = parse_report("sarif", {"": b"\xef\xbb\xbf" + data}, root=str(tmp_path), cwd=".")
     assert (report.problem, failures(report)) == (None, [("F401", "my file.py", 2, "`os` imported but unused")])
 
 
@@ -178,7 +178,9 @@ def test_an_oversized_report_is_not_parsed():
 @given(st.binary(max_size=30), st.sampled_from(["pytest", "other"]))
 def test_any_bytes_give_a_report_that_can_be_stored(noise, suite):
     case = b'<testcase classname="%s" name="%s"><failure>%s</failure></testcase>' % (noise, noise, noise)
-    report = parse_report("junit", b'<testsuite name="%s">%s</testsuite>' % (suite.encode(), case), root="/r", cwd=".")
+    report = parse_report(
+        "junit", {"": b'<testsuite name="%s">%s</testsuite>' % (suite.encode(), case)}, root="/r", cwd="."
+    )
     assert report.problem or report.failures
     assert type(report).model_validate_json(report.model_dump_json()) == report
 
@@ -190,5 +192,5 @@ def test_a_unittest_failure_is_one_test_however_many_subtests_fail():
     cases = "".join(
         f"<testcase classname='tests.Cart' name='{name}' file='tests.py'>{error}</testcase>" for name in names
     )
-    [failure] = parse_report("junit", f"<testsuite>{cases}</testsuite>".encode(), root="/repo", cwd=".").failures
+    [failure] = parse_report("junit", {"": f"<testsuite>{cases}</testsuite>".encode()}, root="/repo", cwd=".").failures
     assert (failure.id, failure.file, failure.line) == ("tests.Cart::test_tax", "shop.py", 4)

@@ -49,6 +49,7 @@ class Failure(Model):
     message: str = ""
     file: str | None = None
     line: int | None = None
+    subtest: str | None = None  # which of the test's subtests failed, where the runner says
 
 
 class CheckResult(Model):

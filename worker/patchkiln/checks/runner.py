@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from patchkiln.checks.changed import ChangedList, changed_list
+from patchkiln.checks.listing import files_below
 from patchkiln.checks.services import Services
 from patchkiln.checks.steps import Steps, result_of
 from patchkiln.config.policy import Check
@@ -15,7 +16,10 @@ from patchkiln.errors import Fault
 from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import CheckRun, decide
 from patchkiln.results import CheckResult, Event
-from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome
+from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome, Sandbox
+
+_REPORT_SUFFIXES = (".xml", ".sarif", ".json")  # Surefire puts text files and dumps beside its reports
+_REPORTS_AT_ONCE = 16
 
 
 class Planned(NamedTuple):
@@ -81,13 +85,11 @@ class Runner:
             return False
         name, check = planned.name, planned.check
         run = CheckRun(result=result_of(name, outcome))
-        if check.report == "log":
-            run.report = parse_report("log", outcome.log.encode(), root=f"{ROOT}/{REPO}", cwd=check.cwd)
-        elif check.report:
-            path = command.env["PATCHKILN_REPORT"]
-            mode, data = self._steps.sandbox.read([path], MAX_REPORT_BYTES).get(path, (0, b""))
-            written = data if stat.S_ISREG(mode) else None
-            run.report = parse_report(check.report, written, root=f"{ROOT}/{REPO}", cwd=check.cwd)
+        if check.report:
+            files = {} if check.report == "log" else _read_report(self._steps.sandbox, command.env["PATCHKILN_REPORT"])
+            run.report = parse_report(
+                check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run
+            )
         self.runs[name] = run
         [result] = decide(self._steps.trial.policy, [run], self._baseline).checks
         self._results[name] = result
@@ -97,3 +99,21 @@ class Runner:
         run.result.flaky = result.flaky = result.status == "passed" and self._tries[name] > 1
         self._steps.trial.emit(Event(type="check", data={"name": name, "status": result.status}))
         return True
+
+
+def _read_report(sandbox: Sandbox, path: str) -> dict[str, bytes]:
+    """The report under the name "", or the files of a folder of reports. Reading stops past the limit on size."""
+    if found := sandbox.read([path], MAX_REPORT_BYTES).get(path):
+        mode, data = found
+        return {"": data} if stat.S_ISREG(mode) else {}
+    names = sorted(name for name in files_below(sandbox, [path]) if name.endswith(_REPORT_SUFFIXES))
+    files: dict[str, bytes] = {}
+    room = MAX_REPORT_BYTES
+    for start in range(0, len(names), _REPORTS_AT_ONCE):
+        for name, (mode, data) in sandbox.read(names[start : start + _REPORTS_AT_ONCE], room).items():
+            if stat.S_ISREG(mode):
+                files[name.removeprefix(f"{path}/")] = data
+                room -= len(data)
+        if room < 0:
+            break
+    return files

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from patchkiln.config.policy import ReportKind
 from patchkiln.gate.text import clip, lines_of
@@ -18,6 +18,8 @@ class Report(Model):
 
     kind: ReportKind
     problem: str | None = None  # why these results are not complete, as a clause: "its report is missing"
+    capped: bool = False  # the linter may have left findings out
+    runner: Literal["pytest", "go"] | None = None  # set for the runners that can be told which tests to run
     passed: list[str] = []
     skipped: list[str] = []
     failures: list[Failure] = []

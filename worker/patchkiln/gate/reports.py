@@ -1,5 +1,7 @@
 """Read a check's report. It comes from the sandbox, so nothing about it is trusted."""
 
+from collections.abc import Mapping
+
 from patchkiln.config.policy import ReportKind
 from patchkiln.gate.report import Place, Report, Unreadable
 
@@ -10,8 +12,15 @@ _MAX_PARTS = 500_000  # XML tags, JSON objects or lines: each costs far more mem
 _PART_MARKS = {"junit": b"<", "sarif": b"{", "log": b"\n"}
 
 
-def parse_report(kind: ReportKind, data: bytes | None, *, root: str, cwd: str) -> Report:
-    """Never raises: what is wrong with a report is its `problem`. `root` is the copy's path in the sandbox."""
+def parse_report(
+    kind: ReportKind, files: Mapping[str, bytes], *, root: str, cwd: str, log: str = "", command: str = ""
+) -> Report:
+    """Never raises: what is wrong with a report is its `problem`.
+
+    `files` is what the check left at $PATCHKILN_REPORT: a folder's files by their paths in it, or one file as "".
+    `root` is the copy's path in the sandbox. `log` and `command` are the check's.
+    """
+    data = log.encode() if kind == "log" else files.get("")
     if not data and kind != "log":
         return Report(kind=kind, problem="it wrote no report to $PATCHKILN_REPORT")
     data = data or b""
