@@ -127,6 +127,12 @@ def test_the_language_is_the_one_that_has_tests(tmp_path, files, image, runner, 
     assert runner in policy.checks["tests"].run
 
 
+def test_jest_without_a_reporter_is_told_how_to_get_one(tmp_path):
+    policy = proposed(tmp_path, {"package.json": '{"scripts": {"test": "jest"}}'})
+    assert policy.checks["tests"].report is None
+    assert "TODO: add jest-junit" in propose(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [({}, "found no Python"), ({"package.json": "{"}, "package.json is not"), ({"pyproject.toml": "["}, "pyproject")],

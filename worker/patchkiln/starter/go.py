@@ -6,6 +6,9 @@ from patchkiln.starter.project import Project
 
 MARKERS = ("/go.mod",)
 
+# Since Go 1.24 compile errors come as JSON events, which Debian's gotestsum drops. GODEBUG brings the text back.
+_GOTESTSUM = f"GODEBUG=gotestjsonbuildtext=1 gotestsum --junitfile {REPORT} -- ./..."
+
 
 def plan(project: Project) -> Plan:
     policy = Plan("patchkiln/go")
@@ -16,5 +19,5 @@ def plan(project: Project) -> Plan:
     policy.warm = ["go vet ./...", "go test -run '^$' ./..."]
     policy.checks["vet"] = Check(run="go vet ./...", report="log")
     if project.find("*_test.go"):
-        policy.checks["tests"] = Check(run=f"gotestsum --junitfile {REPORT} -- ./...", report="junit")
+        policy.checks["tests"] = Check(run=_GOTESTSUM, report="junit")
     return policy

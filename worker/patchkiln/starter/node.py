@@ -29,6 +29,18 @@ _NODE_REPORTERS = (
     "--test-reporter=spec --test-reporter-destination=stdout "
     f"--test-reporter=junit --test-reporter-destination={REPORT}"
 )
+# By default jest-junit leaves out a file that did not load, does not say which file a test is in, and writes a todo
+# like a test that passed. It takes a test's further properties from a script.
+_JEST_STATUS = "echo 'module.exports = ({status}) => ({status})' >/tmp/jest-status.cjs"
+_JEST_JUNIT = {
+    "JEST_JUNIT_REPORT_TEST_SUITE_ERRORS": "true",
+    "JEST_JUNIT_ADD_FILE_ATTRIBUTE": "true",
+    "JEST_JUNIT_CLASSNAME": "{classname}",
+    "JEST_JUNIT_TITLE": "{title}",
+    "JEST_JUNIT_ANCESTOR_SEPARATOR": " > ",
+    "JEST_JUNIT_TEST_CASE_PROPERTIES_DIR": "/tmp",
+    "JEST_JUNIT_TEST_CASE_PROPERTIES_JSON_FILE": "jest-status.cjs",
+}
 
 
 def plan(project: Project) -> Plan:
@@ -54,6 +66,10 @@ def plan(project: Project) -> Plan:
         policy.checks["lint"] = Check(run="npm run lint")
     if tests := _tests(project, manifest, scripts.get("test", "")):
         policy.checks["tests"] = tests
+        if _JEST_STATUS in tests.run:
+            policy.env |= _JEST_JUNIT
+        elif tests.report is None and scripts.get("test", "").startswith("jest"):
+            policy.todo.append("add jest-junit to devDependencies and run `init` again, so that tests are told apart.")
     return policy
 
 
@@ -73,5 +89,5 @@ def _tests(project: Project, manifest: Any, script: str) -> Check | None:
         return Check(run=f"npm test -- --reporter xunit --reporter-option output={REPORT}", report="junit")
     if script.startswith("jest") and dig(manifest, "devDependencies", "jest-junit"):
         run = f"JEST_JUNIT_OUTPUT_FILE={REPORT} npm test -- --reporters=default --reporters=jest-junit"
-        return Check(run=run, report="junit")
+        return Check(run=f"{_JEST_STATUS} && {run}", report="junit")
     return Check(run="npm test")

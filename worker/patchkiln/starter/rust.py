@@ -10,10 +10,11 @@ from patchkiln.starter.project import Project
 MARKERS = ("/Cargo.toml",)
 
 _TARGET_FOLDERS = {"bin": "src/bin", "test": "tests", "bench": "benches", "example": "examples"}
-# nextest takes the report's path from a file alone.
+# nextest takes the report's path from a file alone. A repository's own `junit.path` would win in the default profile,
+# so the path goes in a new profile, which inherits all else from the default one.
 _NEXTEST = (
-    f"printf '[profile.default.junit]\\npath = \"%s\"\\n' {REPORT} >/tmp/nextest.toml && "
-    "cargo nextest run --tool-config-file patchkiln:/tmp/nextest.toml --workspace --no-fail-fast"
+    f"printf '[profile.patchkiln.junit]\\npath = \"%s\"\\n' {REPORT} >/tmp/nextest.toml && "
+    "cargo nextest run --tool-config-file patchkiln:/tmp/nextest.toml --profile patchkiln --workspace --no-fail-fast"
 )
 
 
