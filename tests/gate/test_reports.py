@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
+from patchkiln.gate.required import unmet
 
 SUITE = """\
 import pytest
@@ -57,11 +59,12 @@ def test_pytest_results_have_node_ids_files_and_lines(tmp_path, family):
     report = run_pytest(tmp_path, {"test_x.py": SUITE, "helper.py": HELPER}, "-o", f"junit_family={family}")
     assert report.problem is None
     assert report.passed == ["tests/test_x.py::TestA::test_inherited", "tests/test_x.py::TestA::test_b[1.0]"]
-    assert report.skipped == ["tests/test_x.py::test_known"]
+    assert (report.skipped, report.expected_failures) == ([], ["tests/test_x.py::test_known"])
     assert failures(report) == [
         ("tests/test_x.py::TestA::test_b[a::b[c]]", "app/tests/test_x.py", 7, "AssertionError: not one"),
         ("tests/test_x.py::test_deep", "app/tests/helper.py", 4, "ValueError: boom"),
         ("tests/test_x.py::test_twice", "app/tests/test_x.py", 18, "assert 0"),
+        ("tests/test_x.py::test_twice", "app/tests/test_x.py", 15, 'failed on teardown with "OSError"'),
     ]
 
 
@@ -185,12 +188,111 @@ def test_any_bytes_give_a_report_that_can_be_stored(noise, suite):
     assert type(report).model_validate_json(report.model_dump_json()) == report
 
 
-def test_a_unittest_failure_is_one_test_however_many_subtests_fail():
-    frames = ['File "/repo/tests.py", line 9, in test_tax', 'File "/repo/shop.py", line 4, in tax']
+def test_a_failure_is_placed_at_the_innermost_frame_of_a_python_traceback():
+    frames = ['File "/kiln/repo/tests.py", line 9, in test_tax', 'File "/kiln/repo/shop.py", line 4, in tax']
     error = "<error message='no rate'>Traceback (most recent call last):\n" + "\n".join(frames) + "</error>"
-    names = ["test_tax (rate=1)", "test_tax [reduced] (rate=2)"]
-    cases = "".join(
-        f"<testcase classname='tests.Cart' name='{name}' file='tests.py'>{error}</testcase>" for name in names
+    case = f"<testcase classname='tests.Cart' name='test_tax' file='tests.py'>{error}</testcase>"
+    assert failures(read(f"<testsuite>{case}</testsuite>")) == [("tests.Cart::test_tax", "shop.py", 4, "no rate")]
+
+
+def test_subtests_that_the_log_does_not_name_are_numbered(tmp_path):
+    text = "def test_a(subtests):\n    for k in range(3):\n        with subtests.test(k=k):\n            assert 0"
+    report = run_pytest(tmp_path, {"test_a.py": text})
+    assert (report.passed, [failure.subtest for failure in report.failures]) == ([], [None, "#2", "#3"])
+
+
+def test_a_repeat_that_passes_does_not_undo_a_failure_that_pytest_counts():
+    case = '<testcase classname="test_a" name="test_b">%s</testcase>'
+    files = {"": f'<testsuite name="renamed">{case % "<failure/>"}{case % ""}</testsuite>'.encode()}
+    options = {"root": "/r", "cwd": ".", "command": "pytest --junitxml=$PATCHKILN_REPORT"}
+    assert parse_report("junit", files, **options).passed == ["test_a.py::test_b"]
+    report = parse_report("junit", files, log="FAILED test_a.py::test_b - assert 0", **options)
+    assert (report.passed, len(report.failures)) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("suite", "case", "test"),
+    [
+        ("name='a.js'", "classname='view' name='t'", "a.js::view::t"),
+        ("name='Cart'", "classname='view' name='t' file='/kiln/repo/a/view.js'", "a/view.js::view::t"),
+        ("name='Cart' file='./a.rb'", "classname='view' name='t'", "a.rb::view::t"),
+        ("name='rspec'", "classname='spec.a_spec' name='t' file='./spec/a_spec.rb'", "spec.a_spec::t"),
+        ("name='B'", "classname='B' name='t'", "B::t"),
+        ("name='shop.AllTests'", "classname='shop.CartTest' name='t'", "shop.CartTest::t"),
+        ("name='Cart-20260102142758'", "name='t'", "Cart::t"),
+        ("name='Cart 2026-01-02T14:27:58Z'", "classname='view' name='t'", "Cart::view::t"),
+        ("name='/kiln/repo/a.bats'", "classname='/kiln/repo/a.bats' name='t'", "a.bats::t"),
+        ("", "classname='view' name='t' file='/tmp/build-81/a.js'", "view::t"),
+    ],
+)
+def test_an_id_tells_files_apart_and_is_the_same_in_every_run(suite, case, test):
+    assert read(f"<testsuites><testsuite {suite}><testcase {case}/></testsuite></testsuites>").passed == [test]
+
+
+def test_must_pass_takes_an_id_without_its_file():
+    case = "<testcase classname='view' name='renders' file='app/[id]/a.js'/>"
+    report = read(f"<testsuite>{case}</testsuite>")
+    names = ["view::renders", "app/[id]/a.js", "app/[id]/a.js > view > renders", "view::other"]
+    assert unmet(names, [(".", report)]) == {"view::other": "did not run"}
+
+
+def test_must_pass_is_not_met_by_an_expected_failure(tmp_path):
+    report = run_pytest(tmp_path, {"test_x.py": SUITE, "helper.py": HELPER})
+    assert unmet(["test_known"], [("app", report)]) == {"test_known": "is an expected failure"}
+
+
+@pytest.mark.parametrize("suite", ["errors='1'>", "><error message='no module'/>", "errors='1'><error/>"])
+def test_a_suite_that_failed_without_a_test_case_is_a_failure(suite):
+    good = "<testsuite name='a'><testcase name='t'/></testsuite>"
+    report = read(f"<testsuites errors='1'>{good}<testsuite name='b.js' {suite}</testsuite></testsuites>")
+    assert (report.problem, [f.id for f in report.failures]) == ("some tests could not be loaded", ["b.js"])
+
+
+def test_characters_that_xml_forbids_are_dropped():
+    message = "&#27;[31mred&#x1B;[0m&#0;&#xD83D;&#xFFFF;\x07 &#233;&#38;&#x1F600;"
+    report = read(f"<testsuite><testcase name='t'><failure message='{message}'/></testcase></testsuite>")
+    assert (report.problem, report.failures[0].message) == (None, "red é&😀")
+
+
+def read_folder(files, kind="junit"):
+    return parse_report(kind, {name: text.encode() for name, text in files.items()}, root="/kiln/repo", cwd=".")
+
+
+OTHER_FILES = {
+    "failsafe-summary.xml": "<failsafe-summary><completed>2</completed></failsafe-summary>",
+    "coverage.xml": "<!DOCTYPE coverage SYSTEM 'coverage.dtd'><coverage/>",
+    "timings.json": "{}",
+}
+
+
+def test_a_folder_is_merged_without_its_other_files():
+    files = {f"TEST-{n}.xml": f"<testsuite name='{n}'><testcase classname='{n}' name='t'/></testsuite>" for n in "BA"}
+    report = read_folder({**files, **OTHER_FILES, "TEST-C.xml": "<testsuite name='C' tests='0'/>"})
+    assert (report.problem, report.passed) == (None, ["A::t", "B::t"])
+    files = {name: json.dumps({"runs": [{"results": [{"ruleId": name}]}]}) for name in ("a.sarif", "b.json")}
+    report = read_folder({**files, **OTHER_FILES}, "sarif")
+    assert (report.problem, [f.id for f in report.failures]) == (None, ["a.sarif", "b.json"])
+
+
+def test_a_folder_is_complete_only_if_all_its_reports_are():
+    good = "<testsuite><testcase name='t'/></testsuite>"
+    assert "not valid XML (b.xml: " in read_folder({"a.xml": good, "b.xml": good[:20]}).problem
+    assert "not valid XML (b.xml: " in read_folder({"a.xml": good, "b.xml": ""}).problem
+    assert "no JUnit XML" in read_folder(OTHER_FILES).problem
+    assert "no SARIF" in read_folder(OTHER_FILES, "sarif").problem
+    assert "larger than" in read_folder(dict.fromkeys("ab", " " * (MAX_REPORT_BYTES // 2 + 1))).problem
+    assert "more than 500,000" in read_folder(dict.fromkeys("ab", "<" * 250_001)).problem
+
+
+@pytest.mark.parametrize("root", ["name='pytest tests'", "name='jest tests'", "><!-- duration_ms 1 --", "name='other'"])
+def test_a_huge_name_is_not_paid_for_by_each_failure(root):
+    name = "a/[" * 100_000
+    cases = f"<testcase classname='{name}' name='{name}'>{'<failure/>' * 5000}</testcase>"
+    cases += "<testcase name='t'><failure/></testcase>" * 5000
+    started = time.process_time()
+    report = read(
+        f"<testsuites {root}><testsuite name='{name}' file='{name}' tests='1'>{cases}</testsuite></testsuites>"
     )
-    [failure] = parse_report("junit", {"": f"<testsuite>{cases}</testsuite>".encode()}, root="/repo", cwd=".").failures
-    assert (failure.id, failure.file, failure.line) == ("tests.Cart::test_tax", "shop.py", 4)
+    assert time.process_time() - started < 10
+    assert len(report.failures) > 5000
+    assert len(report.model_dump_json()) < 3000 * len(report.failures)

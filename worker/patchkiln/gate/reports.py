@@ -20,19 +20,22 @@ def parse_report(
     `files` is what the check left at $PATCHKILN_REPORT: a folder's files by their paths in it, or one file as "".
     `root` is the copy's path in the sandbox. `log` and `command` are the check's.
     """
-    data = log.encode() if kind == "log" else files.get("")
-    if not data and kind != "log":
+    contents = [log.encode()] if kind == "log" else list(files.values())
+    if not any(contents) and kind != "log":
         return Report(kind=kind, problem="it wrote no report to $PATCHKILN_REPORT")
-    data = data or b""
-    if len(data) > MAX_REPORT_BYTES:
+    if sum(map(len, contents)) > MAX_REPORT_BYTES:
         return Report(kind=kind, problem=f"its report is larger than {MAX_REPORT_BYTES >> 20} MiB")
-    if data.count(_PART_MARKS[kind]) > _MAX_PARTS:
+    if sum(data.count(_PART_MARKS[kind]) for data in contents) > _MAX_PARTS:
         return Report(kind=kind, problem=f"its report has more than {_MAX_PARTS:,} parts")
     # Imported here, so that a job with no report does not load the parsers.
-    from patchkiln.gate import junit, log, sarif
+    from patchkiln.gate import junit, sarif
+    from patchkiln.gate.log import parse as parse_log
 
-    parse = {"junit": junit.parse, "sarif": sarif.parse, "log": log.parse}[kind]
+    place = Place(root, cwd)
+    texts = {name: files[name].decode("utf-8-sig", errors="replace") for name in sorted(files)}
     try:
-        return parse(data.decode("utf-8-sig", errors="replace"), Place(root, cwd))
+        if kind == "junit":
+            return junit.parse(texts, place, log, command)
+        return sarif.parse(texts, place, command) if kind == "sarif" else parse_log(log, place, command)
     except Unreadable as error:
         return Report(kind=kind, problem=f"its report is {error}")

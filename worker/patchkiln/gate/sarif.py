@@ -1,5 +1,7 @@
 """SARIF 2.1: the few fields that name a finding."""
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, TypeVar
 from urllib.parse import unquote
 
@@ -7,12 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from patchkiln.errors import explain
-from patchkiln.gate.report import Place, Report, Unreadable, gist
+from patchkiln.gate.report import Place, Report, Unreadable, apply_golangci_limits, gist
 from patchkiln.gate.text import clip, plain
 from patchkiln.results import Failure
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
+_SARIF = re.compile(r'"runs"\s*:\s*\[|"\$schema"\s*:\s*"[^"]{0,200}sarif')
 
 
 class _Object(BaseModel):
@@ -67,7 +70,16 @@ class _Invocation(_Object):
     execution_successful: bool = True
 
 
+class _Driver(_Object):
+    name: str = ""
+
+
+class _Tool(_Object):
+    driver: _Driver = Field(default_factory=_Driver)
+
+
 class _Run(_Object):
+    tool: _Tool = Field(default_factory=_Tool)
     results: Many[_Result] | None = None  # absent when the tool could not look, as opposed to finding nothing
     invocations: Many[_Invocation] = Field(default_factory=list)
 
@@ -76,20 +88,28 @@ class _Log(_Object):
     runs: Many[_Run]
 
 
-def parse(text: str, place: Place) -> Report:
+def parse(files: Mapping[str, str], place: Place, command: str) -> Report:
+    # A folder may hold other JSON too.
+    texts = [text for name, text in files.items() if not name or name.endswith(".sarif") or _SARIF.search(text)]
+    if not texts:
+        raise Unreadable("a folder with no SARIF in it")
     try:
-        runs = _Log.model_validate_json(text).runs
+        logs = [_Log.model_validate_json(text) for text in texts]
     except ValidationError as error:
         raise Unreadable(f"not valid SARIF ({clip(explain(error), 200)})") from None
-    finished = bool(runs) and all(
+    runs = [run for log in logs for run in log.runs]
+    finished = all(log.runs for log in logs) and all(
         run.results is not None and all(invocation.execution_successful for invocation in run.invocations)
         for run in runs
     )
-    return Report(
+    report = Report(
         kind="sarif",
         problem=None if finished else "its report says that the tool did not finish",
         failures=[_finding(result, place) for run in runs for result in run.results or () if result.stands],
     )
+    if any(run.tool.driver.name == "golangci-lint" for run in runs):
+        apply_golangci_limits(report, command)
+    return report
 
 
 def _finding(result: _Result, place: Place) -> Failure:

@@ -1,0 +1,5 @@
+class Cart {
+    int x = a;
+    int y = b;
+    int z = c;
+}

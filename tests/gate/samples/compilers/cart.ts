@@ -1,0 +1,2 @@
+const add: (a: number) => void = (a: string) => {};
+const total: number = "x";

@@ -1,0 +1,5 @@
+import absent
+
+a: int = "x"
+b: int = "x"
+print(absent)

@@ -1,0 +1,16 @@
+package many
+
+var _ = []int{
+	a,
+	b,
+	c,
+	d,
+	e,
+	f,
+	g,
+	h,
+	i,
+	j,
+	k,
+	l,
+}

@@ -1,0 +1,5 @@
+package warned
+
+import "fmt"
+
+func Show() { fmt.Printf("%d\n", "x") }

@@ -1,0 +1,6 @@
+const assert = require("assert");
+
+describe("stock", () => {
+  before(() => { throw new Error("no database"); });
+  it("counts", () => assert.equal(1, 1));
+});

@@ -1,0 +1,5 @@
+const { describe } = require("node:test");
+
+describe("shelf", () => {
+  throw new Error("no shelf");
+});
