@@ -1,6 +1,7 @@
 """Install from conda-forge what Debian lacks, in a build's throwaway stage: conda_install.py PREFIX SPEC..."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -12,3 +13,5 @@ async def main(prefix: str, *specs: str) -> None:
 
 
 asyncio.run(main(*sys.argv[1:]))
+# rattler's threads now and then crash the interpreter while it shuts down.
+os._exit(0)
