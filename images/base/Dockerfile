@@ -4,6 +4,6 @@ ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF
 COPY apt-install /usr/local/sbin/
 RUN chmod 755 /usr/local/sbin/apt-install \
     && printf '#!/bin/sh\nexit 101\n' > /usr/sbin/policy-rc.d && chmod 755 /usr/sbin/policy-rc.d \
-    && apt-install ca-certificates git netbase passwd procps \
+    && apt-install ca-certificates git netbase passwd procps strace \
     && useradd --uid 1000 --user-group --create-home --shell /bin/sh kiln
 CMD ["sh"]

@@ -125,6 +125,29 @@ def test_a_red_check_and_a_failed_command_say_why(draft):
     assert command == f"Failed: [exit status 3]\n{RENAMED['maths.py']}"
 
 
+def test_a_check_after_a_failed_patch_says_that_the_draft_is_unchanged(draft):
+    _, unchanged = texts(draft, BAD_USE, function("check"))
+    assert unchanged.startswith("The last patch failed, so the draft is unchanged.")
+    assert "draft passed" not in unchanged
+
+    assert texts(draft, DEFINITION, USE, function("check"))[2].startswith("The draft passed.")
+
+
+def test_a_draft_has_passed_only_when_all_its_checks_ran(kiln, shop):
+    policy = '[checks.a]\nrun = "true"\n[checks.b]\nrun = "true"\npaths = ["*.md"]\n'
+    commit_files(shop.path, {"patchkiln.toml": policy})
+    draft = kiln.draft(shop.name)
+    draft.apply([DEFINITION])
+
+    assert draft.check().summary.splitlines() == [
+        "The checks that ran passed, but not all of them ran. It is on no branch yet.",
+        "Passed: a.",
+        "Did not run: b.",
+    ]
+    assert draft.check("a", "b", args=["x"]).summary.startswith("The checks passed with these arguments")
+    assert draft.check("a", "b").summary.startswith("The draft passed.")
+
+
 def test_schemas_suit_strict_mode(draft):
     for tool in draft.tools[1:]:
         schema = tool["parameters"]

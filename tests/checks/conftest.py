@@ -3,6 +3,7 @@ from contextlib import closing
 
 import pytest
 
+from patchkiln.checks.archive import archive
 from patchkiln.checks.judge import Judge
 from patchkiln.checks.trial import Trial
 from patchkiln.config.operator import local_repo
@@ -33,13 +34,19 @@ class Watched:
 
     def __init__(self, real):
         self.real, self.opened, self.built, self.retired = real, [], [], []
+        # What /kiln/weather holds in each of the next sandboxes, the last for good: it stands for a flake's cause.
+        self.weather = []
 
     def __getattr__(self, name):
         return getattr(self.real, name)
 
     def open(self, spec):
         self.opened.append(spec)
-        return self.real.open(spec)
+        sandbox = self.real.open(spec)
+        if self.weather:
+            now = self.weather.pop(0) if self.weather[1:] else self.weather[0]
+            sandbox.write(archive({"weather": File(REGULAR, now.encode())}))
+        return sandbox
 
     def build_layer(self, key, spec, build):
         def noted(sandbox):

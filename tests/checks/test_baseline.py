@@ -1,10 +1,12 @@
 import pytest
 
+from patchkiln.checks import baseline
+
 # Each file in cases/ is a test, which passes if the file says so.
 SUITE = """\
 for f in ${*:-cases/*}; do
   case $(cat $f) in
-    pass | $(cat $PATCHKILN_ENV/installed 2> /dev/null)) result= ;;
+    pass | $(cat $PATCHKILN_ENV/installed 2> /dev/null) | $(cat /kiln/weather 2> /dev/null)) result= ;;
     *) result='<failure message="no"/>'; status=1 ;;
   esac
   cases="$cases<testcase name='${f#cases/}'>$result</testcase>"
@@ -24,19 +26,116 @@ def red(project):
     return make
 
 
-def test_the_parent_is_run_once_and_a_landed_candidate_is_the_next_baseline(red):
+def test_a_landed_candidate_is_the_next_baseline(red):
     shop = red()
     [harmless] = shop.run({"cases/more": "pass"}).checks
     assert (harmless.status, harmless.already_failing, harmless.flaky) == ("passed", ["red"], False)
 
     shop.land({"cases/more": "pass"})
+    shop.events.clear()
     [broken] = shop.run({"cases/more": "fail", "cases/green": None, "cases/red": "pass"}).checks
     assert ([failure.id for failure in broken.failures], broken.vanished, broken.fixed) == (
         ["more"],
         ["green"],
         ["red"],
     )
-    assert shop.stages().count("baseline") == 1
+    assert shop.stages() == ["checks"]
+
+
+def parent_runs(shop, batch):
+    """Whether the batch passes, and how many sandboxes of the parent that took."""
+    shop.events.clear()
+    return shop.run(batch).passed, shop.stages().count("baseline")
+
+
+def test_a_failure_excuses_a_batch_once_a_second_job_has_seen_it(red):
+    shop = red()
+
+    assert [parent_runs(shop, {"a": str(n)}) for n in range(3)] == [(True, 2), (True, 1), (True, 0)]
+
+
+@pytest.mark.parametrize("weather", [["rain", "sun"], ["rain", "rain", "rain", "sun"]], ids=["this job", "an earlier"])
+def test_a_failure_that_the_parent_does_not_repeat_excuses_nothing(red, weather):
+    shop = red({"cases/red": "sun"})
+    shop.backend.weather = list(weather)
+    if weather[2:]:
+        assert shop.run({"a": ""}).passed
+
+    [result] = shop.run({"cases/red": "broken"}).checks
+    assert ([failure.id for failure in result.failures], result.already_failing) == (["red"], [])
+    assert [event.data["status"] for event in shop.events if event.type == "check"][-1] == "failed"
+
+
+def test_a_parent_that_never_fails_the_same_test_twice_excuses_nothing(red):
+    shop = red({"cases/red": "sun", "cases/green": "rain"})
+    shop.backend.weather = ["rain", "fog", "sun", "rain"]
+
+    assert not shop.run({"a": ""}).passed
+
+
+def test_where_tests_cannot_be_picked_only_a_recent_pass_is_believed(red, monkeypatch):
+    shop = red({"cases/red": "sun"})
+    shop.backend.weather = ["sun"]
+    assert parent_runs(shop, {"a": ""}) == (True, 1)
+    shop.backend.weather = ["rain"]
+    assert parent_runs(shop, {"b": ""}) == (False, 0)
+
+    monkeypatch.setattr(baseline, "RECENT", 0)
+    assert parent_runs(shop, {"b": ""}) == (True, 2)
+
+
+PYTEST = "python -m pytest -q --junitxml=$PATCHKILN_REPORT"
+TESTS = """\
+import pathlib, shop
+def test_first():
+    shop.ready = True
+def test_alone():
+    assert shop.total == 3 and pathlib.Path("/kiln/weather").read_text() == "sun"
+def test_after_the_first():
+    assert shop.ready and shop.tax == 1
+"""
+
+
+@pytest.fixture
+def green(red, monkeypatch):
+    """A suite that has passed on the parent, and a list of the tests in each later run of the parent."""
+    shop = red({"test_shop.py": TESTS, "shop.py": "total, tax = 3, 1\n"}, run=PYTEST)
+    shop.backend.weather = ["sun"]
+    assert shop.run({"a": ""}).passed
+    runs, real = [], baseline.Baseline._run
+
+    def noted(self, planned):
+        made = real(self, planned)
+        runs.extend(len(run.report.passed + run.report.failures) for run in made.values())
+        return made
+
+    monkeypatch.setattr(baseline.Baseline, "_run", noted)
+    return shop, runs
+
+
+@pytest.mark.docker
+def test_only_the_failing_tests_run_on_the_parent_before_a_batch_is_blamed(green):
+    shop, runs = green
+
+    assert not shop.run({"shop.py": "total, tax = 4, 1\n"}).passed
+    assert runs == [1]
+
+
+@pytest.mark.docker
+def test_a_batch_is_not_blamed_for_what_the_parent_fails_by_now(green):
+    shop, runs = green
+    shop.backend.weather = ["rain"]
+
+    assert shop.run({"b": ""}).checks[0].already_failing == ["test_shop.py::test_alone"]
+    assert runs == [1, 3]
+
+
+@pytest.mark.docker
+def test_a_test_that_fails_without_its_neighbours_excuses_nothing(green):
+    shop, runs = green
+
+    assert not shop.run({"shop.py": "total, tax = 3, 2\n"}).passed
+    assert runs == [1, 3]
 
 
 @pytest.mark.docker

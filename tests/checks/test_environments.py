@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from patchkiln.checks.environment import ends_unanswered
 from patchkiln.errors import Fault
 
 FILES = {"deps.txt": "1\n", "source.txt": "source\n"}
@@ -20,19 +21,18 @@ def test_setup_sees_its_files_alone_and_jobs_share_one_build(project):
         logs = list(pool.map(lambda n: shop.shows({"source.txt": f"{n}\n"}, "tool"), range(3)))
 
     assert logs == ["deps.txt\nnode_modules\n1\n"] * 3
-    assert len(shop.backend.built) == 2
+    assert len(shop.backend.built) == 3  # the environment, the source, and what prepare made
     assert [spec.egress for spec in shop.backend.opened] == [None] * 3
 
 
 @pytest.mark.docker
-def test_a_bump_gets_its_own_environment_and_a_snapshot_that_serves_no_other_job(project):
+def test_a_bump_gets_its_own_environment_and_its_prepare_serves_no_other_job(project):
     shop = project(FILES, setup_files=["deps.txt"], setup=[INSTALL], prepare=["cp source.txt mark"])
     look = "cat $PATCHKILN_ENV/installed mark; git diff --name-only HEAD"
 
     assert shop.shows({"deps.txt": "2\n", "source.txt": "unlanded\n"}, look) == "2\nunlanded\ndeps.txt\nsource.txt\n"
-    environment, private = shop.backend.opened[-1].layers
-    assert shop.backend.opened[-1] in shop.backend.retired
-    assert not shop.backend.has_layer(private)
+    environment = shop.backend.opened[-1].layers[0]
+    assert shop.shows({"deps.txt": "2\n"}, look) == "2\nsource\ndeps.txt\n"
 
     shop.land({"deps.txt": "2\n"})
     assert shop.shows({"other.txt": ""}, look) == "2\nsource\nother.txt\n"
@@ -99,3 +99,36 @@ def test_a_stand_in_that_setup_compiled_is_older_than_the_real_source(project):
     shop = project({"src/main": "source\n"}, setup=["mkdir src; echo dummy > src/main; cp src/main product"])
 
     assert shop.shows({"other.txt": ""}, "test src/main -nt product && cat src/main") == "source\n"
+
+
+@pytest.mark.docker
+def test_setup_sees_what_a_requirements_file_includes(project):
+    files = {"requirements.txt": "", "source.txt": ""}
+    shop = project(files, setup_files=["/requirements.txt"], setup=["find . -type f | sort > $PATCHKILN_ENV/seen"])
+    batch = {"requirements.txt": "-r deps/a.in\n-r ../outside\n", "deps/a.in": "--constraint=pins\n", "deps/pins": ""}
+
+    assert shop.shows(batch, "cat $PATCHKILN_ENV/seen") == "./deps/a.in\n./deps/pins\n./requirements.txt\n"
+    shop.land(batch)
+    assert shop.judge.changed_setup_files(shop.trial({"deps/pins": "x", "source.txt": "x"})) == ["deps/pins"]
+
+
+def retrying(left, name):
+    state = f"Retry(total={left}, connect=None, read=None, redirect=None, status=None)"
+    return f"WARNING: Retrying ({state}) after connection broken by 'Connection reset by peer': /simple/{name}/\n"
+
+
+NO_MATCH = "ERROR: No matching distribution found for reqeusts\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "unanswered"),
+    [
+        (retrying(4, "reqeusts") + NO_MATCH, False),
+        (retrying(0, "six") + "Collecting six\n" + NO_MATCH, False),
+        ("warning: spurious network error (2 tries remaining): Couldn't connect\nerror: no matching package\n", False),
+        ("".join(retrying(left, "reqeusts") for left in (2, 1, 0)) + NO_MATCH, True),
+        ("error: Request failed after 3 retries\n  Caused by: tcp connect error\n", True),
+    ],
+)
+def test_a_retry_that_got_an_answer_does_not_excuse_a_misspelt_package(log, unanswered):
+    assert ends_unanswered(log) == unanswered

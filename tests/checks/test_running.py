@@ -173,3 +173,18 @@ def test_an_interrupt_ends_a_layer_and_keeps_nothing(project):
     interrupted_on_output(shop)
 
     assert not shop.backend.has_layer(shop.backend.built[-1])
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        {"run": "grep -q a a.txt && touch /tmp/up && sleep 600", "ready": "test -e /tmp/up"},
+        {"run": "sleep 600", "ready": "grep -q a a.txt", "timeout": 0.2},
+    ],
+    ids=["dies", "never ready"],
+)
+def test_a_batch_that_breaks_a_service_is_told_so(plain, service):
+    verdict = plain.run(EDIT, services={"db": service})
+
+    assert verdict.reason == "checks_failed"
+    assert "sending the same batch again will not help.\nservice db" in verdict.summary

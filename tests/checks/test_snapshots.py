@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from patchkiln.checks import renewal
+from patchkiln.checks import renewal, snapshots
 
 EDIT = {"a.txt": "b\n"}
 
@@ -28,8 +28,8 @@ def test_an_evicted_layer_or_a_deleted_data_dir_is_rebuilt(project):
 
 
 def test_a_drifted_snapshot_catches_up_in_the_background_and_is_replaced_when_far(project, monkeypatch):
-    for name, value in {"NEAR": 1, "FAR": 7, "REST": 0}.items():
-        monkeypatch.setattr(renewal, name, value)
+    for module, name, value in (renewal, "NEAR", 1), (snapshots, "FAR", 7), (renewal, "REST", 0):
+        monkeypatch.setattr(module, name, value)
     shop = project({"a.txt": "", "old/gone": ""}, background=True)
     look = "echo *; git status --porcelain; git log --format=%s | wc -l"
 

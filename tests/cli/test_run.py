@@ -192,3 +192,36 @@ def test_a_baseline_is_remembered_from_one_run_to_the_next(tmp_path):
         result = run_embedded(request, config, operator, on_event=events.append, decide=None, interrupt=Interrupt())
         assert result.status == "committed", result.summary
     assert [event.data.get("stage") for event in events].count("baseline") == 1
+
+
+GREEN = '[checks.tests]\nrun = "grep one a.txt"'
+
+
+def new_policy(text):
+    return [{"type": "delete_file", "path": "patchkiln.toml"}, create("patchkiln.toml", text)["operation"]]
+
+
+@pytest.mark.parametrize("broken", ["not toml", f'prepare = ["false"]\n{GREEN}', '[checks.tests]\nrun = "pytets"'])
+def test_a_batch_can_repair_a_broken_policy_with_approval(tmp_path, broken):
+    repo, repair = make_repo(tmp_path / "shop", {"a.txt": "one\n", "patchkiln.toml": broken}), new_policy(GREEN)
+
+    def run(batch, *options):
+        return json.loads(patchkiln("run", repo, "--branch=main", "--json", *options, batch=batch).stdout)
+
+    unasked = run(repair)
+    assert (unasked["reason"], unasked["checks"]) == ("denied", [])
+    assert "would be judged by its own patchkiln.toml" in unasked["summary"]
+    assert run([*repair, update("a.txt", "one", "two")["operation"]], "--approve")["reason"] == "checks_failed"
+    assert run(repair, "--approve")["status"] == "committed"
+
+
+@pytest.mark.parametrize(
+    ("policy", "cause"),
+    [(GREEN, "Check tests failed"), ('allowed_paths = ["*.toml"]\n[checks.tests]\nrun = "pytets"', "allowed paths")],
+)
+def test_a_batch_escapes_neither_a_policy_that_works_nor_the_path_rules_of_a_broken_one(tmp_path, policy, cause):
+    repo = make_repo(tmp_path / "shop", {"a.txt": "one\n", "patchkiln.toml": policy})
+    batch = [*new_policy('[checks.tests]\nrun = "true"'), update("a.txt", "one", "two")["operation"]]
+    done = patchkiln("run", repo, "--branch=main", "--approve", batch=batch)
+
+    assert (done.returncode, cause in done.stdout) == (1, True)

@@ -10,9 +10,9 @@ from patchkiln.tree import LINK, REGULAR, SUBMODULE, File
 TEXT = File(REGULAR, b"")
 
 
-def judge(changes, repository="", *, guard=False, lines=1, **entry):
+def judge(changes, repository="", *, guard=(), lines=1, **entry):
     policy = local_repo(Path("shop"), entry).policy(repository.encode())
-    return judge_change(policy, changes, DiffStat(files=len(changes), insertions=lines), guard_setup_files=guard)
+    return judge_change(policy, changes, DiffStat(files=len(changes), insertions=lines), also_protected=guard)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_link_on_the_way_to_a_protected_folder_is_protected(mode):
 
 def test_setup_files_are_protected_only_where_there_are_credentials():
     changes, policy = {"requirements.txt": TEXT}, "setup_files=['requirements*.txt']"
-    assert (judge(changes, policy).protected, judge(changes, policy, guard=True).protected) == ([], list(changes))
+    assert (judge(changes, policy).protected, judge(changes, policy, guard=changes).protected) == ([], list(changes))
 
 
 def test_allowed_paths_intersect_and_both_ends_of_a_move_count():

@@ -3,10 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkiln.config.policy import Check, Policy
+from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.report import NOT_LOADED, Report
 from patchkiln.gate.summary import MAX_SUMMARY
-from patchkiln.gate.verdict import CheckRun, counts_against, decide
+from patchkiln.gate.verdict import Gate
 from patchkiln.results import CheckResult, Failure
+from tests.gate.diffs import diff_of
 
 
 def finished(report, code, status=None, log=""):
@@ -25,12 +27,10 @@ def linted(*findings, code=1):
     return finished(Report(kind="sarif", failures=failures), code)
 
 
-def judge(before, after, must_pass=(), *, check=None, gate="no_new_failures", **keys):
+def judge(before, after, must_pass=(), *, check=None, gate="no_new_failures", asked=False, **keys):
     check = check or Check(run="x", report=after.report.kind if after.report else None)
     policy = Policy(checks={"t": check}, gate=gate, **keys)
-    verdict = decide(policy, [after], {"t": before} if before else {}, must_pass)
-    assert counts_against(policy, after, before) == (verdict.checks[0].status not in ("passed", "skipped"))
-    return verdict
+    return Gate(policy, diff_of({}, {}), must_pass, asked).decide([after], {"t": before} if before else {})
 
 
 def test_new_fixed_and_old_failures_are_told_apart():
@@ -90,7 +90,7 @@ def test_under_either_gate(gate):
     assert not judge(finished(None, 1), finished(None, 1), gate=gate).passed
     assert not judge(ran("a"), ran("", "a", code=0), gate=gate).passed
     assert not judge(ran(problem="no tests"), ran(problem="no tests"), gate=gate).passed
-    assert judge(ran("a"), finished(None, None, "skipped"), gate=gate).summary == "Skipped: t."
+    assert judge(ran("a"), finished(None, None, "skipped"), gate=gate).summary == "Did not run: t."
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,83 @@ def test_a_test_that_no_longer_runs_counts_against_the_batch(before, after, vani
 def test_the_policy_may_ask_about_vanished_tests_or_only_report_them():
     asked, told = (judge(ran("a gone_one"), ran("a"), vanished_tests=mode) for mode in ("approve", "report"))
     assert (asked.passed, asked.approval_reasons) == (True, ["1 test of check t no longer ran: gone_one"])
-    assert (told.passed, told.approval_reasons, told.summary) == (True, [], "Passed: t (gone or skipped: gone_one).")
+    assert (told.passed, told.approval_reasons) == (True, [])
+    assert told.summary == "Passed: t (1 test ran; gone or skipped: gone_one)."
+
+
+def test_a_job_that_requires_approval_asks_about_vanished_tests_and_the_refusal_says_so():
+    refused = judge(ran("a gone_one"), ran("a"))
+    assert not refused.passed
+    assert "require_approval" in refused.summary
+    assert 'vanished_tests = "approve"' in refused.summary
+
+    for way in ({"asked": True}, {"require_approval": True}):
+        asked = judge(ran("a gone_one"), ran("a"), **way)
+        assert (asked.passed, asked.approval_reasons) == (True, ["1 test of check t no longer ran: gone_one"])
+    assert not judge(ran("a b gone_one"), ran("a", "b"), asked=True).passed
+
+
+def failing(*failures, passed=(), expected=()):
+    """Each failure is an id and a message, and perhaps a subtest."""
+    found = [Failure(id=test, message=message, subtest=next(iter(rest), None)) for test, message, *rest in failures]
+    report = Report(kind="junit", passed=["a", *passed], failures=found, expected_failures=list(expected))
+    return finished(report, int(bool(found)))
+
+
+def test_a_failing_subtest_excuses_only_itself():
+    one, other = ("t", "no", "k=1"), ("t", "no", "k=2")
+
+    assert judge(failing(one, other), failing(one)).passed
+    assert judge(failing(one, other), failing(passed=["t"])).passed
+    assert [f.subtest for f in judge(failing(one), failing(one, other)).checks[0].failures] == ["k=2"]
+    assert [f.subtest for f in judge(failing(one), failing(other)).checks[0].failures] == ["k=2"]
+    assert not judge(failing(one), failing(("t", "crashed before the first"))).passed
+
+
+def test_a_red_case_does_not_excuse_another_that_takes_its_place():
+    assert not judge(failing(("p[1]", "assert 1 == 5")), failing(("p[2]", "assert 2 == 5"))).passed
+
+
+def test_a_red_test_that_fails_in_another_way_is_named():
+    verdict = judge(failing(("red", "assert 3 == 99")), failing(("red", "RuntimeError: boom")))
+
+    assert verdict.passed
+    assert [failure.message for failure in verdict.checks[0].failing_differently] == ["RuntimeError: boom"]
+    assert "  red: RuntimeError: boom\n      Before the change: assert 3 == 99" in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("<Cart object at 0x7f3a1c2b9d60> != 1", "<Cart object at 0x55e0a8c41f10> != 1"),
+        ("expired at 2027-01-02 10:11:12.131415", "expired at 2027-01-03 09:01:02.5551"),
+        ("assert 1798898400.25 < 0", "assert 1798898455.125 < 0"),
+        ("no file /tmp/pytest-of-kiln/pytest-0/a", "no file /tmp/pytest-of-kiln/pytest-1/a"),
+        ("took 1.2s", "took 13.9s"),
+    ],
+)
+def test_a_message_that_varies_is_neither_refused_nor_named(before, after):
+    verdict = judge(failing(("red", before)), failing(("red", after)))
+
+    assert (verdict.passed, verdict.checks[0].failing_differently) == (True, [])
+
+
+def test_an_expected_failure_ran_but_cannot_hide_a_regression():
+    marked = judge(failing(("t", "no")), failing(expected=["t"]))
+    assert (marked.passed, marked.checks[0].fixed) == (True, [])
+    assert judge(failing(expected=["t"]), failing(passed=["t"])).passed
+    assert judge(failing(expected=["t"]), failing()).checks[0].vanished == ["t"]
+    assert judge(failing(passed=["t"]), failing(expected=["t"])).checks[0].vanished == ["t"]
+
+
+def test_a_capped_report_excuses_nothing():
+    whole, capped = linted(("E1", "a.go", 1, "unchecked")), linted(("E1", "a.go", 1, "unchecked"))
+    capped.report.capped = True
+
+    assert judge(whole, whole).passed
+    for before, after in (capped, capped), (whole, capped), (capped, whole):
+        assert "none is excused" in judge(before, after).summary
+        assert not judge(before, after).passed
 
 
 def test_mending_one_case_does_not_pay_for_breaking_another():
@@ -135,12 +211,12 @@ def test_a_batch_passes_exactly_when_no_test_got_worse(before, after):
     assert judge(run(before), run(after)).passed == changes.isdisjoint({"pf", "sf", "ps", "fs"})
 
 
-def test_findings_are_compared_by_count():
+def test_a_finding_is_excused_by_its_message_and_never_by_a_count():
     before = linted(("F401", "a.py", 1, "os"), ("E501", "a.py", 9, "90 > 88"))
-    assert judge(before, linted(("F401", "a.py", 5, "os"), ("E501", "a.py", 20, "95 > 88"))).passed
-    assert judge(before, linted(("F401", "moved.py", 1, "os"))).checks[0].fixed == ["E501 in a.py"]
+    assert judge(before, linted(("F401", "a.py", 1, "os"))).checks[0].fixed == ["E501 in a.py"]
     assert not judge(before, linted(("F821", "a.py", 1, "os"))).passed
-    verdict = judge(before, linted(("F401", "a.py", 1, "sys"), ("F401", "a.py", 2, "os")))
+    assert not judge(before, linted(("F401", "b.py", 1, "os"))).passed
+    verdict = judge(before, linted(("F401", "a.py", 1, "sys")))
     assert verdict.summary.splitlines()[1:] == ["  F401 at a.py:1: sys"]
 
 
@@ -183,7 +259,9 @@ def test_the_summary_leads_with_failures_and_is_bounded():
     run = ran(failed=" ".join(f"test_{n}" for n in range(5000)), log="noise\n" * 9999)
     run.report.failures[0] = Failure(id="tests/a.py::test_a", file="a.py", line=3, message="assert 1 == 2")
     summary = judge(None, run, gate="all_pass").summary
-    assert summary.startswith("Check t failed: 5,000 failures.\n  tests/a.py::test_a at a.py:3: assert 1 == 2\n")
+    assert summary.startswith(
+        "Check t failed: 5,000 failures (5,000 tests ran).\n  tests/a.py::test_a at a.py:3: assert 1 == 2\n"
+    )
     assert summary.endswith("  test_9\n  and 4990 more")
 
 
@@ -210,7 +288,9 @@ def test_without_a_report_the_summary_has_the_logs_clean_tail():
 )
 def test_a_person_sees_test_files_change_when_the_parent_has_no_results(before, altered, vanished_tests, asks):
     policy = Policy(checks={"t": Check(run="x", report="junit")}, gate="no_new_failures", vanished_tests=vanished_tests)
-    verdict = decide(policy, [ran("a")], {"t": before} if before else {}, altered=[altered])
+    verdict = Gate(policy, diff_of({altered: "old"}, {altered: "new"})).decide(
+        [ran("a")], {"t": before} if before else {}
+    )
     assert verdict.passed
     assert [altered in reason for reason in verdict.approval_reasons] == [True] * asks
 

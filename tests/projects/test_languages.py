@@ -25,8 +25,12 @@ def test_a_version_from_setuptools_scm(checkout):
 
 def test_django_with_one_test_module(checkout):
     django, source = checkout(sdist, "django", "5.2"), "django/db/models/base.py"
+    assert "tests/runtests.py looks like the project's own test runner" in django.text("patchkiln.toml")
+    policy = django.text("patchkiln.toml").partition("[checks.")[0]
+    tests = '[checks.tests]\nrun = "python runtests.py --parallel 1 basic"\ncwd = "tests"\n'
+    django.commit({"patchkiln.toml": policy + tests})
     django.lands(django.appending(source, "# Harmless.\n"))
-    django.refuses(django.replacing(source, "return hash(self.pk)", "return 1 + hash(self.pk)"), "ModelTest::test_hash")
+    django.refuses(django.replacing(source, "return hash(self.pk)", "return 1 + hash(self.pk)"), "ModelTest.test_hash")
 
 
 def test_a_rust_crate(checkout):

@@ -29,6 +29,9 @@ class ScriptedJudge:
     def amend(self, trial):
         return {}
 
+    def why_unusable(self, trial):
+        return None
+
     def judge(self, trial):
         names = set(trial.repository.tree(trial.commit).list(""))
         self.seen.append(trial.commit)

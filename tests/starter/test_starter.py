@@ -8,7 +8,7 @@ import pytest
 
 from patchkiln.config.policy import parse_policy
 from patchkiln.errors import BadRequest
-from patchkiln.starter import import_probe, propose, top_level_modules, write_policy
+from patchkiln.starter import find_code, import_probe, propose, write_policy
 from patchkiln.starter.probe import COPY
 
 PACKAGE = {"src/shop/__init__.py": "", "tests/test_shop.py": ""}
@@ -52,7 +52,7 @@ def test_a_pyproject_is_read_when_setup_runs(tmp_path):
     assert policy.setup_files == ["/pyproject.toml"]
     assert policy.setup[0] == "uv pip install -r pyproject.toml --extra test --group lint"
     assert list(policy.checks) == ["lint", "tests"]  # mypy is installed but not configured
-    assert policy.prepare[-1] == import_probe(["shop"])
+    assert policy.prepare[-1] == import_probe(["shop"], "src")
     write(tmp_path, {"pyproject.toml": PYPROJECT.replace("hatch-vcs", "hatch-vcs==9")})
     assert asked_for(policy.setup[1], tmp_path) == ["hatchling", "hatch-vcs==9"]
 
@@ -163,13 +163,13 @@ def test_a_policy_is_replaced_only_by_force(tmp_path):
     ],
 )
 def test_top_level_modules(tmp_path, paths, modules):
-    assert top_level_modules(write(tmp_path, dict.fromkeys(paths.split(), ""))) == modules
+    assert find_code(write(tmp_path, dict.fromkeys(paths.split(), "")))[1] == modules
 
 
 def test_the_probe_fails_when_an_installed_package_would_win(tmp_path):
     write(tmp_path, {"copy/shop/__init__.py": "raise SystemExit(9)", "installed/shop/__init__.py": ""})
-    probe = import_probe(["shop"]).replace(COPY, f"{tmp_path}/copy")
+    probe = import_probe(["shop", "removed"], "").replace(COPY, f"{tmp_path}/copy")
     assert shell(probe, tmp_path / "copy").returncode == 0
     shadowed = shell(probe, tmp_path / "copy", PYTHONPATH=f"{tmp_path}/installed")
     assert (shadowed.returncode, f"shop from {tmp_path}/installed" in shadowed.stderr) == (1, True)
-    assert "from nowhere" in shell(probe, tmp_path).stderr
+    assert "from nowhere" in shell(import_probe(["shop"], "copy"), tmp_path).stderr

@@ -19,7 +19,7 @@ from patchkiln.pipeline.attempt import read_policy
 from patchkiln.pipeline.backends import any_backend, make_backend
 from patchkiln.pipeline.kiln import Kiln
 from patchkiln.queue.store import Store
-from patchkiln.starter import import_probe, top_level_modules
+from patchkiln.starter import find_code, import_probe
 from patchkiln_sandbox.api import SandboxError
 
 # What was tested, whether it is well, and what was found or how to mend it.
@@ -91,8 +91,8 @@ def _repository(config: RepoConfig, repository: Repository, judge: Judge) -> Ite
     yield f"{config.name}: policy", True, f"checks: {', '.join(policy.checks)}"
 
     # Without Python code to look for, this still proves the image, setup, prepare, build and services.
-    modules = top_level_modules(repository.tree(tip))
-    probe = import_probe(modules) if modules else "true"
+    folder, modules = find_code(repository.tree(tip))
+    probe = import_probe(modules, folder) if modules else "true"
     trial = Trial(config, policy, repository, tip, tip, tip, Interrupt(), emit=lambda _: None)
     verdict = judge.execute(trial, probe, policy.limits.timeout)
     if verdict.passed:

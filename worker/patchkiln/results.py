@@ -60,6 +60,7 @@ class CheckResult(Model):
     log: str = ""
     failures: list[Failure] = Field(default_factory=list)  # those that count against the batch
     already_failing: list[str] = Field(default_factory=list)
+    failing_differently: list[Failure] = Field(default_factory=list)  # those of them whose message has changed
     fixed: list[str] = Field(default_factory=list)
     vanished: list[str] = Field(default_factory=list)  # passed before; now gone or skipped
     flaky: bool = False  # passed on a retry

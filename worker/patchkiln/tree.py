@@ -25,6 +25,13 @@ class File(NamedTuple):
     data: bytes
 
 
+class Hunk(NamedTuple):
+    """Lines of a file's old version, and the lines that replaced them. They count from 1, and either may be empty."""
+
+    old: range
+    new: range
+
+
 # New contents by path; None deletes.
 Changes = dict[str, File | None]
 

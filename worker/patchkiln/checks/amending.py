@@ -6,9 +6,8 @@ from dataclasses import replace
 from patchkiln.checks.archive import archive
 from patchkiln.checks.changed import changed_list
 from patchkiln.checks.credentials import Credentials
-from patchkiln.checks.environment import initialise, online, run_online, without_source
+from patchkiln.checks.environment import initialise, is_installed, online, run_online, without_source
 from patchkiln.checks.finder import Finder
-from patchkiln.checks.products import is_installed
 from patchkiln.checks.steps import Rejection, Steps
 from patchkiln.checks.tracked import read_copy
 from patchkiln.checks.trial import Trial
@@ -24,12 +23,12 @@ from patchkiln_sandbox.api import REPO
 _NAMED = 20  # files in a refusal
 
 
-def needs_lock(trial: Trial) -> bool:
-    return bool(trial.policy.lock) and any(map(matcher(trial.policy.setup_files), trial.differences))
+def needs_lock(finder: Finder, trial: Trial) -> bool:
+    return bool(trial.policy.lock and finder.changed_setup_files(trial))
 
 
 def amend(workspaces: Workspaces, finder: Finder, trial: Trial) -> Changes:
-    changes = _lock(workspaces, finder, trial) if needs_lock(trial) else {}
+    changes = _lock(workspaces, finder, trial) if needs_lock(finder, trial) else {}
     if trial.policy.fix:
         locked = _with_changes(trial, changes) if changes else trial
         changed = changed_list(locked.present)
@@ -48,7 +47,7 @@ def _lock(workspaces: Workspaces, finder: Finder, trial: Trial) -> Changes:
         workspaces.environments.build(parent, environment)
     except Rejection:
         spec = replace(spec, layers=())
-    files = sorted({*finder.matching(trial, policy.setup_files), *finder.matching(trial, policy.lock_paths)})
+    files = sorted({*finder.setup_files(trial), *finder.matching(trial, policy.lock_paths)})
     credentials = Credentials(trial.config.setup_secrets)
     with closing(workspaces.backend.open(online(trial, spec))) as sandbox, trial.interrupt.ending(sandbox.kill):
         sandbox.write(archive({}), delete=[f"{REPO}/{path}" for path in environment.files])

@@ -1,70 +1,205 @@
-"""How the checks fare on a candidate's parent, in the parent's own environment."""
+"""How the checks fare on a candidate's parent, in the parent's own environment.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+One run proves little: a test may be flaky, or depend on the date. So the parent is run again for whatever the verdict
+rests on. Where the runner can pick tests, only those run. Such a run can confirm the baseline but never overturn it,
+because a test may behave differently without its neighbours: if it disagrees, the whole check runs again.
+"""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from patchkiln.checks.changed import VARIABLE
 from patchkiln.checks.finder import Finder
-from patchkiln.checks.records import Records
+from patchkiln.checks.picking import picking
+from patchkiln.checks.records import Records, Remembered
 from patchkiln.checks.runner import Planned, Runner, plan
 from patchkiln.checks.steps import Rejection
 from patchkiln.checks.trial import Trial
 from patchkiln.checks.workspace import Workspaces
 from patchkiln.config.policy import POLICY_FILE, Check
 from patchkiln.errors import Fault
-from patchkiln.gate.verdict import CheckRun, needs_baseline
-from patchkiln.results import Event
+from patchkiln.gate.assessing import Assessment, CheckRun, needs_baseline
+from patchkiln.gate.comparing import tests_run
+from patchkiln.gate.report import Report
+from patchkiln.gate.verdict import Gate
+from patchkiln.results import Event, Failure
+
+RECENT = 600.0  # seconds for which a pass is believed, where the runner cannot pick tests
+MAX_RERUNS = 2  # of a whole check
+
+Outcome = tuple[str, str | None]  # a failed test, and its subtest
 
 
-def baseline(workspaces: Workspaces, finder: Finder, trial: Trial, checks: dict[str, Check]) -> dict[str, CheckRun]:
-    """The parent's runs of those checks that need one. A parent that cannot be built has none, and excuses nothing."""
-    planned = [plan(name, check, trial.altered) for name, check in checks.items()]
-    wanted = [one for one in planned if needs_baseline(trial.policy, one.check)]
-    if not wanted:
-        return {}
-    parent = replace(trial.at(trial.parent), emit=lambda _: None)
-    environment = workspaces.environments.describe(parent)
-    records = Records(parent, environment.key)
-    runs = {}
-    for one in wanted:
-        known = records.known.get(one.name)
-        if known and (known.changed == one.changed.name or not _may_read_changed(finder, parent, one)):
-            runs[one.name] = known.run
-    if not (missing := [one for one in wanted if one.name not in runs]):
+@dataclass
+class _Known:
+    """What is known of one check on the parent."""
+
+    run: CheckRun  # the latest whole run
+    at: float
+    fresh: bool = True  # this job made that run, or has confirmed it
+    remembered: bool = False  # an earlier job ran the check too
+    seen_twice: set[Outcome] = field(default_factory=set)
+    seen_apart: set[Outcome] = field(default_factory=set)  # failed when only some tests were run
+
+    @property
+    def report(self) -> Report:
+        assert self.run.report
+        return self.run.report
+
+    def replace_run(self, run: CheckRun) -> None:
+        self.seen_twice = _failed(run.report) & (_failed(self.run.report) | self.seen_apart)
+        self.run, self.at, self.fresh = run, time.time(), True
+
+    def in_doubt(self, assessment: Assessment, *, can_pick: bool) -> list[str]:
+        """The tests or rules, by their ids on the parent, whose outcome there is to be seen again."""
+        comparison = assessment.comparison
+        # A finding that stands on the candidate too has been seen twice by that.
+        excuses = [old for old, _ in comparison.old if assessment.has_tests]
+        doubts = [failure.id for failure in excuses if _outcome(failure) not in self.seen_twice]
+        if not self.fresh and (can_pick or time.time() - self.at > RECENT):
+            old_ids = {new: old for old, new in comparison.renamed.items()}
+            blamed = [old_ids.get(failure.id, failure.id) for failure in comparison.new]
+            ran = set(tests_run(self.report))
+            doubts += [test for test in blamed if test in ran or not assessment.has_tests]
+            doubts += [*comparison.vanished, *(old.id for old, _ in assessment.failing_differently)]
+        return list(dict.fromkeys(doubts))
+
+    def confirm(self, tests: list[str], again: Report) -> bool:
+        """Whether a run of just these tests agrees with the whole run."""
+        wanted = set(tests)
+        before = {outcome for outcome in _failed(self.report) if outcome[0] in wanted}
+        self.seen_apart = {outcome for outcome in _failed(again) if outcome[0] in wanted}
+        if self.seen_apart != before or not wanted <= set(tests_run(again)):
+            return False
+        self.seen_twice |= before
+        self.fresh = True
+        return True
+
+
+class Baseline:
+    """A parent that cannot be built has no runs, and excuses nothing."""
+
+    def __init__(self, workspaces: Workspaces, finder: Finder, trial: Trial, checks: Mapping[str, Check]) -> None:
+        self._workspaces, self._finder, self._trial = workspaces, finder, trial
+        self._parent = replace(trial.at(trial.parent), emit=lambda _: None)
+        self._planned = [plan(name, check, trial.altered) for name, check in checks.items()]
+        self._known: dict[str, _Known] = {}
+        if wanted := [one for one in self._planned if needs_baseline(trial.policy, one.check)]:
+            self._environment = workspaces.environments.describe(self._parent)
+            self._records = Records(self._parent, self._environment.key)
+            self._load(wanted)
+
+    @property
+    def runs(self) -> dict[str, CheckRun]:
+        return {name: known.run for name, known in self._known.items()}
+
+    def confirm(self, gate: Gate, candidate: Mapping[str, CheckRun]) -> None:
+        """Run the parent again until all that would excuse or blame the candidate's runs is known well enough."""
+
+        def doubts(planned: Iterable[Planned], *, pick: bool = False) -> dict[str, list[str]]:
+            found = {}
+            for name in (one.name for one in planned if one.name in self._known):
+                known = self._known[name]
+                if (assessment := gate.assess(candidate[name], known.run)).compared:
+                    found[name] = known.in_doubt(assessment, can_pick=pick and bool(known.report.runner))
+            return {name: tests for name, tests in found.items() if tests}
+
+        if not (first := doubts(self._planned, pick=True)):
+            return
+        doubted = [one for one in self._planned if one.name in first]
+        again = self._run_picked(doubted, first) | doubts(doubted).keys()
+        for _ in range(MAX_RERUNS):
+            self._run_whole([one for one in doubted if one.name in again])
+            again = set(doubts(doubted) if again else ())
+        self._remember(doubted)
+        for known in (self._known[name] for name in again):
+            _forget_single_failures(known)
+
+    def _load(self, wanted: list[Planned]) -> None:
+        for one in wanted:
+            record = self._records.known.get(one.name)
+            if record and (record.changed == one.changed.name or not self._may_read_changed(one)):
+                seen_twice = set(record.seen_twice)
+                self._known[one.name] = _Known(record.run, record.at, False, True, seen_twice)
+        missing = [one for one in wanted if one.name not in self._known]
+        self._run_whole(missing)
+        self._remember(missing)
+
+    def _run_picked(self, planned: list[Planned], tests: Mapping[str, list[str]]) -> set[str]:
+        """Run just these tests of each check whose runner can pick them. Returns the checks that then disagree."""
+        picked = [one for one in (picking(p, self._known[p.name].report, tests[p.name]) for p in planned) if one]
+        disagree = set()
+        for name, run in self._run(picked).items():
+            # With no test in its report, the command could not be told to pick.
+            has_tests = run.report and (tests_run(run.report) or run.report.skipped)
+            if run.report and has_tests and not self._known[name].confirm(tests[name], run.report):
+                disagree.add(name)
+        return disagree
+
+    def _run_whole(self, wanted: list[Planned]) -> None:
+        if not wanted:
+            return
+        # A check may use what an earlier one left. Without that it would fail here, and so excuse the same failures.
+        due = wanted if self._trial.policy.parallel else self._planned[: self._planned.index(wanted[-1]) + 1]
+        runs = self._run(due)
+        for name in (one.name for one in wanted):
+            if name not in runs:
+                self._known.pop(name, None)
+            elif name in self._known:
+                self._known[name].replace_run(runs[name])
+            else:
+                self._known[name] = _Known(runs[name], time.time())
+
+    def _run(self, planned: list[Planned]) -> dict[str, CheckRun]:
+        """The runs that could be made. A parent that is broken must not block the batch that fixes it."""
+        runs: dict[str, CheckRun] = {}
+        if not planned:
+            return runs
+        self._trial.emit(Event(type="stage", data={"stage": "baseline"}))
+        try:
+            files = [file for one in planned for file in one.files]
+            with self._workspaces.open(self._parent, self._environment, files) as steps:
+                runner = Runner(steps, self._parent.gate, {})
+                runs = runner.runs
+                runner.run(planned)
+        except Rejection:
+            pass
+        except Fault as fault:
+            if not fault.lasting:
+                raise
         return runs
 
-    trial.emit(Event(type="stage", data={"stage": "baseline"}))
-    with _unless_broken():
-        # A check may use what an earlier one left. Without that it would fail here, and so excuse the same failures.
-        due = missing if trial.policy.parallel else planned[: planned.index(missing[-1]) + 1]
-        with workspaces.open(parent, environment, [one.changed for one in due]) as steps:
-            runner = Runner(steps, {})
-            try:
-                runner.run(due)
-            finally:
-                runs |= runner.runs
-        for one in missing:
-            run = runs.get(one.name)
-            if run and run.result.status in ("passed", "failed") and run.report and not run.report.problem:
-                records.add(one, run, passed=False)
-        records.save()
-    return runs
+    def _remember(self, planned: list[Planned]) -> None:
+        for one in planned:
+            known = self._known.get(one.name)
+            if known and known.run.result.status in ("passed", "failed") and not known.report.problem:
+                # Two runs in one job are seconds apart, so a later job is to see the failure for itself.
+                seen_twice = list(known.seen_twice) if known.remembered else []
+                record = Remembered(run=known.run, changed=one.changed.name, at=known.at, seen_twice=seen_twice)
+                self._records.add(one, record)
+        self._records.save()
+
+    def _may_read_changed(self, planned: Planned) -> bool:
+        """If so, a run that was given other paths is not comparable. A script of the repository's may be the reader."""
+        texts = [planned.check.run, *planned.check.env.values(), *self._parent.policy.env.values()]
+        if any(VARIABLE in text for text in texts):
+            return True
+        return bool(set(self._finder.holding(self._parent, VARIABLE)) - {POLICY_FILE})
 
 
-@contextmanager
-def _unless_broken() -> Iterator[None]:
-    """A parent that cannot run its checks must not block the batch that mends it. A passing fault is still raised."""
-    try:
-        yield
-    except Rejection:
-        pass
-    except Fault as fault:
-        if not fault.lasting:
-            raise
+def _forget_single_failures(known: _Known) -> None:
+    """The parent fails differently on every run. What it has not failed twice excuses nothing."""
+    report = known.report
+    twice = [failure for failure in report.failures if _outcome(failure) in known.seen_twice]
+    once = {failure.id for failure in report.failures} - {failure.id for failure in twice}
+    report = report.model_copy(update={"failures": twice, "passed": [*report.passed, *once]})
+    known.run = CheckRun(result=known.run.result, report=report)
 
 
-def _may_read_changed(finder: Finder, parent: Trial, planned: Planned) -> bool:
-    """If so, a run that was given other paths is not comparable. A script of the repository's may be the reader."""
-    texts = [planned.check.run, *planned.check.env.values(), *parent.policy.env.values()]
-    return any(VARIABLE in text for text in texts) or bool(set(finder.holding(parent, VARIABLE)) - {POLICY_FILE})
+def _failed(report: Report | None) -> set[Outcome]:
+    return set(map(_outcome, report.failures if report else ()))
+
+
+def _outcome(failure: Failure) -> Outcome:
+    return failure.id, failure.subtest

@@ -13,7 +13,6 @@ from patchkiln.checks.archive import EMPTY_FOLDER, archive
 from patchkiln.checks.credentials import Credentials
 from patchkiln.checks.finder import Finder
 from patchkiln.checks.listing import files_below
-from patchkiln.checks.products import is_installed
 from patchkiln.checks.steps import Rejection, Steps
 from patchkiln.checks.storage import digest
 from patchkiln.checks.tracked import TrackedFiles, written_in_copy
@@ -28,6 +27,8 @@ T = TypeVar("T")
 _REFUSALS_READ = 64 << 10
 _STAND_INS = "written-by-setup"
 _LAST_WORDS = 8000  # characters of a log
+_PACKAGES = ("node_modules", "site-packages")
+_CACHES = ("__pycache__", "_cache", ".cache", ".git")
 _INIT = "init=/usr/local/bin/patchkiln-env-init; [ ! -x $init ] || $init"
 # How pip, uv, npm, cargo, go, curl and git say that they got no answer. A 403 or a 404 is an answer.
 _UNREACHABLE = re.compile(
@@ -38,6 +39,9 @@ _UNREACHABLE = re.compile(
     r"|bad gateway|service unavailable|gateway time-?out|too many requests|(error|got|response|many):? (429|50[234])\b",
     re.IGNORECASE,
 )
+# pip, cargo, npm and pnpm announce that they will try again. That try, or an error, has the last word.
+_WILL_RETRY = re.compile(r"Retry\(total=[1-9]|tr(y|ies) remaining|will retry|retries left|retrying in", re.IGNORECASE)
+_PROGRESS = re.compile(r"\s*(Collecting|Download(ing|ed)|Using cached|Successfully|Requirement already)\b")
 
 
 class Environment(NamedTuple):
@@ -60,7 +64,7 @@ class Environments:
         else:
             image = self._backend.pin(policy.image)
         has_layer = bool(policy.setup or policy.prepare)
-        files = self._finder.matching(trial, policy.setup_files) if has_layer else []
+        files = self._finder.setup_files(trial) if has_layer else []
         inputs = (
             has_layer,
             policy.setup,
@@ -91,6 +95,11 @@ class Environments:
 
         bare = replace(environment.spec, layers=())
         build_layer(self._backend, trial, environment.key, online(trial, bare) if setup else bare, set_up)
+
+
+def is_installed(path: str) -> bool:
+    """Whether a path lies among packages or caches."""
+    return any(name in _PACKAGES or name.endswith(_CACHES) for name in path.split("/"))
 
 
 def _note_stand_ins(sandbox: Sandbox, setup_files: list[str]) -> None:
@@ -139,9 +148,19 @@ def run_online(steps: Steps, name: str, scripts: list[str]) -> None:
     except Rejection as rejection:
         if refusals := _refusals(steps):
             raise Rejection("setup_failed", f"{rejection}\n{refusals}", rejection.verdict.checks) from None
-        if _UNREACHABLE.search(rejection.verdict.checks[0].log[-_LAST_WORDS:]):
+        if ends_unanswered(rejection.verdict.checks[0].log):
             raise Fault(f"a registry did not answer, and {rejection}") from None
         raise
+
+
+def ends_unanswered(log: str) -> bool:
+    """Whether an installer gave up for want of an answer. Trouble that it got past does not count."""
+    for line in reversed(log[-_LAST_WORDS:].splitlines()):
+        if _PROGRESS.match(line):
+            break
+        if _UNREACHABLE.search(line) and not _WILL_RETRY.search(line):
+            return True
+    return False
 
 
 def _refusals(steps: Steps) -> str:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from patchkiln.checks.storage import digest, load, save
 from patchkiln.checks.trial import Trial
-from patchkiln.config.paths import matcher
+from patchkiln.config.paths import matcher, with_includes
 from patchkiln.errors import Fault
-from patchkiln.tree import SUBMODULE, Entry
+from patchkiln.tree import EXECUTABLE, REGULAR, SUBMODULE, Entry
 
 SAVE_AFTER = 200  # files of difference, so that a new process starts from a recent answer
 
@@ -25,6 +25,20 @@ class Finder:
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / "found"
         self._answers: dict[str, _Answer] = {}
+
+    def setup_files(self, trial: Trial) -> list[str]:
+        """The files that `setup_files` names, and those that requirements files among them include."""
+        files, tree = self.matching(trial, trial.policy.setup_files), trial.repository.tree(trial.commit)
+
+        def read(path: str) -> bytes | None:
+            entry = tree.entry(path)
+            return tree.read(path) if entry and entry.mode in (REGULAR, EXECUTABLE) else None
+
+        return sorted({*files, *with_includes([path for path in files if path.endswith((".txt", ".in"))], read)})
+
+    def changed_setup_files(self, trial: Trial) -> list[str]:
+        named, present = matcher(trial.policy.setup_files), set(self.setup_files(trial))
+        return [path for path in trial.differences if path in present or named(path)]
 
     def matching(self, trial: Trial, patterns: list[str]) -> list[str]:
         """The files of the trial's commit that the patterns name."""

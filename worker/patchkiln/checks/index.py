@@ -4,25 +4,25 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from patchkiln.checks.inputs import Inputs
 from patchkiln.checks.storage import load, save
+from patchkiln.results import Model
 from patchkiln_sandbox.api import Backend
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    family: str  # snapshots of one family differ in their commit alone
+class Snapshot(Model):
+    family: str  # snapshots of one family have the same environment, `prepare` and `warm`
     commit: str
-    layers: tuple[str, ...]  # the source; then perhaps warm caches; then perhaps what has changed since
+    layers: tuple[str, ...]  # the source; then perhaps what `prepare` made, warm caches, and what has changed since
     finished: float  # nothing in it is newer than this time
-    trusted: bool  # it ran no code, or only the default branch's, so it may serve any branch
-    prepared: frozenset[str]  # the origins of what `prepare` made
-    warmed: frozenset[str] = frozenset()  # and of what warming made
+    trusted: bool = True  # it ran no code, or only the default branch's, so it may serve any branch
+    prepared: Inputs | None = None  # what `prepare` read, if it has run
+    prepare_seconds: float = 0
+    warmed: Inputs | None = None  # what warming read, if it has run
     bytecode: frozenset[str] = frozenset()  # tags of the .pyc files beside the source
-    is_warm: bool = False
-    caught_up: bool = False  # its top layer brings the snapshot below it up to `commit`
+    caught_up: bool = False  # its top layer only brings the snapshot below it up to `commit`
 
 
 class Index:
@@ -31,18 +31,24 @@ class Index:
 
     def add(self, snapshot: Snapshot) -> None:
         """Note a snapshot before its layer is kept, so that whoever sees the layer finds the note."""
-        save(self._folder / snapshot.family / snapshot.layers[-1], vars(snapshot))
+        save(self._folder / snapshot.family / snapshot.layers[-1], snapshot.model_dump())
 
-    def list(self, family: str) -> Iterator[Snapshot]:
-        """The family's whole snapshots, newest first."""
+    def list(self, family: str, *, prepared: bool) -> Iterator[Snapshot]:
+        """The family's whole snapshots, with or without the work of `prepare`, newest first."""
         noted = []
         with suppress(FileNotFoundError), os.scandir(self._folder / family) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     noted.append(_read(entry.path, entry.stat().st_mtime_ns))
         for snapshot in sorted(filter(None, noted), key=lambda snapshot: snapshot.finished, reverse=True):
-            if all(map(self._backend.has_layer, snapshot.layers)):
+            if bool(snapshot.prepared) == prepared and all(map(self._backend.has_layer, snapshot.layers)):
                 yield snapshot
+
+    def get(self, family: str, top_layer: str) -> Snapshot | None:
+        path = self._folder / family / top_layer
+        with suppress(FileNotFoundError):
+            return _read(str(path), path.stat().st_mtime_ns)
+        return None
 
     def drop(self, snapshot: Snapshot) -> None:
         (self._folder / snapshot.family / snapshot.layers[-1]).unlink(missing_ok=True)
@@ -58,7 +64,5 @@ class Index:
 
 @functools.lru_cache(maxsize=256)
 def _read(path: str, _version: int) -> Snapshot | None:
-    if not (note := load(Path(path))):
-        return None
-    sets = {name: frozenset(note[name]) for name in ("prepared", "warmed", "bytecode")}
-    return Snapshot(**note | sets | {"layers": tuple(note["layers"])})
+    note = load(Path(path))
+    return Snapshot.model_validate(note) if note else None

@@ -1,15 +1,18 @@
 """The pipeline's one door to sandboxes."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from patchkiln.checks import amending
-from patchkiln.checks.baseline import baseline
+from patchkiln.checks.baseline import Baseline
 from patchkiln.checks.finder import Finder
-from patchkiln.checks.records import Records
-from patchkiln.checks.runner import Runner, plan, start_up
+from patchkiln.checks.records import Records, Remembered
+from patchkiln.checks.runner import Planned, Runner, plan, start_up
+from patchkiln.checks.services import ServiceFailed
 from patchkiln.checks.steps import Rejection, ending, result_of
 from patchkiln.checks.tracked import describe
 from patchkiln.checks.trial import Trial
@@ -17,8 +20,9 @@ from patchkiln.checks.workspace import Workspaces
 from patchkiln.config.paths import matcher
 from patchkiln.config.policy import Check
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.gate.verdict import CheckRun, Verdict, decide
-from patchkiln.results import CheckResult
+from patchkiln.gate.assessing import CheckRun
+from patchkiln.gate.verdict import Verdict
+from patchkiln.results import CheckResult, Event
 from patchkiln.tree import Changes
 from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable, UnknownPackage
 
@@ -34,7 +38,7 @@ class Judge:
 
     def amend(self, trial: Trial) -> Changes | Verdict:
         """What `lock` and `fix` change on top of the trial's commit, or why they failed."""
-        if not trial.policy.fix and not amending.needs_lock(trial):
+        if not trial.policy.fix and not amending.needs_lock(self._finder, trial):
             return {}
         try:
             with self._workspaces(trial) as workspaces:
@@ -47,7 +51,7 @@ class Judge:
         checks = _chosen(trial)
         runs = {name: CheckRun(result=CheckResult(name=name, status="skipped")) for name in trial.policy.checks}
         if not checks and not trial.policy.build:
-            return decide(trial.policy, list(runs.values()), {}, trial.must_pass)
+            return trial.gate.decide(list(runs.values()), {})
         try:
             with self._workspaces(trial) as workspaces:
                 return self._judge(workspaces, trial, checks, runs)
@@ -60,6 +64,7 @@ class Judge:
         try:
             with (
                 self._workspaces(trial) as workspaces,
+                _blaming_services(workspaces, trial, []),
                 workspaces.open(trial, workspaces.environments.describe(trial)) as steps,
             ):
                 start_up(steps)
@@ -75,6 +80,20 @@ class Judge:
         )
         return self._signed(verdict, steps.sandbox.warm)
 
+    def changed_setup_files(self, trial: Trial) -> list[str]:
+        return self._finder.changed_setup_files(trial)
+
+    def why_unusable(self, trial: Trial) -> str | None:
+        """What keeps the policy from judging even the trial's commit, which has no batch. Red tests do not."""
+        try:
+            verdict = self.judge(replace(trial, only=list(trial.policy.checks)))
+        except Fault as fault:
+            if not fault.lasting:
+                raise
+            return str(fault)
+        unexplained = any(result.status != "passed" and not result.failures for result in verdict.checks)
+        return verdict.summary if not verdict.passed and (unexplained or not verdict.checks) else None
+
     def settle(self) -> None:
         """Wait until the background work that earlier jobs started is done."""
         if self._started:
@@ -88,7 +107,6 @@ class Judge:
     def _judge(
         self, workspaces: Workspaces, trial: Trial, checks: dict[str, Check], runs: dict[str, CheckRun]
     ) -> Verdict:
-        policy = trial.policy
         environment = workspaces.environments.describe(trial)
         records = Records(trial, environment.key)
         missing = []
@@ -99,19 +117,29 @@ class Judge:
             else:
                 missing.append(planned)
         is_own_parent = bool(missing) and trial.commit == trial.parent
-        before = {} if is_own_parent else baseline(workspaces, self._finder, trial, checks)
+        baseline = Baseline(workspaces, self._finder, trial, {} if is_own_parent else checks)
         if checks and not missing:
-            return decide(policy, list(runs.values()), before, trial.must_pass, trial.altered)
+            baseline.confirm(trial.gate, runs)
+            return trial.gate.decide(list(runs.values()), baseline.runs)
 
-        with workspaces.open(trial, environment, [planned.changed for planned in missing]) as steps:
-            runner = Runner(steps, before)
+        with (
+            _blaming_services(workspaces, trial, missing),
+            workspaces.open(trial, environment, [planned.changed for planned in missing]) as steps,
+        ):
+            runner = Runner(steps, trial.gate, baseline.runs)
             runner.run(missing)
         runs |= runner.runs
-        verdict = decide(policy, list(runs.values()), runs if is_own_parent else before, trial.must_pass, trial.altered)
-        passed = {result.name for result in verdict.checks if result.status == "passed"}
+        baseline.confirm(trial.gate, runs)
+        verdict = trial.gate.decide(list(runs.values()), runs if is_own_parent else baseline.runs)
+        statuses = {result.name: result.status for result in verdict.checks}
         for planned in missing:
-            if planned.name in passed:
-                records.add(planned, runner.runs[planned.name], passed=True)
+            name = planned.name
+            if name in runner.runs and name not in runner.told:
+                trial.emit(Event(type="check", data={"name": name, "status": statuses[name]}))
+            if statuses[name] == "passed":
+                records.add(
+                    planned, Remembered(run=runs[name], changed=planned.changed.name, at=time.time(), passed=True)
+                )
         records.save()
         return self._signed(verdict, steps.sandbox.warm)
 
@@ -131,6 +159,27 @@ class Judge:
 
     def _signed(self, verdict: Verdict, warm: bool | None = None) -> Verdict:
         return verdict.model_copy(update={"sandbox": self._started and self._started.backend.name, "warm": warm})
+
+
+@contextmanager
+def _blaming_services(workspaces: Workspaces, trial: Trial, checks: list[Planned]) -> Iterator[None]:
+    """Reject the batch for a service that fails with it, and works on the parent."""
+    try:
+        yield
+    except ServiceFailed as failure:
+        if trial.commit == trial.parent:
+            raise
+        parent = replace(trial.at(trial.parent), emit=lambda _: None)
+        # One that failed only once the checks had begun has to get through them on the parent.
+        checks = [plan(one.name, one.check, trial.altered) for one in checks if failure.was_started]
+        environment = workspaces.environments.describe(parent)
+        try:
+            with workspaces.open(parent, environment, [one.changed for one in checks]) as steps:
+                Runner(steps, parent.gate, {}).run(checks)
+        except Rejection:
+            raise failure from None
+        summary = "The batch breaks a service that works without it, so sending the same batch again will not help."
+        raise Rejection("checks_failed", f"{summary}\n{failure}") from None
 
 
 def _chosen(trial: Trial) -> dict[str, Check]:

@@ -1,4 +1,4 @@
-"""Finished runs, remembered by tree, environment and policy: the next job's baseline, and a draft's passes."""
+"""Finished runs, remembered by tree, tags, environment and policy: the next job's baseline, and a draft's passes."""
 
 import zlib
 from functools import cached_property
@@ -8,18 +8,21 @@ from pydantic import ValidationError
 from patchkiln.checks.runner import Planned
 from patchkiln.checks.storage import digest
 from patchkiln.checks.trial import Trial
+from patchkiln.gate.assessing import CheckRun, needs_baseline
 from patchkiln.gate.reports import Report
-from patchkiln.gate.verdict import CheckRun, needs_baseline
+from patchkiln.git.checkout import tags
 from patchkiln.results import Model
 
-_FORMAT = 1
+_FORMAT = 2
 _LOG_KEPT = 2000  # characters
 
 
 class Remembered(Model):
     run: CheckRun
     changed: str  # the name of its $PATCHKILN_CHANGED
-    passed: bool
+    at: float  # seconds since the epoch
+    passed: bool = False  # as a candidate
+    seen_twice: list[tuple[str, str | None]] = []  # the failed tests, with their subtests, that a later job saw too
 
 
 class _Record(Model):
@@ -37,7 +40,8 @@ class Records:
     @cached_property
     def _key(self) -> str:
         trial = self._trial
-        return digest(_FORMAT, trial.repository.tree_id(trial.commit), self._environment_key, trial.policy.fingerprint)
+        tree, all_tags = trial.repository.tree_id(trial.commit), tags.current(trial.repository)
+        return digest(_FORMAT, tree, all_tags, self._environment_key, trial.policy.fingerprint)
 
     @cached_property
     def known(self) -> dict[str, Remembered]:
@@ -57,8 +61,9 @@ class Records:
             return None  # the names of its tests were not kept
         return known.run.model_copy(update={"result": known.run.result.model_copy(update={"reused": True})})
 
-    def add(self, planned: Planned, run: CheckRun, *, passed: bool) -> None:
+    def add(self, planned: Planned, record: Remembered) -> None:
         if self._cache is not None:
+            run = record.run
             result = run.result.model_copy(update={"log": run.result.log[-_LOG_KEPT:]})
             report = (
                 run.report
@@ -66,7 +71,7 @@ class Records:
                 else run.report and Report(kind=run.report.kind)
             )
             kept = CheckRun(result=result, report=report)
-            self._new[planned.name] = Remembered(run=kept, changed=planned.changed.name, passed=passed)
+            self._new[planned.name] = record.model_copy(update={"run": kept})
 
     def save(self) -> None:
         if self._cache is not None and self._new:

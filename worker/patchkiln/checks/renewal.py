@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from patchkiln.checks.environment import Environment
 from patchkiln.checks.index import Snapshot
-from patchkiln.checks.snapshots import FAR, NEAR, Snapshots, best_effort, drift, serves
+from patchkiln.checks.snapshots import NEAR, Snapshots, best_effort, drift, serves
 from patchkiln.checks.trial import Trial
 from patchkiln.git.repository import Repository
 from patchkiln.interrupt import Interrupt
@@ -30,14 +30,20 @@ class Renewer:
     def is_due(self, trial: Trial, snapshot: Snapshot) -> bool:
         if self._is_busy() or time.monotonic() < self._rest_until.get(snapshot.family, 0):
             return False
-        return self._snapshots.is_cold(trial, snapshot) or _has_drifted(trial, snapshot)
+        snapshots = self._snapshots
+        return (
+            snapshots.is_cold(trial, snapshot)
+            or snapshots.should_prepare(trial, snapshot)
+            or _has_drifted(trial, snapshot)
+        )
 
     def start(self, trial: Trial, environment: Environment, snapshot: Snapshot) -> None:
         """Renew in the background. The environment must be that of the published commit."""
+        prepared = bool(snapshot.prepared) or self._snapshots.should_prepare(trial, snapshot)
         trial = replace(trial.at(trial.published), interrupt=self._closing, emit=lambda _: None)
         with self._lock:
             if not self._is_busy():
-                work = (trial, environment, snapshot)
+                work = (trial, environment, snapshot.family, prepared)
                 self._thread = threading.Thread(target=self._renew, args=work, name="patchkiln-renewal", daemon=True)
                 self._thread.start()
 
@@ -54,20 +60,19 @@ class Renewer:
     def _is_busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _renew(self, trial: Trial, environment: Environment, used: Snapshot) -> None:
+    def _renew(self, trial: Trial, environment: Environment, family: str, prepared: bool) -> None:
         snapshots, started, rest = self._snapshots, time.monotonic(), REST_AFTER_FAILURE
         with best_effort("renewal", trial):
-            known = snapshots.index.list(used.family)
-            snapshot = next((one for one in known if one.layers[0] == used.layers[0] and not one.caught_up), None)
-            if snapshot is None or drift(trial, snapshot) > FAR or not serves(trial, snapshot):
-                snapshot = snapshots.builder.shared(trial, environment)
+            snapshot = snapshots.base(trial, environment, prepared=prepared)
+            if not serves(trial, snapshot):  # what `prepare` made has turned out not to be reusable
+                snapshot = snapshots.base(trial, environment, prepared=False)
             snapshot = snapshots.warmed(trial, environment, snapshot, WARMING)
             if _has_drifted(trial, snapshot):
                 snapshot = snapshots.builder.catch_up(trial, environment, snapshot)
             self._backend.open(snapshots.spec(trial, environment, snapshot)).close()  # the demand starts its pool
             snapshots.drop_superseded(trial, snapshot)
             rest = min(REST * (time.monotonic() - started), LONGEST_REST)
-        self._rest_until[used.family] = time.monotonic() + rest
+        self._rest_until[family] = time.monotonic() + rest
 
 
 def _has_drifted(trial: Trial, snapshot: Snapshot) -> bool:

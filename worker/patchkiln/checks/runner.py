@@ -13,9 +13,12 @@ from patchkiln.checks.services import Services
 from patchkiln.checks.steps import Steps, result_of
 from patchkiln.config.policy import Check
 from patchkiln.errors import Fault
+from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
-from patchkiln.gate.verdict import CheckRun, decide
+from patchkiln.gate.verdict import Gate
+from patchkiln.gate.verdict import result_of as gate_result
 from patchkiln.results import CheckResult, Event
+from patchkiln.tree import File
 from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome, Sandbox
 
 _REPORT_SUFFIXES = (".xml", ".sarif", ".json")  # Surefire puts text files and dumps beside its reports
@@ -26,6 +29,12 @@ class Planned(NamedTuple):
     name: str
     check: Check
     changed: ChangedList
+    extra: tuple[tuple[str, File], ...] = ()
+
+    @property
+    def files(self) -> list[tuple[str, File]]:
+        """What the check needs beside the copy."""
+        return [self.changed, *self.extra]
 
 
 def plan(name: str, check: Check, changed: Iterable[str]) -> Planned:
@@ -45,11 +54,12 @@ def start_up(steps: Steps) -> Services:
 class Runner:
     """Runs checks, and tries again those that the gate, given the `baseline`, would hold against the commit."""
 
-    def __init__(self, steps: Steps, baseline: Mapping[str, CheckRun]) -> None:
-        self._steps, self._baseline = steps, baseline
+    def __init__(self, steps: Steps, gate: Gate, baseline: Mapping[str, CheckRun]) -> None:
+        self._steps, self._gate, self._baseline = steps, gate, baseline
         self._tries: Counter[str] = Counter()
         self._results: dict[str, CheckResult] = {}
         self.runs: dict[str, CheckRun] = {}
+        self.told: set[str] = set()  # the checks whose status has been sent as an event
 
     def run(self, planned: list[Planned]) -> None:
         steps, trial = self._steps, self._steps.trial
@@ -91,13 +101,16 @@ class Runner:
                 check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run
             )
         self.runs[name] = run
-        [result] = decide(self._steps.trial.policy, [run], self._baseline).checks
+        result = gate_result(self._gate.assess(run, self._baseline.get(name)))
         self._results[name] = result
         self._tries[name] += 1
         if result.status != "passed" and self._tries[name] <= check.retries:
             return False
         run.result.flaky = result.flaky = result.status == "passed" and self._tries[name] > 1
-        self._steps.trial.emit(Event(type="check", data={"name": name, "status": result.status}))
+        # What rests on the parent's run is told only once that has been confirmed.
+        if name not in self._baseline or not (result.failures or result.already_failing or result.vanished):
+            self._steps.trial.emit(Event(type="check", data={"name": name, "status": result.status}))
+            self.told.add(name)
         return True
 
 

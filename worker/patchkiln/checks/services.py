@@ -1,4 +1,4 @@
-"""Databases and the like, on a sandbox's loopback. Their failure is never blamed on the batch."""
+"""Databases and the like, on a sandbox's loopback."""
 
 import shlex
 import time
@@ -14,10 +14,19 @@ _DIED = "patchkiln: the service exited with status"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between tries of `ready`
 
 
+class ServiceFailed(Fault):
+    """It is the batch's doing only if the service works on the parent."""
+
+    def __init__(self, message: str, *, lasting: bool = False, was_started: bool = False) -> None:
+        super().__init__(message, lasting)
+        self.was_started = was_started
+
+
 class Services:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._logs: dict[str, Callable[[], str]] = {}
+        self._started = False
 
     def start(self) -> None:
         """Start them in order, each once the one before it is ready."""
@@ -30,12 +39,13 @@ class Services:
             script = f"sh -c {shlex.quote(service.run)} || echo {_DIED} $?"
             self._logs[name] = steps.sandbox.start(steps.command(None, script, env=service.env))
             self._wait_for(name, service)
+        self._started = True
         steps.guard("a service", "checks_failed")
 
     def check_alive(self) -> None:
         for name, read_log in self._logs.items():
             if _DIED in (log := read_log()):
-                raise Fault(f"service {name} failed:\n{tail(log)}", lasting=True)
+                raise ServiceFailed(f"service {name} failed:\n{tail(log)}", lasting=True, was_started=self._started)
 
     def _wait_for(self, name: str, service: Service) -> None:
         deadline, pause = time.monotonic() + service.timeout, _FIRST_PAUSE
@@ -49,6 +59,6 @@ class Services:
             self.check_alive()
             if outcome.ending != "exited" or time.monotonic() > deadline:
                 logs = f"{tail(self._logs[name]())}\n{tail(outcome.log)}"
-                raise Fault(f"service {name} was not ready within {service.timeout:g} s:\n{logs}")
+                raise ServiceFailed(f"service {name} was not ready within {service.timeout:g} s:\n{logs}")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

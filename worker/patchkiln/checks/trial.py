@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from patchkiln.gate.diff import Diff
+from patchkiln.gate.verdict import Gate
 from patchkiln.interrupt import Interrupt
 from patchkiln.results import Event
 
@@ -41,12 +44,19 @@ class Trial:
     only: Sequence[str] = ()  # names of the checks to run; empty: all
     extra_args: Sequence[str] = ()
     reuse_passes: bool = False
+    require_approval: bool = False
     _compared: dict[str, Differences] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def differences(self) -> Differences:
         """The batch's files, before and after."""
         return self.since(self.parent)
+
+    @cached_property
+    def gate(self) -> Gate:
+        repository = self.repository
+        diff = Diff(repository.tree(self.parent), repository.tree(self.commit), self.differences, repository.hunks)
+        return Gate(self.policy, diff, self.must_pass, self.require_approval)
 
     @property
     def present(self) -> list[str]:

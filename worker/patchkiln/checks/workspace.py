@@ -1,11 +1,10 @@
 """A fresh sandbox that holds a candidate, on the right environment and snapshot."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from patchkiln.checks.archive import archive
-from patchkiln.checks.changed import ChangedList
 from patchkiln.checks.environment import Environment, Environments
 from patchkiln.checks.finder import Finder
 from patchkiln.checks.index import Snapshot
@@ -33,22 +32,41 @@ class Workspaces:
         self._background = background
 
     @contextmanager
-    def open(self, trial: Trial, environment: Environment, lists: Iterable[ChangedList] = ()) -> Iterator[Steps]:
-        """The candidate's copy, with `lists` beside it. Raises Rejection if the batch broke setup or prepare."""
-        with ExitStack() as stack:
+    def open(self, trial: Trial, environment: Environment, extra: Iterable[tuple[str, File]] = ()) -> Iterator[Steps]:
+        """The candidate's copy, with `extra` files beside it. Raises Rejection if the batch broke setup or prepare."""
+        try:
+            sandbox, snapshot = self._start(trial, environment)
+        except _Evicted:
+            self._set_up(trial, environment)
+            sandbox, snapshot = self._start(trial, environment)
+        with closing(sandbox), trial.interrupt.ending(sandbox.kill):
             try:
-                sandbox, snapshot = self._start(trial, environment, stack)
-            except _Evicted:
-                self._set_up(trial, environment)
-                sandbox, snapshot = self._start(trial, environment, stack)
-            stack.enter_context(closing(sandbox))
-            with trial.interrupt.ending(sandbox.kill):
-                _write(trial, sandbox, snapshot, dict(lists))
-                sent = trial.since(snapshot.commit) if snapshot else {}
-                yield Steps(trial, sandbox, TrackedFiles(trial, sent))
-        is_due = self._background and snapshot and self.renewer.is_due(trial, snapshot)
-        if snapshot and is_due and self._is_published(trial, environment):
+                send(trial, sandbox, snapshot, dict(extra))
+            except DiskFull:
+                raise Rejection("policy", "The batch's files do not fit within limits.disk.") from None
+            steps = Steps(trial, sandbox, TrackedFiles(trial, trial.since(snapshot.commit)))
+            if trial.policy.prepare and not snapshot.prepared:
+                self._prepare(steps)
+            yield steps
+        if self._background and self.renewer.is_due(trial, snapshot) and self._is_published(trial, environment):
             self.renewer.start(trial, environment, snapshot)
+
+    def _start(self, trial: Trial, environment: Environment) -> tuple[Sandbox, Snapshot]:
+        snapshots = self.snapshots
+        snapshot = snapshots.find(trial, environment)
+        if snapshot is None:
+            self._set_up(trial, environment)
+            snapshot = snapshots.builder.source(trial, environment)
+            snapshots.drop_superseded(trial, snapshot)
+        if snapshots.can_improve(trial, snapshot) and self._is_published(trial, environment):
+            snapshot = snapshots.improve(trial, environment, snapshot)
+        spec = snapshots.spec(trial, environment, snapshot)
+        try:
+            return self.backend.open(spec), snapshot
+        except SandboxError as error:
+            if all(map(self.backend.has_layer, spec.layers)):
+                raise
+            raise _Evicted(str(error)) from error
 
     def _set_up(self, trial: Trial, environment: Environment) -> None:
         """Build the environment. A failure counts against the batch only if setup works without it."""
@@ -57,37 +75,27 @@ class Workspaces:
         except Rejection as rejection:
             parent = trial.at(trial.parent)
             before = self.environments.describe(parent)
-            if before.key == environment.key or not _succeeds(lambda: self.environments.build(parent, before)):
+            if before.key == environment.key:
+                raise _not_the_batch(rejection) from None
+            try:
+                self.environments.build(parent, before)
+            except Rejection:
                 raise _not_the_batch(rejection) from None
             raise
 
-    def _start(self, trial: Trial, environment: Environment, stack: ExitStack) -> tuple[Sandbox, Snapshot | None]:
-        snapshot, broken_before = self.snapshots.find(trial, environment), False
-        if snapshot is None:
-            self._set_up(trial, environment)
-        if snapshot is None and self._is_published(trial, environment):
-            try:
-                self.snapshots.make(trial, environment)
-            except Rejection as rejection:
-                if trial.commit == trial.published:
-                    raise _not_the_batch(rejection) from None
-                broken_before = True  # the batch may be the one that mends it
-            snapshot = self.snapshots.find(trial, environment)
-        if snapshot:
-            spec = self.snapshots.spec(trial, environment, snapshot)
-        else:
-            try:
-                spec = stack.enter_context(self.snapshots.private(trial, environment))
-            except Rejection as rejection:
-                if broken_before:
-                    raise _not_the_batch(rejection) from None
-                raise
+    def _prepare(self, steps: Steps) -> None:
+        """Run `prepare` in the job's own sandbox. A failure counts against the batch only if it works without it."""
+        trial = steps.trial
         try:
-            return self.backend.open(spec), snapshot
-        except SandboxError as error:
-            if all(map(self.backend.has_layer, spec.layers)):
-                raise
-            raise _Evicted(str(error)) from error
+            steps.run("prepare", trial.policy.prepare, "setup_failed")
+            steps.guard("prepare", "setup_failed")
+        except Rejection as rejection:
+            if trial.commit == trial.parent:
+                raise _not_the_batch(rejection) from None
+            parent = replace(trial.at(trial.parent), emit=lambda _: None)
+            with self.open(parent, self.environments.describe(parent)):  # raises a Fault if it is broken too
+                pass
+            raise
 
     def _is_published(self, trial: Trial, environment: Environment) -> bool:
         """Whether the published commit has this environment too."""
@@ -96,24 +104,6 @@ class Workspaces:
         return self.environments.describe(trial.at(trial.published)).key == environment.key
 
 
-def _write(trial: Trial, sandbox: Sandbox, snapshot: Snapshot | None, extra: Mapping[str, File]) -> None:
-    try:
-        if snapshot:
-            send(trial, sandbox, snapshot, extra)
-        else:
-            sandbox.write(archive(extra))
-    except DiskFull:
-        raise Rejection("policy", "The batch's files do not fit within limits.disk.") from None
-
-
 def _not_the_batch(rejection: Rejection) -> Fault:
     timed_out = any(result.status == "timed_out" for result in rejection.verdict.checks)
     return Fault(f"the environment is broken without the batch too: {rejection}", lasting=not timed_out)
-
-
-def _succeeds(step: Callable[[], None]) -> bool:
-    try:
-        step()
-    except Rejection:
-        return False
-    return True

@@ -20,7 +20,6 @@ note_option = click.option("--note", default="", help="Why. It is recorded, and 
 @batch_options
 @click.option("--key", metavar="K", help="An idempotency key: the same key and batch give the same job.")
 @click.option("--priority", type=click.Choice(["interactive", "normal", "background"]), default="normal")
-@click.option("--require-approval", is_flag=True, help="Have a person approve it before it lands.")
 @wait_option
 def submit(name: str, file: BinaryIO, wait: bool, as_json: bool, **options: Any) -> None:
     """Queue a batch for the repository NAME, and print the job's id."""

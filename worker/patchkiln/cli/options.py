@@ -25,6 +25,7 @@ _BATCH: list[Callable[[Any], Any]] = [
     click.option("--expect", metavar="SHA", help="Land only on this tip, with no merging."),
     click.option("--replace", is_flag=True, help="Rebuild a branch that Patchkiln made, on the base."),
     click.option("--must-pass", metavar="TEST", multiple=True, help="A test that must run and pass."),
+    click.option("--require-approval", is_flag=True, help="Ask a person first, who may also allow removed tests."),
     click.option("--dry-run", is_flag=True, help="Check, but land nothing."),
     as_json,
 ]

@@ -22,6 +22,7 @@ class Draft:
         self._transport = transport
         self.id, self.repo = info.id, info.repo
         self.functions = FUNCTIONS  # the model's tools, besides apply_patch
+        self.last_patch_failed = False  # so that the model's next check can say that its edit is not there
         self._head = info.head
         self._pending: tuple[Job, bool] | None = None  # a step that may move the head, and whether it is short
 
@@ -59,6 +60,7 @@ class Draft:
         self, calls: object, *, timeout: float | None = STEP_TIMEOUT, wait: bool = True, **options: Unpack[JobOptions]
     ) -> JobResult | Job:
         """Add a batch, whole or not at all. It runs no checks."""
+        self.last_patch_failed = True  # until the result says otherwise, since the calls may not even be readable
         job = self._write({"action": "apply"}, calls=read_batch(calls), **options)
         return self._finish(job, timeout) if wait else job
 
@@ -158,6 +160,8 @@ class Draft:
         if not result.final:
             return
         self._pending = None
+        if result.ok:
+            self.last_patch_failed = False
         # A repeated key answers with an old step, which did not start from this head and so must not move it.
         if result.head and result.base == self._head:
             self._head = result.head

@@ -55,6 +55,7 @@ class Tool(BaseModel):
             call = cls.model_validate(json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {})
         except (ValueError, RecursionError) as error:
             cause = explain(error) if isinstance(error, ValidationError) else f"they are not JSON ({error})"
+            draft.last_patch_failed |= cls is ApplyPatch
             return Answer(False, f"The arguments are not valid: {cause}.")
         try:
             return call.run(draft, key)
@@ -160,7 +161,12 @@ class Check(Tool):
     args: list[str] = Field(default=[], description="Extra arguments for their commands, such as one test's name.")
 
     def run(self, draft: "Draft", key: str | None) -> Answer:
-        return Answer.of(settled(draft.check(*self.names, args=self.args, key=key, wait=False)))
+        result = settled(draft.check(*self.names, args=self.args, key=key, wait=False))
+        answer = Answer.of(result)
+        if not draft.last_patch_failed:
+            return answer
+        details = answer.text.partition("\n")[2] if result.ok else answer.text
+        return Answer(answer.ok, f"The last patch failed, so the draft is unchanged. Without that patch:\n{details}")
 
 
 class Undo(Tool):

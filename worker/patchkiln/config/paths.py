@@ -1,15 +1,32 @@
-"""Path patterns, as in a .gitignore file."""
+"""Which files a policy names: patterns as in a .gitignore file, and what requirements files include."""
 
 import contextlib
 import functools
+import posixpath
 import re
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+_INCLUDE = re.compile(r"""^[ \t]*(?:-[rc]|--requirement|--constraint)[ =]*["']?([^\s"']+)""", re.M)
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     """A test of whether a path, or a folder above it, is named. The last pattern that fits decides."""
     return _compile(tuple(patterns))
+
+
+def with_includes(requirements_files: Iterable[str], read: Callable[[str], bytes | None]) -> list[str]:
+    """pip's requirements files, and all that they include. `read` gives None for a file that is not there."""
+    found: dict[str, None] = {}
+    waiting = deque(requirements_files)
+    while waiting:
+        path = waiting.popleft()
+        if path not in found and (data := read(path)) is not None:
+            found[path] = None
+            names = _INCLUDE.findall(data.decode("utf-8-sig", errors="replace"))
+            waiting += (posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) for name in names)
+    return list(found)
 
 
 def check_pattern(pattern: str) -> str:

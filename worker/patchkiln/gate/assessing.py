@@ -1,13 +1,14 @@
 """Whether one check's run counts against the batch."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from patchkiln.config.policy import Check, Policy
-from patchkiln.gate.comparing import Difference, compare
+from patchkiln.gate.comparing import Comparison, compare, fails_alike
+from patchkiln.gate.diff import Diff
 from patchkiln.gate.report import Report
 from patchkiln.gate.text import count, tail
-from patchkiln.results import CheckResult, Model
+from patchkiln.results import CheckResult, Failure, Model
 
 # From here up, an exit status comes from timeout(1), the shell or a signal, and not from the tool.
 _FIRST_CRASH_STATUS = 124
@@ -24,57 +25,76 @@ class CheckRun(Model):
 @dataclass(frozen=True)
 class Assessment:
     run: CheckRun
-    difference: Difference
-    objection: str | None  # why the run counts against the batch, as a clause
+    comparison: Comparison = field(default_factory=Comparison)
+    objection: str | None = None  # why the run counts against the batch, as a clause
     caveat: str | None = None  # what kept it from being compared with the parent's
+    compared: bool = False  # with a complete run of the parent
     blind: bool = False  # a test that the batch took away may have gone unseen
+
+    @property
+    def has_tests(self) -> bool:
+        return self.run.report is not None and self.run.report.kind == "junit"
+
+    @property
+    def failing_differently(self) -> list[tuple[Failure, Failure]]:
+        """The tests that were red on the parent and now fail in another way."""
+        return [pair for pair in self.comparison.old if self.has_tests and not fails_alike(*pair)]
 
 
 def needs_baseline(policy: Policy, check: Check) -> bool:
     return policy.gate == "no_new_failures" and check.report is not None
 
 
-def assess(policy: Policy, run: CheckRun, baseline: CheckRun | None) -> Assessment:
+def assess(policy: Policy, diff: Diff, run: CheckRun, baseline: CheckRun | None) -> Assessment:
+    """`baseline` is the same check's run on the parent."""
     check = policy.checks.get(run.result.name)
     if run.result.status == "skipped":
-        return Assessment(run, Difference([], [], [], []), None)
+        return Assessment(run)
     if check and check.report and not run.report:
         run = CheckRun(result=run.result, report=Report(kind=check.report, problem="its report is missing"))
-    difference = Difference(run.report.failures if run.report else [], [], [], [])
+    uncompared = Assessment(run, Comparison(new=run.report.failures if run.report else []))
     if unfinished := _unfinished(run):
-        is_old = baseline and baseline.report and run.report and _same_trouble(baseline.report, run.report)
-        return Assessment(run, difference, unfinished, "the parent commit has this fault too" if is_old else None)
+        is_old = baseline and baseline.report and run.report and _same_trouble(baseline.report, run.report, diff)
+        return replace(
+            uncompared, objection=unfinished, caveat="the parent commit has this fault too" if is_old else None
+        )
     if not (check and run.report and needs_baseline(policy, check)):
-        return _on_its_own(run, difference, None)
+        return _on_its_own(uncompared)
 
-    if baseline and baseline.report and not _unfinished(baseline):
-        difference = compare(baseline.report, run.report)
-        noun = "new failure" if check.report == "junit" else "new finding"
-        objection = count(len(difference.new), noun) if difference.new else _unexplained(check, run, baseline)
-        assessment = Assessment(run, difference, objection)
-    else:
+    if not (baseline and baseline.report) or _unfinished(baseline):
         # Nothing is excused, but a test that the parent is known to have passed must still be there.
         known = Report(kind=run.report.kind, passed=baseline.report.passed if baseline and baseline.report else [])
-        difference = difference._replace(vanished=compare(known, run.report).vanished)
         cause = (baseline and _unfinished(baseline)) or "it gave no report"
-        assessment = _on_its_own(run, difference, f"not compared with the parent commit, where {cause}")
-        assessment = replace(assessment, blind=check.report == "junit")
-    if difference.vanished and policy.vanished_tests == "reject" and not assessment.objection:
-        return Assessment(run, difference, f"{count(len(difference.vanished), 'test')} no longer ran")
+        caveat = f"not compared with the parent commit, where {cause}"
+        assessment = Assessment(run, compare(known, run.report, diff), caveat=caveat, blind=check.report == "junit")
+        assessment = _on_its_own(assessment)
+    elif run.report.capped or baseline.report.capped:
+        caveat = "the linter cut its list of findings short, so none is excused; turn its limit off"
+        assessment = _on_its_own(replace(uncompared, caveat=caveat))
+    else:
+        comparison = compare(baseline.report, run.report, diff)
+        noun = "new failure" if check.report == "junit" else "new finding"
+        objection = count(len(comparison.new), noun) if comparison.new else _unexplained(check, run, baseline)
+        assessment = Assessment(run, comparison, objection, compared=True)
+    vanished = assessment.comparison.vanished
+    if vanished and policy.vanished_tests == "reject" and not assessment.objection:
+        return replace(assessment, objection=f"{count(len(vanished), 'test')} no longer ran")
     return assessment
 
 
-def _same_trouble(before: Report, after: Report) -> bool:
-    return bool(after.problem and after.failures) and before.problem == after.problem and not compare(before, after).new
+def _same_trouble(before: Report, after: Report, diff: Diff) -> bool:
+    if not (after.problem and after.failures) or before.problem != after.problem:
+        return False
+    return not compare(before, after, diff).new
 
 
-def _on_its_own(run: CheckRun, difference: Difference, caveat: str | None) -> Assessment:
-    tests = run.report is not None and run.report.kind == "junit"
+def _on_its_own(assessment: Assessment) -> Assessment:
+    result, failures, tests = assessment.run.result, assessment.comparison.new, assessment.has_tests
     # A failed test counts even behind exit status 0, which a pipe gives. A linter's status says if its findings matter.
-    if run.result.status == "passed" and not (tests and difference.new):
-        return Assessment(run, difference._replace(new=[]), None, caveat)
-    found = count(len(difference.new), "failure" if tests else "finding")
-    return Assessment(run, difference, found if difference.new else f"exit status {run.result.exit_code}", caveat)
+    if result.status == "passed" and not (tests and failures):
+        return replace(assessment, comparison=replace(assessment.comparison, new=[]))
+    found = count(len(failures), "failure" if tests else "finding")
+    return replace(assessment, objection=found if failures else f"exit status {result.exit_code}")
 
 
 def _unfinished(run: CheckRun) -> str | None:

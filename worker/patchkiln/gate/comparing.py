@@ -1,81 +1,44 @@
 """What changed between the parent's report and the candidate's."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
+from patchkiln.gate.diff import Diff
+from patchkiln.gate.findings import pair_findings
+from patchkiln.gate.pairing import Pairing
+from patchkiln.gate.renames import find_renames
 from patchkiln.gate.report import Report
 from patchkiln.results import Failure
 
-T = TypeVar("T")
 _GO_SUBTEST = re.compile(r"(::(?:Test|Fuzz)\w*/).*", re.DOTALL)
+# What differs between two runs of the same code: addresses, ids, temporary paths, dates, times and durations.
+_VARYING = re.compile(
+    r"""0x[0-9a-f]+ | \d{5,}\.\d+ | \b[0-9a-f]{8}[0-9a-f-]* | \d{5,} | /tmp/[^\s'"]*
+    | \d{4}-\d\d-\d\d | \d\d?:\d\d:\d\d(\.\d+)? | datetime\([^)]*\)?
+    | \d*\.\d{3,}(e-?\d+)? | [\d.]+\ ?(ms|s|seconds)\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
-class Difference(NamedTuple):
-    new: list[Failure]
-    already_failing: list[str]
-    fixed: list[str]
-    vanished: list[str]
+@dataclass(frozen=True)
+class Comparison:
+    new: list[Failure] = field(default_factory=list)
+    old: list[tuple[Failure, Failure]] = field(default_factory=list)  # as on the parent, and as on the candidate
+    fixed: list[Failure] = field(default_factory=list)
+    vanished: list[str] = field(default_factory=list)  # by their ids on the parent
+    renamed: dict[str, str] = field(default_factory=dict)  # from the parent's ids to the candidate's
 
 
-def compare(before: Report, after: Report) -> Difference:
-    return _compare_tests(before, after) if after.kind == "junit" else _compare_findings(before, after)
+def compare(before: Report, after: Report, diff: Diff) -> Comparison:
+    if after.kind == "junit":
+        return _compare_tests(before, after, diff)
+    findings = pair_findings(before.failures, after.failures, diff)
+    return Comparison(findings.new, findings.pairs, findings.old)
 
 
-def _compare_tests(before: Report, after: Report) -> Difference:
-    ran_before, ran_after = _ran(before), _ran(after)
-    known_before, known_after = {*ran_before, *before.skipped}, {*ran_after, *after.skipped}
-
-    def renamed(test: str) -> Hashable:
-        """A case whose id only one side knows may be the other side's case of the same function."""
-        return ("case", test) if test in known_before and test in known_after else function_of(test)
-
-    mended, new = _cancel(
-        before.failures, after.failures, lambda failure: failure.id, lambda failure: renamed(failure.id)
-    )
-    vanished, _ = _cancel(ran_before, ran_after, lambda test: test, renamed)
-    fixed, _ = _cancel([failure.id for failure in mended], vanished, lambda test: test)
-    return Difference(new, [failure.id for failure in _without(after.failures, new)], fixed, vanished)
-
-
-def _compare_findings(before: Report, after: Report) -> Difference:
-    # Only counts decide. The finer keys go first so that the findings left over are the ones that the batch added.
-    fixed, new = _cancel(
-        before.failures,
-        after.failures,
-        lambda finding: (finding.id, finding.file, finding.message, finding.line),
-        lambda finding: (finding.id, finding.file, finding.message),
-        lambda finding: (finding.id, finding.file),
-        lambda finding: (finding.id, finding.message),  # moved to another file
-    )
-    return Difference(new, list(map(_label, _without(after.failures, new))), list(map(_label, fixed)), [])
-
-
-def _cancel(old: Sequence[T], new: Sequence[T], *keys: Callable[[T], Hashable]) -> tuple[list[T], list[T]]:
-    """Pair items off one to one, by each key in turn. Returns what is left of each side."""
-    for key in keys:
-        old, new = _surplus(old, new, key), _surplus(new, old, key)
-    return list(old), list(new)
-
-
-def _surplus(items: Sequence[T], others: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
-    partners = Counter(map(key, others))
-    left = []
-    for item in items:
-        if partners[name := key(item)]:
-            partners[name] -= 1
-        else:
-            left.append(item)
-    return left
-
-
-def _without(failures: list[Failure], some: list[Failure]) -> list[Failure]:
-    return _surplus(failures, some, id)
-
-
-def _ran(report: Report) -> list[str]:
-    return [*report.passed, *(failure.id for failure in report.failures)]
+def fails_alike(one: Failure, other: Failure) -> bool:
+    return _steady(one.message) == _steady(other.message)
 
 
 def function_of(test: str) -> str:
@@ -83,5 +46,70 @@ def function_of(test: str) -> str:
     return test.partition("[")[0] if test.endswith("]") else _GO_SUBTEST.sub(r"\1", test)
 
 
-def _label(finding: Failure) -> str:
-    return f"{finding.id} in {finding.file}" if finding.file else finding.id
+def tests_run(report: Report) -> list[str]:
+    """An id for each test that ran, however many of its subtests failed."""
+    failed = [failure.id for failure in report.failures if failure.subtest is None]
+    in_part = {failure.id: None for failure in report.failures if failure.subtest is not None}
+    return [*report.passed, *report.expected_failures, *failed, *(in_part.keys() - set(failed))]
+
+
+def _compare_tests(before: Report, after: Report, diff: Diff) -> Comparison:
+    renamed = _renamed(before, after, diff)
+    before = _with_ids(before, renamed)
+    on_both = {*tests_run(before), *before.skipped} & {*tests_run(after), *after.skipped}
+
+    def function(test: str) -> Hashable:
+        """A case whose id only one side knows may be the other side's case of the same function."""
+        return None if test in on_both else function_of(test)
+
+    failures, new_ids = Pairing(before.failures, after.failures), set(renamed.values())
+    failures.by(lambda one: (one.id, one.subtest, _steady(one.message)))
+    # An id that is not exactly the parent's is weaker evidence, so there the message has to agree.
+    failures.by(lambda one: None if one.id in new_ids else (one.id, one.subtest))
+    failures.by(lambda one: (one.id, one.subtest and _steady(one.subtest), _steady(one.message)))
+    failures.by(lambda one: function(one.id) and (function(one.id), one.subtest, _steady(one.message)))
+
+    # Marking a passing test as an expected failure hides a regression just as skipping it does.
+    given_up = set(after.expected_failures).intersection(before.passed).difference(before.expected_failures)
+    tests = Pairing(tests_run(before), (test for test in tests_run(after) if test not in given_up))
+    tests.by(lambda test: test)
+    tests.by(function)
+
+    still_red = {*tests.old, *after.expected_failures, *(failure.id for failure in failures.new)}
+    old_ids = {new: old for old, new in renamed.items()}
+    return Comparison(
+        new=failures.new,
+        old=[(_with_id(old, old_ids), new) for old, new in failures.pairs],
+        fixed=[failure for failure in failures.old if failure.id not in still_red],
+        vanished=[old_ids.get(test, test) for test in tests.old],
+        renamed=renamed,
+    )
+
+
+def _renamed(before: Report, after: Report, diff: Diff) -> dict[str, str]:
+    def function(test: str) -> str:
+        return function_of(test).removesuffix("/")
+
+    ran_before, ran_after = tests_run(before), tests_run(after)
+    old, new = dict.fromkeys(map(function, ran_before)), dict.fromkeys(map(function, ran_after))
+    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    names = find_renames(gone, added, diff) if gone and added else {}
+    return {test: names[function(test)] + test[len(function(test)) :] for test in ran_before if function(test) in names}
+
+
+def _with_ids(report: Report, ids: dict[str, str]) -> Report:
+    return report.model_copy(
+        update={
+            "passed": [ids.get(test, test) for test in report.passed],
+            "expected_failures": [ids.get(test, test) for test in report.expected_failures],
+            "failures": [_with_id(failure, ids) for failure in report.failures],
+        }
+    )
+
+
+def _with_id(failure: Failure, ids: dict[str, str]) -> Failure:
+    return failure.model_copy(update={"id": ids[failure.id]}) if failure.id in ids else failure
+
+
+def _steady(text: str) -> str:
+    return _VARYING.sub("", text)

@@ -36,7 +36,7 @@ class Ruling:
     protected: list[str]  # the paths that need approval
 
 
-def judge_change(policy: Policy, changes: Changes, stat: DiffStat, *, guard_setup_files: bool) -> Ruling:
+def judge_change(policy: Policy, changes: Changes, stat: DiffStat, *, also_protected: Iterable[str] = ()) -> Ruling:
     """Judge the whole diff that would land. A move is in `changes` by both of its ends."""
     refusals = _too_large(policy, changes, stat)
     offending = []
@@ -48,10 +48,9 @@ def judge_change(policy: Policy, changes: Changes, stat: DiffStat, *, guard_setu
     if problem := _policy_file_problem(changes.get(POLICY_FILE)):
         refusals.append(problem)
         offending.append(POLICY_FILE)
-    lists = [*policy.protected_paths, policy.setup_files if guard_setup_files else []]
-    guards = [_guard(tuple(patterns)) for patterns in lists if patterns]
+    guards = [_guard(tuple(patterns)) for patterns in policy.protected_paths if patterns]
     protected = [path for path, file in changes.items() if any(guard(path, file) for guard in guards)]
-    return Ruling(refusals, sorted(set(offending)), sorted(protected))
+    return Ruling(refusals, sorted(set(offending)), sorted({*protected, *also_protected}))
 
 
 def touched_tests(paths: Iterable[str]) -> list[str]:

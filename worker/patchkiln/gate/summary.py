@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 
 from patchkiln.gate.assessing import Assessment, CheckRun
-from patchkiln.gate.comparing import function_of
+from patchkiln.gate.comparing import function_of, tests_run
 from patchkiln.gate.report import NOT_LOADED
 from patchkiln.gate.text import clip, count, excerpt, plain, some
 from patchkiln.results import Failure
 
 MAX_SUMMARY = 6000
 _MOST_FAILURES = 10
+_MOST_CHANGED = 3
+_ON_PURPOSE = (
+    "  Keep them running. If they are meant to go, a person can allow it: submit the job with require_approval "
+    '(--require-approval), or set vanished_tests = "approve" in patchkiln.toml.'
+)
 
 
 def summarize(assessments: list[Assessment], unmet: Mapping[str, str]) -> str:
@@ -22,16 +27,17 @@ def summarize(assessments: list[Assessment], unmet: Mapping[str, str]) -> str:
     if passed := [_passed(assessment) for assessment in kept if assessment.run.result.status != "skipped"]:
         lines.append(f"Passed: {', '.join(passed)}.")
     if skipped := [assessment.run.result.name for assessment in kept if assessment.run.result.status == "skipped"]:
-        lines.append(f"Skipped: {', '.join(skipped)}.")
+        lines.append(f"Did not run: {', '.join(skipped)}.")
+    lines += [line for assessment in assessments for line in _failing_differently(assessment)]
     return clip(plain("\n".join(lines)), MAX_SUMMARY) or "No checks ran."
 
 
 def _failed(assessment: Assessment, room: int) -> list[str]:
-    run, difference = assessment.run, assessment.difference
+    run, comparison = assessment.run, assessment.comparison
     remarks = _remarks(assessment)
     lines = [f"Check {run.result.name} failed: {assessment.objection}{remarks}."]
     shown, told = 0, set()
-    for first, *others in _grouped(difference.new, run)[:_MOST_FAILURES]:
+    for first, *others in _grouped(comparison.new, run)[:_MOST_FAILURES]:
         text = _describe(first, len(others), is_told=first.message in told)
         if shown and len(text) > room:
             break
@@ -39,16 +45,28 @@ def _failed(assessment: Assessment, room: int) -> list[str]:
         told.add(first.message)
         room -= len(text)
         shown += 1 + len(others)
-    if shown < len(difference.new):
-        lines.append(f"  and {len(difference.new) - shown} more")
-    if difference.vanished:
-        lines.append(f"  Gone or skipped, though they ran before; keep them running: {some(difference.vanished)}")
+    if shown < len(comparison.new):
+        lines.append(f"  and {len(comparison.new) - shown} more")
+    if comparison.vanished:
+        lines.append(f"  Gone, skipped or now expected to fail, though they ran before: {some(comparison.vanished)}")
+        lines.append(_ON_PURPOSE)
     # A build error or a crash is told in the log alone.
     problem = run.report and run.report.problem
-    located = problem == NOT_LOADED and all(failure.line for failure in difference.new)
-    explained = (difference.new or difference.vanished) and (located or not problem)
+    located = problem == NOT_LOADED and all(failure.line for failure in comparison.new)
+    explained = (comparison.new or comparison.vanished) and (located or not problem)
     if not explained and room > 100 and (log := excerpt(run.result.log, min(room, 1000 if shown else 2000))):
         lines += ["  From the log:", *(f"    {line}" for line in log.split("\n"))]
+    return lines
+
+
+def _failing_differently(assessment: Assessment) -> list[str]:
+    changed, name = assessment.failing_differently, assessment.run.result.name
+    lines = [f"In check {name}, these tests were failing already, but now fail in another way:"] if changed else []
+    for old, new in changed[:_MOST_CHANGED]:
+        was = clip(old.message.partition("\n")[0], 120)
+        lines += [_describe(new, 0, is_told=False), f"      Before the change: {was}"]
+    if others := changed[_MOST_CHANGED:]:
+        lines.append(f"  and {some([new.id for _, new in others], _MOST_FAILURES)}")
     return lines
 
 
@@ -62,7 +80,7 @@ def _grouped(failures: list[Failure], run: CheckRun) -> list[list[Failure]]:
 
 
 def _describe(failure: Failure, other_cases: int, *, is_told: bool) -> str:
-    text = f"  {clip(failure.id, 300)}"
+    text = f"  {clip(failure.id, 300)}" + (f" {clip(failure.subtest, 100)}" if failure.subtest else "")
     if failure.file and failure.id.partition("::")[0] != failure.file:
         text += f" at {clip(failure.file, 200)}" + (f":{failure.line}" if failure.line else "")
     elif failure.line:
@@ -75,7 +93,7 @@ def _describe(failure: Failure, other_cases: int, *, is_told: bool) -> str:
 
 
 def _passed(assessment: Assessment) -> str:
-    vanished = assessment.difference.vanished
+    vanished = assessment.comparison.vanished
     return assessment.run.result.name + _remarks(
         assessment,
         "flaky: it passed on a retry" if assessment.run.result.flaky else "",
@@ -84,10 +102,13 @@ def _passed(assessment: Assessment) -> str:
 
 
 def _remarks(assessment: Assessment, *more: str) -> str:
-    difference = assessment.difference
+    comparison, report = assessment.comparison, assessment.run.report
     remarks = [
-        f"{count(len(difference.already_failing), 'older failure')} not counted" if difference.already_failing else "",
-        f"{len(difference.fixed)} fixed" if difference.fixed else "",
+        f"{count(len(tests_run(report)), 'test')} ran" if report and assessment.has_tests and tests_run(report) else "",
+        f"{len(report.skipped):,} skipped" if report and report.skipped else "",
+        f"{len(comparison.renamed):,} renamed or moved" if comparison.renamed else "",
+        f"{count(len(comparison.old), 'older failure')} not counted" if comparison.old else "",
+        f"{len(comparison.fixed)} fixed" if comparison.fixed else "",
         assessment.caveat,
         *more,
     ]

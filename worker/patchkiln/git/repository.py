@@ -26,7 +26,7 @@ from patchkiln.git.upkeep import prune_candidates
 from patchkiln.git.views import Views
 from patchkiln.names import OBJECT_ID, is_branch_name
 from patchkiln.results import DiffStat
-from patchkiln.tree import Changes, Tree
+from patchkiln.tree import Changes, Hunk, Tree
 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
@@ -160,6 +160,10 @@ class Repository:
     def diffstat(self, old: str, new: str) -> DiffStat:
         """A move counts as a deletion and an addition."""
         return self._views.diffstat(old, new)
+
+    def hunks(self, old_blob: str, new_blob: str) -> list[Hunk]:
+        """Where two texts differ in more than white space."""
+        return self._views.hunks(old_blob, new_blob)
 
     @os_errors_as_faults()
     def diff(self, old: str, new: str, *, paths: Sequence[str] = (), limit: int) -> str:

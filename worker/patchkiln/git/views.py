@@ -11,11 +11,13 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import GitFailed, read_line
 from patchkiln.results import DiffStat
+from patchkiln.tree import Hunk
 
 TIMEOUT = 60.0
 MATCH_BYTES = 1000  # of one matching line, so that a minified file does not fill the answer
 MAX_ARGUMENT_BYTES = 100_000
 END = b"end"  # `diff-tree --stdin` echoes a line that names no object
+HUNK_HEADER = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.M)
 BAD_ARGUMENT = re.compile(r"-e option|pathspec|outside repository|pcre2|Invalid path", re.I)
 
 
@@ -39,6 +41,16 @@ class Views:
     def diff(self, old: str, new: str, paths: Sequence[str], limit: int) -> str:
         trees = (self._objects.commit(oid).tree for oid in (old, new))
         return self._bounded(["diff-tree", "-r", "-p", "-M", *trees], paths, limit, width=limit + 1)
+
+    def hunks(self, old_blob: str, new_blob: str) -> list[Hunk]:
+        options = ("--unified=0", "--text", "--histogram", "--ignore-all-space")
+        hunks = []
+        for header in HUNK_HEADER.findall(self._cache.git("diff", *options, old_blob, new_blob, "--")):
+            old_start, old_size, new_start, new_size = (int(number or 1) for number in header)
+            # Git numbers an empty side by the line before it.
+            old_start, new_start = old_start + (not old_size), new_start + (not new_size)
+            hunks.append(Hunk(range(old_start, old_start + old_size), range(new_start, new_start + new_size)))
+        return hunks
 
     def grep(self, commit: str, pattern: str, paths: Sequence[str], fixed: bool, ignore_case: bool, limit: int) -> str:
         tree = self._objects.commit(commit).tree

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from patchkiln.checks.judge import Judge
 from patchkiln.config.operator import RepoConfig
 from patchkiln.config.policy import POLICY_FILE, Policy
 from patchkiln.errors import ConfigError, Fault
 from patchkiln.git.repository import Repository
-from patchkiln.jobs.record import Ending, Job, rejected
+from patchkiln.jobs.record import Ending, Job
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.ledger import Ledger
 from patchkiln.results import Event
@@ -33,6 +33,7 @@ class Attempt:
     ledger: Ledger
     judge: Judge
     own_hand: bool  # the user runs the job, on a repository of their own
+    unusable: dict[str, str | None] = field(default_factory=dict)  # what is wrong with each policy that was tried
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -55,12 +56,11 @@ class Attempt:
         return tip
 
     def policy(self, tip: str | None) -> Policy:
-        """The rules for a change to a branch with this tip. A new branch has those of the default branch."""
-        tip = tip or self.default_tip()
-        try:
-            return read_policy(self.config, self.repository.tree(tip))
-        except ConfigError as error:
-            raise Ended(rejected("policy", f"The repository's policy at {tip[:12]} is not valid: {error}")) from None
+        """The rules for a change to a branch with this tip. A new branch has those of the default branch.
+
+        Raises ConfigError.
+        """
+        return read_policy(self.config, self.repository.tree(tip or self.default_tip()))
 
 
 def read_policy(config: RepoConfig, tree: Tree) -> Policy:

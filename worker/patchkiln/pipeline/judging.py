@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from patchkiln.checks.trial import Trial
-from patchkiln.config.paths import matcher
-from patchkiln.config.policy import Policy
+from patchkiln.config.policy import POLICY_FILE, Policy
+from patchkiln.errors import ConfigError
 from patchkiln.gate.rules import Ruling, judge_change, touched_tests
+from patchkiln.gate.text import clip
 from patchkiln.gate.verdict import Verdict
 from patchkiln.jobs import steps
 from patchkiln.jobs.record import Ending, rejected
@@ -16,6 +17,11 @@ from patchkiln.pipeline.attempt import Attempt, Ended
 from patchkiln.tree import Changes
 
 MAX_AMENDMENT_BYTES = 16 << 10
+# A batch that repairs the policy brings its own commands, but is still held to these keys of the branch's.
+_RULES = (
+    *("protected_paths", "allowed_paths", "max_changed_files", "max_changed_lines", "max_changed_bytes"),
+    *("require_approval", "runtime"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,38 @@ class Case:
     parent: str
     commit: str
     published: str
+    repair: str | None = None  # why the branch's policy cannot be used, if `policy` is the batch's own
+
+    @classmethod
+    def of(cls, attempt: Attempt, tip: str | None, parent: str, commit: str, published: str) -> "Case":
+        """Under the policy at `tip`. If that is broken, a batch that changes it may be judged by its own version."""
+        repository, tip = attempt.repository, tip or attempt.default_tip()
+        changes_policy = repository.tree(parent).entry(POLICY_FILE) != repository.tree(commit).entry(POLICY_FILE)
+        try:
+            case = cls(attempt, attempt.policy(tip), parent, commit, published)
+        except ConfigError as error:
+            problem = f"The repository's policy at {tip[:12]} is not valid: {error}"
+            if not changes_policy:
+                raise Ended(
+                    rejected("policy", f"{problem}\nA batch that repairs it can land, with approval.")
+                ) from None
+            return cls(attempt, attempt.config.policy(None), parent, commit, published)._repaired(problem, {})
+        if changes_policy and not case._ruling.refusals:
+            if case.policy.fingerprint not in attempt.unusable:
+                with attempt.stage("check"):
+                    alone = replace(case.trial().at(parent), must_pass=(), emit=lambda _: None)
+                    attempt.unusable[case.policy.fingerprint] = attempt.judge.why_unusable(alone)
+            if cause := attempt.unusable[case.policy.fingerprint]:
+                problem = f"The policy at {tip[:12]} fails even without the batch: {clip(cause.splitlines()[0], 200)}"
+                return case._repaired(problem, {key: getattr(case.policy, key) for key in _RULES})
+        return case
+
+    def _repaired(self, problem: str, rules: dict[str, object]) -> "Case":
+        try:
+            own = self.attempt.policy(self.commit)
+        except ConfigError as error:
+            raise Ended(rejected("policy", f"{problem}\nThe batch does not repair it. {error}")) from None
+        return replace(self, policy=own.model_copy(update=rules), repair=problem)
 
     def admit(self) -> None:
         """Apply the rules that need no sandbox."""
@@ -39,8 +77,8 @@ class Case:
                 "writes one), or allow this with `allow_no_checks` (for `patchkiln run`, --no-checks)."
             )
             raise Ended(rejected("policy", summary))
-        # Setup runs with the operator's credentials, so a changed recipe is shown to a person before it runs.
-        if self.attempt.config.setup_secrets and any(map(matcher(self.policy.setup_files), self._changes)):
+        # A person sees the batch's own policy before it runs, and any recipe that runs with the operator's credentials.
+        if self.repair or self._guarded_setup_files:
             self.ask()
 
     def amend(self) -> Changes:
@@ -84,6 +122,7 @@ class Case:
             cache=attempt.ledger.cache,
             must_pass=request.must_pass,
             reuse_passes=isinstance(request.step, steps.Land),
+            require_approval=request.require_approval,
         )
 
     def unapproved(self, findings: list[str] | None = None) -> list[str]:
@@ -96,7 +135,9 @@ class Case:
         if not self.unapproved(findings):
             return
         grounds = self._grounds(findings or [])
-        summary = "\n".join([f"Candidate {self.commit[:12]} waits for approval.", *grounds.values()])
+        summary = "\n".join(
+            [f"Candidate {self.commit[:12]} waits for approval.", *grounds.values(), self.repair or ""]
+        ).strip()
         raise Ended(Ending(status="awaiting_approval", summary=summary, grounds=grounds))
 
     def _grounds(self, findings: list[str]) -> dict[str, str]:
@@ -104,6 +145,8 @@ class Case:
         about: dict[str, object] = dict.fromkeys(findings)
         if self.policy.require_approval or self.attempt.job.request.require_approval:
             about["Approval was asked for."] = None
+        if self.repair:
+            about[f"The batch would be judged by its own {POLICY_FILE}, because the branch's is broken."] = None
         tree = self.attempt.repository.tree(self.commit)
         about |= {encodable(f"{path} is protected."): tree.entry(path) for path in self._ruling.protected}
         return {
@@ -126,8 +169,11 @@ class Case:
         progress = self.attempt.job.progress
         progress.diffstat = self.attempt.repository.diffstat(self.parent, self.commit)
         progress.touched_tests = [encodable(path) for path in touched_tests(self._changes)]
-        guarded = bool(self.attempt.config.setup_secrets)
-        return judge_change(self.policy, self._changes, progress.diffstat, guard_setup_files=guarded)
+        return judge_change(self.policy, self._changes, progress.diffstat, also_protected=self._guarded_setup_files)
+
+    @cached_property
+    def _guarded_setup_files(self) -> list[str]:
+        return self.attempt.judge.changed_setup_files(self.trial()) if self.attempt.config.setup_secrets else []
 
 
 def amend(attempt: Attempt, root: str, own: str) -> str:
@@ -135,9 +181,8 @@ def amend(attempt: Attempt, root: str, own: str) -> str:
     progress = attempt.job.progress
     if progress.amendment is not None:
         return own
-    amended, policy = own, attempt.policy(attempt.tip())
-    if own != root and (policy.fix or policy.lock):
-        case = Case(attempt, policy, root, own, root)
+    amended, case = own, Case.of(attempt, attempt.tip(), root, own, root)
+    if own != root and (case.policy.fix or case.policy.lock):
         case.admit()
         with attempt.stage("fix"):
             if changes := case.amend():

@@ -82,7 +82,7 @@ def _round(attempt: Attempt, change: Frame) -> Ending | Landing:
         commit = _put_on(attempt, change, parent, tip)
         if place.first:
             job.progress.candidate = commit
-        case = Case(attempt, attempt.policy(ahead), parent, commit, published=tip or change.base)
+        case = Case.of(attempt, ahead, parent, commit, published=tip or change.base)
         case.admit()
         # Nothing is built on a change that has failed, or will stop to wait for a person.
         hopeful = not case.unapproved() and (case.verdict is None or case.verdict.passed)

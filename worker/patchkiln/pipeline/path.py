@@ -1,5 +1,6 @@
 """The stages in their order."""
 
+from patchkiln.gate.verdict import Verdict
 from patchkiln.jobs import steps
 from patchkiln.jobs.record import Ending, Frame, rejected
 from patchkiln.pipeline.attempt import Attempt, Ended
@@ -33,7 +34,7 @@ def follow(attempt: Attempt) -> Ending:
     if isinstance(step, steps.Exec):
         return _execute(attempt, step, progress.root, progress.own)
     change = Frame(progress.root, amend(attempt, progress.root, progress.own))
-    return _check_draft(attempt, change) if isinstance(step, steps.Check) else take_turns(attempt, change)
+    return _check_draft(attempt, step, change) if isinstance(step, steps.Check) else take_turns(attempt, change)
 
 
 def _refuse_closed_branch(attempt: Attempt) -> None:
@@ -48,13 +49,33 @@ def _refuse_closed_branch(attempt: Attempt) -> None:
 
 
 def _draft_case(attempt: Attempt, change: Frame) -> Case:
-    return Case(attempt, attempt.policy(attempt.tip()), change.base, change.head, published=change.base)
+    return Case.of(attempt, attempt.tip(), change.base, change.head, published=change.base)
 
 
-def _check_draft(attempt: Attempt, change: Frame) -> Ending:
+def _check_draft(attempt: Attempt, step: steps.Check, change: Frame) -> Ending:
     case = _draft_case(attempt, change)
     case.admit()
-    return Ending(status="verified", summary=f"The draft passed, and is on no branch yet.\n{case.check().summary}")
+    verdict = case.check()
+    lines = [_draft_headline(verdict, step.args), verdict.summary]
+    if case.commit == case.parent:
+        lines.insert(1, "The draft has no changes.")
+    if reasons := case.unapproved(verdict.approval_reasons):
+        lines += ["Landing it will need approval.", *reasons]
+    return Ending(status="verified", summary="\n".join(lines))
+
+
+def _draft_headline(verdict: Verdict, extra_args: list[str]) -> str:
+    if all(check.status == "skipped" for check in verdict.checks):
+        outcome = "The draft was not checked"
+    elif extra_args:
+        outcome = "The checks passed with these arguments, which says nothing of a full run"
+    elif any(check.status == "skipped" for check in verdict.checks):
+        outcome = "The checks that ran passed, but not all of them ran"
+    elif any(check.already_failing or check.vanished for check in verdict.checks):
+        outcome = "The draft has no new failures"
+    else:
+        outcome = "The draft passed"
+    return f"{outcome}. It is on no branch yet."
 
 
 def _execute(attempt: Attempt, step: steps.Exec, root: str, own: str) -> Ending:

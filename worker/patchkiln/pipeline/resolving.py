@@ -1,5 +1,6 @@
 """The resolve stage: from the job's calls or draft to one commit that holds the whole change."""
 
+from patchkiln.errors import ConfigError
 from patchkiln.git.unified import apply_unified
 from patchkiln.jobs.record import CallNote, Frame, rejected
 from patchkiln.names import encodable
@@ -36,10 +37,14 @@ def resolve_job(attempt: Attempt) -> None:
 def apply_calls(attempt: Attempt, base: str) -> str:
     """The commit that the job's calls make of `base`, which is `base` itself if they change nothing."""
     job = attempt.job
+    try:
+        policy = attempt.policy(attempt.tip())
+    except ConfigError:  # these calls may be the ones that repair it
+        policy = attempt.config.policy(None)
     resolution = resolve(
         job.request.calls,
         attempt.repository.tree(base),
-        ambiguous=attempt.policy(attempt.tip()).ambiguous,
+        ambiguous=policy.ambiguous,
         # A whole-file write has no context to show that its sender read the file, so the sender must pin the base.
         may_overwrite=bool(job.request.base or job.request.expect or job.draft),
         apply_unified=apply_unified,

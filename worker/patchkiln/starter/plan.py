@@ -18,6 +18,10 @@ _REMARKS = {
     "warm": "Fills the compiler's cache, which later batches share.",
     "lock": "Brings the lock file into step with a batch that changes a dependency.",
 }
+_ON_REMOVED_TESTS = (
+    'A batch that removes or skips a test: "reject" it, ask a person to "approve" it, or only "report" it.',
+    'Under "reject", a job with require_approval asks a person. Renaming or moving a test is always allowed.',
+)
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Plan:
         lines = ["# How Patchkiln checks a batch before it lands. It is read from the branch, so commit it."]
         lines += [f"# TODO: {item}" for item in self.todo]
         lines += ["", f"image = {_quote(self.image)}", f'gate = "no_new_failures"  # {_REMARKS["gate"]}']
+        lines += ["", *(f"# {line}" for line in _ON_REMOVED_TESTS), 'vanished_tests = "reject"']
         for key in ("setup_files", "setup", "prepare", "build", "warm", "lock", "lock_paths"):
             if values := getattr(self, key):
                 lines += ["", f"# {_REMARKS[key]}"] if key in _REMARKS else []

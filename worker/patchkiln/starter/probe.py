@@ -16,9 +16,12 @@ _NOT_THE_PRODUCT = re.compile(
 )
 # The working folder goes last: `pytest` does not put it on the path, so an installed package would win there.
 _PROBE = f"""\
-import importlib.util, sys
+import importlib.util, os, sys
 sys.path.append(sys.path.pop(0))
-for name in sys.argv[1:]:
+for path in sys.argv[1:]:
+    if not (os.path.isdir(path) or os.path.exists(path + ".py")):
+        continue
+    name = os.path.basename(path)
     spec = importlib.util.find_spec(name)
     found = spec and (spec.origin or [*spec.submodule_search_locations][0])
     if not (found or "").startswith("{COPY}/"):
@@ -45,9 +48,9 @@ def find_code(source: Path | Tree) -> tuple[str, list[str]]:
     return "", []
 
 
-def import_probe(modules: Iterable[str]) -> str:
-    """A shell command that fails unless each module resolves inside the copy. It imports none of them."""
-    return shlex.join(["python3", "-c", _PROBE, *modules])
+def import_probe(modules: Iterable[str], folder: str) -> str:
+    """A shell command that fails unless each module that `folder` still has resolves there. It imports none."""
+    return shlex.join(["python3", "-c", _PROBE, *(posixpath.join(folder, name) for name in modules)])
 
 
 def _is_product(name: str) -> bool:

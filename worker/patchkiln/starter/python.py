@@ -40,6 +40,8 @@ def plan(project: Project) -> Plan:
     policy = Plan("patchkiln/python", checks=_checks(project, pyproject, sources))
     commands = " ".join(check.run for check in policy.checks.values())
     _add_setup(policy, project, pyproject, choose(sources, re.findall(r"\b(?:pytest|ruff|mypy)\b", commands)))
+    if script := next(iter(project.find("/run*tests.py", "/test*/run*tests.py")), None):
+        policy.todo.append(f"{script} looks like the project's own test runner. If it is, run it in [checks.tests].")
     if _REPORTING in commands:
         policy.setup.append("uv pip install unittest-xml-reporting")
     folder, modules = find_code(project.folder)
@@ -48,7 +50,7 @@ def plan(project: Project) -> Plan:
     elif modules:
         policy.env["PYTHONPATH"] = f"{COPY}/{folder}".rstrip("/")
     if modules:
-        policy.prepare.append(import_probe(modules))
+        policy.prepare.append(import_probe(modules, folder))
     return policy
 
 
@@ -65,10 +67,7 @@ def _checks(project: Project, pyproject: dict[str, Any], sources: list[Source]) 
         )
         targets = [] if has_targets else [f"-p {name}" for name in top_level_modules(project.folder)] or ["."]
         checks["types"] = Check(run=" ".join(["mypy --no-pretty", *targets]), report="log")
-    if project.has("tests/runtests.py") and project.has("django/__init__.py"):
-        # Django's whole suite is too slow for a gate; `basic` stands for the modules that matter to the user.
-        checks["tests"] = Check(run=f"{_REPORTING} runtests.py --parallel 1 basic", report="junit", cwd="tests")
-    elif project.has("manage.py") and "pytest-django" not in declared:
+    if project.has("manage.py") and "pytest-django" not in declared:
         checks["tests"] = Check(run=f"{_REPORTING} manage.py test", report="junit")
     elif project.find("test_*.py", "*_test.py") or "pytest" in tools or project.has("pytest.ini"):
         checks["tests"] = Check(run=f"python -m pytest -q --junitxml={REPORT}", report="junit")

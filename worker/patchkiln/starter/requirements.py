@@ -3,18 +3,17 @@
 import ast
 import configparser
 import contextlib
-import posixpath
 import re
 import shlex
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from patchkiln.config import paths
 from patchkiln.starter.project import Project, dig
 
 _FILES = ("/*requirements*.txt", "/requirements/*.txt", "/test*/requirements*.txt")
 _MAIN_FILES = re.compile(r"requirements(/(base|main|common))?\.txt")
 _FOR_TESTS = re.compile(r"(^|[/_-])(tests?|testing)(_require|[/_-]requirements)?(\.txt)?$")
-_INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", re.M)
 _NAME = re.compile(r"^\s*([A-Za-z0-9][\w.-]*)", re.M)
 
 # Running setup.py would need the source.
@@ -62,13 +61,7 @@ def choose(sources: list[Source], tools: list[str]) -> list[Source]:
 
 def with_includes(project: Project, path: str) -> list[str]:
     """A requirements file and all that it includes."""
-    found = [path]
-    for file in found:
-        for name in _INCLUDE.findall(project.text(file)):
-            included = posixpath.normpath(posixpath.join(posixpath.dirname(file), name))
-            if included not in found and included in project.files:
-                found.append(included)
-    return found
+    return paths.with_includes([path], lambda file: project.text(file).encode() if file in project.files else None)
 
 
 def script_installs(chosen: list[Source]) -> Iterator[str]:

@@ -30,9 +30,13 @@ class Tag(NamedTuple):
         return self.objects[0] if self.objects else self.commit
 
 
+def current(repository: Repository) -> list[Tag]:
+    return _watcher(repository).current()
+
+
 def tags_on(repository: Repository, snapshot: str, beyond: Set[str] = frozenset()) -> list[Tag]:
     """The tags on the snapshot's history or on the commits `beyond` it."""
-    tags = _watcher(repository).current()
+    tags = current(repository)
     reached = _reached_from(repository, snapshot)
     if unknown := {tag.commit for tag in tags if tag.commit not in reached}:
         outside = set(repository.git("rev-list", "--stdin", input=lines([*unknown, f"^{snapshot}"])).decode().split())

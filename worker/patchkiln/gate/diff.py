@@ -1,0 +1,64 @@
+"""The batch's diff, which the gate needs to tell code that has moved from code that is new."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+from patchkiln.tree import EXECUTABLE, REGULAR, Hunk, Tree
+
+
+class FileDiff:
+    """One changed file. Lines count from 1, and a side that lacks the file has none."""
+
+    def __init__(self, old: list[str], new: list[str], find_hunks: Callable[[], list[Hunk]]) -> None:
+        self.old, self.new, self._find_hunks = old, new, find_hunks
+
+    @cached_property
+    def hunks(self) -> list[Hunk]:
+        if self.old and self.new:
+            return self._find_hunks()
+        return [Hunk(range(1, len(self.old) + 1), range(1, len(self.new) + 1))]
+
+    def follow(self, old_line: int) -> int | Hunk:
+        """Where an old line is now, or the hunk that removed it."""
+        index = bisect_right(self.hunks, old_line, key=lambda hunk: hunk.old.start)
+        if not index:
+            return old_line
+        hunk = self.hunks[index - 1]
+        return hunk if old_line in hunk.old else old_line - hunk.old.stop + hunk.new.stop
+
+    def added_by(self, new_line: int) -> Hunk | None:
+        index = bisect_right(self.hunks, new_line, key=lambda hunk: hunk.new.start)
+        return self.hunks[index - 1] if index and new_line in self.hunks[index - 1].new else None
+
+
+class Diff:
+    """Files are read on demand. `hunks` compares two blobs, given their ids."""
+
+    def __init__(
+        self, parent: Tree, candidate: Tree, paths: Collection[str], hunks: Callable[[str, str], list[Hunk]]
+    ) -> None:
+        self.parent, self.candidate, self.paths = parent, candidate, paths
+        self._hunks = hunks
+        self._files: dict[str, FileDiff] = {}
+
+    def file(self, path: str) -> FileDiff:
+        def find_hunks() -> list[Hunk]:
+            old, new = self.parent.entry(path), self.candidate.entry(path)
+            assert old and new
+            return self._hunks(old.oid, new.oid)
+
+        if path not in self._files:
+            self._files[path] = FileDiff(_lines(self.parent, path), _lines(self.candidate, path), find_hunks)
+        return self._files[path]
+
+
+def indentation(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _lines(tree: Tree, path: str) -> list[str]:
+    entry = tree.entry(path)
+    if entry is None or entry.mode not in (REGULAR, EXECUTABLE):
+        return []
+    return tree.read(path).decode("utf-8-sig", errors="replace").split("\n")

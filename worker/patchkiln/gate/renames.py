@@ -1,0 +1,148 @@
+"""Which tests were renamed or moved. The diff decides: the test's body must stay largely the same.
+
+Definitions are found by their keyword and end where the indentation does, which holds for formatted code in any
+language. A test whose definition cannot be found is never paired.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from patchkiln.gate.diff import Diff, indentation
+from patchkiln.gate.pairing import Pairing
+
+KEPT = 0.75  # the share of the old body's words that the new body must have
+LONGEST_GROWTH = 2.5  # and how many times as long the new body may be
+
+_DEFINITION = re.compile(
+    r"""\b(?P<keyword>def|class|fn|func|function|fun|void|mod|struct|type)\s+(?:\([^()]*\)\s*)?(?P<name>\w+)
+    | ^\s*(?:await\s+)?(?:\w+\.)?(?:it|test|specify|describe|context|suite|@test)\b(?:\.\w+)*[\s(]*
+      (?P<quote>['"`])(?P<title>.+?)(?P=quote)
+    | ^\s*(?:TEST\w*\(\s*\w+\s*,|add_test\(\s*NAME)\s*(?P<macro>\w+)""",
+    re.VERBOSE,
+)
+_LEVEL = re.compile(r"::| > ")
+_FILE_NAME = re.compile(r"\S+\.(py|[cm]?[jt]sx?|bats|rb)")
+_WORD = re.compile(r"\w+|[<>=!]=|[<>]")
+_USED_NAME = re.compile(r"(?<=\.)[A-Za-z_]\w*|\b[A-Za-z_]\w*(?=\()")  # what is called, and attributes
+_COMMENT = re.compile(r'\s*(#(?!\[)|//|""".*"""\s*$)')
+_RENAMED = "\0"  # stands for any name that the batch stopped or started defining
+_LONGEST_LINE = 1000
+_DEEPEST = 16
+
+
+@dataclass(eq=False)
+class _Definition:
+    path: str
+    keyword: str
+    name: str
+    outer: "_Definition | None"
+    lines: list[str]  # the whole file's
+    start: int
+    end: int
+    rest_of_line: str = ""
+
+    @property
+    def body(self) -> str:
+        lines = [self.rest_of_line, *self.lines[self.start : self.end]]
+        return "\n".join(line for line in lines if not _COMMENT.match(line))
+
+
+class _Test(NamedTuple):
+    id: str
+    name: str  # of the innermost level of the id that the diff defines
+    inherited: tuple[str, ...]  # the levels below that one, which are defined elsewhere
+    words: Counter[str]
+    uses: frozenset[str]
+
+
+class _Side:
+    """The definitions in the changed files, as the parent or the candidate has them."""
+
+    def __init__(self, files: dict[str, list[str]]) -> None:
+        self.by_name: defaultdict[str, list[_Definition]] = defaultdict(list)
+        self.names: set[str] = set()  # of definitions, modules and packages
+        for path, lines in files.items():
+            if lines:
+                self.names.update(PurePosixPath(path).with_suffix("").parts)
+                for definition in _definitions(path, lines):
+                    self.by_name[definition.name].append(definition)
+        self.names.update(self.by_name)
+
+    def test(self, test: str, renamed: set[str]) -> _Test | None:
+        levels = _LEVEL.split(test, maxsplit=_DEEPEST)
+        file = next((level for level in levels if _FILE_NAME.fullmatch(level)), "")
+        for depth in reversed(range(len(levels))):
+            for name in _spellings(levels[depth]):
+                if found := [one for one in self.by_name.get(name, ()) if _may_define(one, test, file)]:
+                    body = max(found, key=lambda one: _fit(one, test)).body
+                    words = Counter(_RENAMED if word in renamed else word for word in _WORD.findall(body))
+                    uses = {used for used in _USED_NAME.findall(body) if not used.startswith("assert")}
+                    return _Test(test, name, tuple(levels[depth + 1 :]), words, frozenset(uses - renamed))
+        return None
+
+
+def find_renames(gone: Iterable[str], added: Iterable[str], diff: Diff) -> dict[str, str]:
+    """The new id of each test in `gone` that is now one of `added`. The ids are without parameters."""
+    before = _Side({path: diff.file(path).old for path in diff.paths})
+    after = _Side({path: diff.file(path).new for path in diff.paths})
+    # A test may follow the renaming of the code that it tests.
+    old_names, new_names = before.names - after.names, after.names - before.names
+    pairing = Pairing(
+        filter(None, (before.test(test, old_names) for test in gone)),
+        filter(None, (after.test(test, new_names) for test in added)),
+    )
+    pairing.by(lambda test: (test.inherited, test.name, frozenset(test.words.items())))
+    pairing.by(lambda test: (test.inherited, frozenset(test.words.items())))
+    pairing.by(lambda test: (test.inherited, test.name), _likeness)
+    pairing.by(lambda test: test.inherited, _likeness)
+    return {old.id: new.id for old, new in pairing.pairs}
+
+
+def _likeness(old: _Test, new: _Test) -> float:
+    # Two tests can share all their set-up, and differ only in the one call that they are about.
+    if not old.uses <= new.words.keys():
+        return 0
+    kept, before, after = (old.words & new.words).total(), old.words.total(), new.words.total()
+    return kept / (before + after) if kept and kept >= KEPT * before and after <= LONGEST_GROWTH * before else 0
+
+
+def _definitions(path: str, lines: list[str]) -> Iterator[_Definition]:
+    """The file itself, and then what it defines. Each one's end is set once a later line is indented no further."""
+    yield _Definition(path, "file", PurePosixPath(path).name, None, lines, 0, len(lines))
+    open_blocks: list[tuple[int, _Definition]] = []
+    for index, line in enumerate(lines):
+        if not line.strip() or line.lstrip().startswith((")", "]", "{")) or _COMMENT.match(line):
+            continue
+        while open_blocks and open_blocks[-1][0] >= indentation(line):
+            open_blocks.pop()[1].end = index
+        if found := _DEFINITION.search(line[:_LONGEST_LINE]):
+            name, outer = found["name"] or found["title"] or found["macro"], open_blocks[-1][1] if open_blocks else None
+            definition = _Definition(path, found["keyword"], name, outer, lines, index + 1, len(lines))
+            definition.rest_of_line = line[found.end() :]
+            open_blocks.append((indentation(line), definition))
+            yield definition
+
+
+def _spellings(level: str) -> Iterator[str]:
+    """What the source may call a level of an id, longest first. Runners put suites, packages and folders before it."""
+    for text in dict.fromkeys([level[-_LONGEST_LINE:], level.partition("(")[0][-_LONGEST_LINE:]]):
+        yield text
+        yield from (text[found.end() :] for found in re.finditer(r"[ ./$]", text))
+
+
+def _may_define(definition: _Definition, test: str, file: str) -> bool:
+    if file and not f"/{definition.path}".endswith(f"/{file}"):
+        return False
+    # An inherited method is a different test in each subclass.
+    outer = definition.outer
+    return not (outer and outer.keyword == "class" and outer.name not in _WORD.findall(test))
+
+
+def _fit(definition: _Definition, test: str) -> tuple[bool, int]:
+    """How well the definition's suite and path match the id."""
+    in_suite = definition.outer is None or definition.outer.name in test
+    return in_suite, len(set(_WORD.findall(definition.path)) & set(_WORD.findall(test)))
