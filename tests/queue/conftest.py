@@ -7,6 +7,7 @@ import pytest
 
 from patchkiln import Client
 from patchkiln.config.operator import load_config
+from patchkiln.config.paths import matcher
 from patchkiln.gate.verdict import Verdict
 from patchkiln.pipeline.kiln import Kiln
 from patchkiln.pipeline.ledger import Released
@@ -28,6 +29,9 @@ class ScriptedJudge:
 
     def amend(self, trial):
         return {}
+
+    def changed_setup_files(self, trial):
+        return list(filter(matcher(trial.policy.setup_files), trial.differences))
 
     def why_unusable(self, trial):
         return None
