@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-gvisor test-projects test-install chaos bench lint format venv constraints images all-images up down engine-images
+.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos bench lint format venv constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -26,6 +26,9 @@ chaos: system-test venv engine-images ## Run the slow tests that kill workers an
 
 test-gvisor: system-test venv images ## Run the slow tests that need an engine with gVisor
 	$(RUN) pytest -m slow tests/sandbox/test_gvisor.py $(PYTEST_ARGS)
+
+test-reports: system-test venv image-go image-node image-rust ## Run the slow tests that read real runners' and linters' reports
+	$(RUN) pytest -m slow tests/gate $(PYTEST_ARGS)
 
 test-projects: system-test venv all-images ## Run the slow tests on other people's projects, which they fetch
 	$(RUN) pytest -m slow tests/projects $(PYTEST_ARGS)

@@ -14,9 +14,9 @@ from benchmarks.kiln import TIMEOUT
 from benchmarks.lab import Lab, ratio, since, time_job
 from benchmarks.report import OURS
 from benchmarks.work import Edit, expect
-from patchkiln.pipeline.backends import make_backend
+from patchkiln.workspace.backends import make_backend
 from tests.cluster import PATCHKILN, toml
-from tests.service.support import Server, reach
+from tests.server.support import Server, reach
 from tests.support import commit_files, git
 
 

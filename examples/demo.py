@@ -22,7 +22,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 
 from patchkiln import Client, Fault, JobResult, UnknownRepository
-from patchkiln.pipeline.backends import make_backend
+from patchkiln.workspace.backends import make_backend
 
 Sandbox = Literal["docker", "bubblewrap"]
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 import docker
 import psutil
 
-from patchkiln.pipeline.backends import make_backend
 from patchkiln.queue import registry
 from patchkiln.queue.store import Store
+from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.docker.engine import INSTALLATION
 from patchkiln_sandbox.docker.store import ENTRY
 from patchkiln_sandbox.owner import installation_id

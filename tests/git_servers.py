@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import trustme
 
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 from tests.support import free_port, until
 
 

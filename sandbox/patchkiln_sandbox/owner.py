@@ -1,7 +1,6 @@
 """Who made a thing, and whether they still live."""
 
 import fcntl
-import hashlib
 import os
 import secrets
 import socket
@@ -9,17 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-
-def digest(*parts: object) -> str:
-    """A short name for any key, safe in a path or a label."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
-
-
-def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}")
-    draft.write_text(text)
-    draft.replace(path)
+from patchkiln_sandbox.storage import digest, write_atomically
 
 
 def installation_id(data_dir: Path) -> str:

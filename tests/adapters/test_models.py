@@ -13,7 +13,7 @@ from openai import AsyncOpenAI
 from patchkiln import AsyncClient, BadRequest, StaleDraft
 from patchkiln.adapters.agents import DraftEditor, draft_tools
 from patchkiln.adapters.mcp import make_server
-from patchkiln.client.tools import Tool
+from patchkiln.adapters.tools import Tool
 from patchkiln.intake import MAX_OPERATIONS
 from tests.cluster import PATCHKILN
 from tests.scripted_model import BAD_USE, DEFINITION, FILES, RENAMED, USE, function, patch, response, say, validated

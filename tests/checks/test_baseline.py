@@ -170,9 +170,9 @@ def test_the_parent_gets_what_an_earlier_check_leaves(red):
 
 def test_a_commit_with_no_batch_is_its_own_baseline(red):
     shop = red()
-    trial = shop.trial({})
+    request = shop.request({})
 
-    assert shop.judge.judge(trial.at(trial.parent)).checks[0].already_failing == ["red"]
+    assert shop.decide(request.of_parent()).checks[0].already_failing == ["red"]
     assert "baseline" not in shop.stages()
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from patchkiln.checks.judge import Judge
+from patchkiln.checks.service import CheckService
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln_sandbox.api import SandboxUnavailable
@@ -34,16 +34,16 @@ def test_checks_run_in_order_in_one_sandbox_after_the_build(plain):
 
 
 def test_nothing_to_run_needs_no_backend(plain, tmp_path):
-    judge = Judge(lambda: pytest.fail("the backend was started"), tmp_path, background=True)
-    unconcerned = plain.trial(EDIT, checks={"lint": {"run": "false", "paths": ["*.rs"]}})
+    judge = CheckService(lambda: pytest.fail("the backend was started"), tmp_path, background=True)
+    unconcerned = plain.request(EDIT, checks={"lint": {"run": "false", "paths": ["*.rs"]}})
 
-    assert judge.judge(plain.trial(EDIT, checks={})).passed
-    assert statuses(judge.judge(unconcerned)) == {"lint": "skipped"}
-    assert judge.amend(unconcerned) == {}
+    assert judge.service(plain.request(EDIT, checks={})).passed
+    assert statuses(judge.service(unconcerned)) == {"lint": "skipped"}
+    assert judge.fix(unconcerned) == {}
     with pytest.raises(BadRequest, match="no check is named 'tests'; the policy has: check"):
-        judge.judge(plain.trial(EDIT, only=["tests"]))
+        judge.service(plain.request(EDIT, only=["tests"]))
     with pytest.raises(BadRequest, match="NUL"):
-        judge.judge(plain.trial(EDIT, extra_args=["a\0"]))
+        judge.service(plain.request(EDIT, extra_args=["a\0"]))
 
 
 def test_a_missing_engine_is_a_lasting_fault(plain, tmp_path):
@@ -51,7 +51,7 @@ def test_a_missing_engine_is_a_lasting_fault(plain, tmp_path):
         raise SandboxUnavailable("start the engine")
 
     with pytest.raises(Fault, match="start the engine") as raised:
-        Judge(no_engine, tmp_path, background=False).judge(plain.trial(EDIT))
+        CheckService(no_engine, tmp_path, background=False).service(plain.request(EDIT))
     assert raised.value.lasting
 
 
@@ -145,7 +145,7 @@ def test_a_failed_service_is_not_blamed_on_the_batch(plain, service, message):
 
 
 def test_exec_shows_what_it_would_not_keep(plain):
-    verdict = plain.judge.execute(plain.trial(EDIT), "cat a.txt; echo c > a.txt; exit 5", 60)
+    verdict = plain.service.execute(plain.request(EDIT), "cat a.txt; echo c > a.txt; exit 5", 60)
     [result] = verdict.checks
 
     assert (result.name, result.exit_code, verdict.passed) == ("exec", 5, False)

@@ -14,8 +14,8 @@ from patchkiln.config.operator import OperatorConfig, local_repo
 from patchkiln.intake import read_batch
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs.request import JobRequest
-from patchkiln.pipeline.backends import make_backend
 from patchkiln.pipeline.embedded import run_embedded
+from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.docker.engine import INSTALLATION
 from patchkiln_sandbox.owner import installation_id
 from tests.cluster import PATCHKILN, create, sandbox_kind, toml, update

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from patchkiln.config.names import match_entry
+from patchkiln.config.operator import match_entry
 from patchkiln.config.paths import matcher
 from tests.support import git
 

@@ -10,11 +10,11 @@ import pytest
 from openai import OpenAI
 
 from patchkiln import Client
-from patchkiln.pipeline.backends import make_backend
+from patchkiln.workspace.backends import make_backend
 from tests.cluster import sandbox_kind
 from tests.docs.pages import blocks, shell
 from tests.scripted_model import DEFINITION, FILES, USE
-from tests.service.test_up import up
+from tests.server.test_up import up
 from tests.shops import Shop
 from tests.support import git, make_repo
 

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 from patchkiln.gate.diff import Diff
-from patchkiln.git.candidate import COMMITTER, Candidate, Signature
+from patchkiln.git.commit import COMMITTER, Candidate, Signature
 from patchkiln.git.repository import Repository
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 from patchkiln.tree import REGULAR, File
 from tests.support import make_repo
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from images.build import PROJECT, write_host_settings
 from patchkiln.gate.reports import Report, parse_report
-from patchkiln.starter.proposing import propose
+from patchkiln.init.proposing import propose
 
 SAMPLES = Path(__file__).with_name("samples")
 RECORDED = Path(__file__).with_name("recorded")

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from patchkiln.config.operator import local_repo
-from patchkiln.gate.rules import judge_change, touched_tests
+from patchkiln.gate.rules import find_violations, touched_tests
 from patchkiln.results import DiffStat
 from patchkiln.tree import LINK, REGULAR, SUBMODULE, File
 
@@ -12,7 +12,7 @@ TEXT = File(REGULAR, b"")
 
 def judge(changes, repository="", *, guard=(), lines=1, **entry):
     policy = local_repo(Path("shop"), entry).policy(repository.encode())
-    return judge_change(policy, changes, DiffStat(files=len(changes), insertions=lines), also_protected=guard)
+    return find_violations(policy, changes, DiffStat(files=len(changes), insertions=lines), also_protected=guard)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from patchkiln.config.policy import Check, Policy
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.report import NOT_LOADED, Report
 from patchkiln.gate.summary import MAX_SUMMARY
-from patchkiln.gate.verdict import Gate
+from patchkiln.gate.verdict import CheckRuns, Gate
 from patchkiln.results import CheckResult, Failure
 from tests.gate.diffs import diff_of
 
@@ -30,7 +30,7 @@ def linted(*findings, code=1):
 def judge(before, after, must_pass=(), *, check=None, gate="no_new_failures", asked=False, **keys):
     check = check or Check(run="x", report=after.report.kind if after.report else None)
     policy = Policy(checks={"t": check}, gate=gate, **keys)
-    return Gate(policy, diff_of({}, {}), must_pass, asked).decide([after], {"t": before} if before else {})
+    return Gate(policy, diff_of({}, {}), must_pass, asked).decide(CheckRuns([after], {"t": before} if before else {}))
 
 
 def test_new_fixed_and_old_failures_are_told_apart():
@@ -289,7 +289,7 @@ def test_without_a_report_the_summary_has_the_logs_clean_tail():
 def test_a_person_sees_test_files_change_when_the_parent_has_no_results(before, altered, vanished_tests, asks):
     policy = Policy(checks={"t": Check(run="x", report="junit")}, gate="no_new_failures", vanished_tests=vanished_tests)
     verdict = Gate(policy, diff_of({altered: "old"}, {altered: "new"})).decide(
-        [ran("a")], {"t": before} if before else {}
+        CheckRuns([ran("a")], {"t": before} if before else {})
     )
     assert verdict.passed
     assert [altered in reason for reason in verdict.approval_reasons] == [True] * asks

@@ -1,7 +1,7 @@
 import pytest
 
 from patchkiln.git.repository import Repository
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 from tests.git.helpers import FILES
 from tests.support import make_repo
 

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from patchkiln.git.candidate import COMMITTER, TRAILER, Candidate, Signature
+from patchkiln.git.commit import COMMITTER, TRAILER, Candidate, Signature
 from patchkiln.tree import REGULAR, File
 from tests.support import git
 

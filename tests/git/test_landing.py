@@ -10,7 +10,7 @@ import pytest
 
 from patchkiln.git.landing import Landed, Moved, Refused
 from patchkiln.git.repository import Repository
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 from tests.git.helpers import FILES, assert_sound, candidate, propose
 from tests.git_servers import HttpsRemote, SshRemote
 from tests.support import commit_files, git, make_repo

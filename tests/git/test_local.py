@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from patchkiln.errors import Fault
-from patchkiln.git import local, ref_locks
+from patchkiln.git import local, refs
 from patchkiln.git.landing import Landed
 from patchkiln.git.loose import TEMPORARY
 from tests.git.helpers import FILES, assert_sound, propose, script
@@ -20,7 +20,7 @@ from tests.support import GIT_ENV, commit_files, git, make_repo, until
 KILLED_WHILE_LANDING = """
 import os, subprocess, sys
 from pathlib import Path
-from patchkiln.git.ref_locks import noted
+from patchkiln.git.refs import noted
 repo, commit = sys.argv[1:]
 with noted(Path(repo), "refs/heads/main", commit):
     git = subprocess.Popen(["git", "-C", repo, "update-ref", "--stdin"], stdin=-1, stdout=-1, text=True)
@@ -33,7 +33,7 @@ with noted(Path(repo), "refs/heads/main", commit):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(local, "LOCK_WAIT", 0.3)
-    monkeypatch.setattr(ref_locks, "GRACE", 0.05)
+    monkeypatch.setattr(refs, "GRACE", 0.05)
 
 
 def kill_a_landing(repo):
@@ -152,7 +152,7 @@ def public_folder():
 def test_another_users_repository_stays_theirs(public_folder, open_repository, is_bare):
     repo = make_repo(public_folder / "shop", FILES, bare=is_bare)
     subprocess.run(["chown", "-R", "4321:4321", repo], check=True)
-    shop = open_repository(repo, own_hand=True)
+    shop = open_repository(repo, owns_work_tree=True)
     old, commit = propose(shop, {"new/file": "1"})
     assert shop.land("agent/deep/x", None, commit) == shop.land("main", old, commit) == Landed()
     assert {(path.stat().st_uid, path.stat().st_gid) for path in repo.rglob("*")} == {(4321, 4321)}

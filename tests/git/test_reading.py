@@ -4,10 +4,9 @@ import subprocess
 import pytest
 
 from patchkiln.errors import BadRequest
-from patchkiln.git.source import Source
-from patchkiln.names import is_branch_name
+from patchkiln.git.transport import Source
 from patchkiln.results import DiffStat
-from patchkiln.tree import FOLDER, LINK, REGULAR, File
+from patchkiln.tree import FOLDER, LINK, REGULAR, File, is_branch_name
 from tests.git.helpers import FILES, POEM, propose, script
 from tests.support import commit_files, git, make_repo
 
@@ -68,7 +67,7 @@ def test_the_default_branch_follows_head_and_survives_a_stray_one(bare, shop, tm
     work = make_repo(tmp_path / "work", FILES, bare=False)
     git(work, "checkout", "-q", "--detach")
     git(work, "commit", "-q", "--allow-empty", "-m", "Detached")
-    by_hand = open_repository(work, own_hand=True)
+    by_hand = open_repository(work, owns_work_tree=True)
     assert by_hand.tip(by_hand.default_branch()) == git(work, "rev-parse", "HEAD")
     assert open_repository(work).default_branch() == "main"
 

@@ -11,7 +11,7 @@ import pytest
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git import remote as remote_module
 from patchkiln.git.landing import Landed
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 from tests.git.helpers import contents, propose, script
 from tests.git_servers import HttpsRemote, SshRemote
 from tests.support import commit_files, git
@@ -147,8 +147,8 @@ def test_a_silent_remote_times_out(open_repository, monkeypatch):
 
 def test_network_commands_die_with_their_parent(tmp_path):
     program = (
-        "import pathlib, sys; from patchkiln.git import repository, source;"
-        "repository.Repository(source.Source(sys.argv[1]), pathlib.Path(sys.argv[2]))"
+        "import pathlib, sys; from patchkiln.git import repository, transport;"
+        "repository.Repository(transport.Source(sys.argv[1]), pathlib.Path(sys.argv[2]))"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"https://127.0.0.1:{silent.getsockname()[1]}/x"

@@ -36,7 +36,7 @@ def test_a_worker_never_lands_on_a_checked_out_branch(work, tmp_path, open_repos
 def test_a_bare_repository_has_only_its_linked_trees(bare, tmp_path, open_repository):
     git(bare, "worktree", "add", "-q", "-b", "linked", tmp_path / "linked")
     for path in (bare, tmp_path / "linked"):
-        shop = open_repository(path, own_hand=True)
+        shop = open_repository(path, owns_work_tree=True)
         assert (shop.checked_out("linked"), shop.checked_out("main")) == (True, False)
     assert shop.default_branch() == "linked"
     assert shop.land("linked", *propose(shop)) == Landed()
@@ -45,7 +45,7 @@ def test_a_bare_repository_has_only_its_linked_trees(bare, tmp_path, open_reposi
 
 def test_a_branch_that_is_being_rebased_is_held(work, open_repository):
     git(work, "-c", "sequence.editor=sed -i s/^pick/edit/", "rebase", "-q", "-i", "--root")
-    shop = open_repository(work, own_hand=True)
+    shop = open_repository(work, owns_work_tree=True)
     assert shop.checked_out("main")
     assert isinstance(shop.land("main", *propose(shop)), Refused)
 
@@ -60,7 +60,7 @@ def test_the_users_own_hand_moves_the_files_and_keeps_their_work(work, tmp_path,
     for hook in ("post-merge", "post-checkout", "post-index-change", "reference-transaction"):
         script(work / ".git/hooks" / hook, trap)
 
-    shop = open_repository(work, own_hand=True)
+    shop = open_repository(work, owns_work_tree=True)
     files = {"lib/a.py": File(EXECUTABLE, b"new\n"), "docs/poem.txt": None, "docs": "now a file"}
     old, commit = propose(shop, files | {"lib/b.py": None, "lib/b.py/x": "now a folder"})
     assert shop.land("main", old, commit) == Landed()
@@ -89,7 +89,7 @@ def test_work_that_is_in_the_way_refuses_the_landing(work, open_repository, thei
     (work / theirs).parent.mkdir(exist_ok=True)
     (work / theirs).write_text("precious\n")
     before = state(work)
-    shop = open_repository(work, own_hand=True)
+    shop = open_repository(work, owns_work_tree=True)
     assert isinstance(shop.land("main", *propose(shop, ours | {"README.md": "changed"})), Refused)
     assert state(work) == before
     assert (work / theirs).read_text() == "precious\n"
@@ -105,7 +105,7 @@ def use_filter(work, command):
 def test_a_failure_half_way_puts_the_files_back(work, open_repository):
     use_filter(work, "false")
     before = state(work)
-    shop = open_repository(work, own_hand=True)
+    shop = open_repository(work, owns_work_tree=True)
     files = {"README.md": "changed", "docs/poem.txt": None, "new/x": "1", "z.bin": "1"}
     assert "z.bin" in shop.land("main", *propose(shop, files)).message
     assert state(work) == before
@@ -115,7 +115,7 @@ def test_a_failure_half_way_puts_the_files_back(work, open_repository):
 
 def test_ctrl_c_waits_until_the_branch_and_files_agree(work, open_repository):
     use_filter(work, f"kill -INT {os.getpid()}; cat")
-    shop = open_repository(work, own_hand=True)
+    shop = open_repository(work, owns_work_tree=True)
     old, commit = propose(shop, {"z.bin": "1"})
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):

@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.git.candidate import Candidate, Signature
+from patchkiln.git.commit import Candidate, Signature
 from patchkiln.git.folder import EMPTY
 from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, Entry, File
 from tests.git.helpers import FILES, candidate, contents, propose

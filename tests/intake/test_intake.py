@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from patchkiln.calls import Call, DeleteFile, Envelope
 from patchkiln.errors import BadRequest, RequestTooLarge
-from patchkiln.intake import MAX_OPERATIONS, MAX_REQUEST_BYTES, limits, read_batch
+from patchkiln.intake import MAX_OPERATIONS, MAX_REQUEST_BYTES, read_batch
 from tests.patch.support import create, delete, envelope, run
 
 PATCH = envelope("*** Add File: \u00e9\n+\u00e9\n")
@@ -126,6 +126,6 @@ def test_limits(monkeypatch):
     for source in (bytes(MAX_REQUEST_BYTES + 1), [delete("x")] * too_many, envelope("*** Add File: x\n" * too_many)):
         with pytest.raises(RequestTooLarge):
             read_batch(source)
-    monkeypatch.setattr(limits, "MAX_REQUEST_BYTES", 100)
+    monkeypatch.setattr("patchkiln.intake.MAX_REQUEST_BYTES", 100)
     with pytest.raises(RequestTooLarge):
         read_batch([create("x", "\u00e9" * 20)] * 2)

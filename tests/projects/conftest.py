@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from patchkiln.config.operator import OperatorConfig, load_config
-from patchkiln.pipeline.backends import make_backend
+from patchkiln.workspace.backends import make_backend
 from tests.cluster import toml
 from tests.projects.checkout import Checkout
 

@@ -8,9 +8,10 @@ import pytest
 from patchkiln import Client
 from patchkiln.config.operator import load_config
 from patchkiln.config.paths import matcher
-from patchkiln.gate.verdict import Verdict
-from patchkiln.pipeline.kiln import Kiln
-from patchkiln.pipeline.ledger import Released
+from patchkiln.gate.assessing import CheckRun
+from patchkiln.gate.verdict import CheckRuns
+from patchkiln.pipeline.run import Pipeline
+from patchkiln.pipeline.state import Released
 from patchkiln.queue import registry
 from patchkiln.queue.lease import Lease
 from patchkiln.queue.store import key
@@ -21,29 +22,29 @@ from tests.support import git, make_repo
 FILES = {"a.txt": "one\ntwo\nthree\nfour\nfive\n", "b.txt": "b\n", "patchkiln.toml": '[checks.test]\nrun = "true"\n'}
 
 
-class ScriptedJudge:
+class ScriptedChecks:
     """Fails a tree that has a file `bad`, or both `left` and `right`."""
 
     def __init__(self):
         self.seen, self.during = [], []
 
-    def amend(self, trial):
+    def fix(self, request):
         return {}
 
-    def changed_setup_files(self, trial):
-        return list(filter(matcher(trial.policy.setup_files), trial.differences))
+    def changed_setup_files(self, request):
+        return list(filter(matcher(request.policy.setup_files), request.differences))
 
-    def why_unusable(self, trial):
+    def why_unusable(self, request):
         return None
 
-    def judge(self, trial):
-        names = set(trial.repository.tree(trial.commit).list(""))
-        self.seen.append(trial.commit)
+    def check(self, request):
+        names = set(request.repository.tree(request.candidate).list(""))
+        self.seen.append(request.candidate)
         if self.during:
             self.during.pop(0)()
         failed = "bad" in names or {"left", "right"} <= names
-        check = CheckResult(name="test", status="failed" if failed else "passed")
-        return Verdict(reason="checks_failed" if failed else None, summary=f"test {check.status}", checks=[check])
+        check = CheckResult(name="test", status="failed" if failed else "passed", exit_code=int(failed))
+        return CheckRuns([CheckRun(result=check)])
 
     def close(self):
         pass
@@ -55,7 +56,7 @@ class Rig:
         self.repo = make_repo(folder / "shop.git", FILES)
         self.client = Client(redis_server.url)
         self.store = self.client.transport.store
-        self.judge, self.kilns = ScriptedJudge(), {}
+        self.checks, self.pipelines = ScriptedChecks(), {}
         self.configure()
 
     def configure(self, max_queued=100, ttl=600_000, **entry):
@@ -71,14 +72,16 @@ class Rig:
     def claim(self, lane="checks"):
         return Lease.claim(self.store, lane, ["shop", "other"], 600)
 
-    def fire(self, lease, host="first"):
+    def run(self, lease, host="first"):
         """Hosts share only Redis and the repository."""
-        kiln = self.kilns.get(host) or self.kilns.setdefault(host, Kiln(self.folder / host, self.judge))
-        return kiln.fire(lease.job, self.config.repo(lease.job.request.repo), lease)
+        pipeline = self.pipelines.get(host) or self.pipelines.setdefault(
+            host, Pipeline(self.folder / host, self.checks)
+        )
+        return pipeline.run(lease.job, self.config.repo(lease.job.request.repo), lease, lease)
 
     def work(self, lease, host="first"):
         try:
-            return lease.conclude(self.fire(lease, host))
+            return lease.conclude(self.run(lease, host))
         except Released:
             return None
 
@@ -112,5 +115,5 @@ class Rig:
 def rig(tmp_path, redis_server):
     rig = Rig(tmp_path, redis_server)
     yield rig
-    for kiln in rig.kilns.values():
-        kiln.close()
+    for pipeline in rig.pipelines.values():
+        pipeline.close()

@@ -27,7 +27,7 @@ def test_every_call_of_a_failed_batch_is_told_what_became_of_it(rig):
     result = answer(rig, *calls)
     assert [call.state for call in result.calls] == ["rolled_back", "failed", "skipped", "failed"]
     assert [output["status"] for output in result.outputs] == ["failed"] * 4
-    assert (result.reason, rig.judge.seen, rig.landed()) == ("patch_failed", [], [])
+    assert (result.reason, rig.checks.seen, rig.landed()) == ("patch_failed", [], [])
 
 
 def test_a_dry_run_says_that_nothing_landed(rig):

@@ -30,14 +30,14 @@ def test_an_approval_names_its_candidate_and_is_recorded(rig):
         job.approve(rig.tip())
     result = approve(rig, job)
     assert (result.status, result.approval.by, result.approval.approved) == ("committed", "reviewer", True)
-    assert rig.judge.seen == [result.commit]
+    assert rig.checks.seen == [result.commit]
 
 
 def test_others_land_meanwhile_and_the_approval_outlives_a_clean_merge(rig):
     job = waiting(rig, create(WORKFLOW))
     other = rig.submit(create("x"))
     rig.drain()
-    assert approve(rig, job).commit == rig.judge.seen[-1]
+    assert approve(rig, job).commit == rig.checks.seen[-1]
     assert rig.landed() == [other.id, job.id]
 
 
@@ -66,7 +66,7 @@ def test_deny_and_expiry_answer_the_model(rig):
 def test_changed_setup_files_are_asked_about_before_anything_runs_with_credentials(rig):
     rig.configure(setup_files=["requirements.txt"], setup=["true"], setup_secrets={"TOKEN": "hunter2hunter2"})
     job = waiting(rig, create("requirements.txt"), dry_run=True)
-    assert rig.judge.seen == []
+    assert rig.checks.seen == []
     assert approve(rig, job).status == "verified"
 
 
@@ -86,7 +86,7 @@ def test_an_approval_does_not_stretch_to_what_changed_while_the_job_waited_in_li
     for job in jobs:
         job.approve(job.status().approval.candidate, by="reviewer")
     commit_files(rig.repo, {"theirs": "t\n"})
-    rig.judge.during = [rig.drain]
+    rig.checks.during = [rig.drain]
     rig.drain()
     assert [job.status().status for job in jobs] == ["committed", "awaiting_approval"]
 
@@ -97,7 +97,7 @@ def test_an_approval_survives_a_job_ahead_that_does_not_land(rig):
     for each in (ahead, job):
         each.approve(each.status().approval.candidate, by="reviewer")
     commit_files(rig.repo, {"theirs": "t\n"})
-    rig.judge.during = [lambda: (rig.drain("second"), ahead.cancel())]
+    rig.checks.during = [lambda: (rig.drain("second"), ahead.cancel())]
     rig.drain()
     assert (job.status().status, rig.landed()) == ("committed", [job.id])
 

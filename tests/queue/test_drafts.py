@@ -33,7 +33,7 @@ def test_several_turns_land_as_one_commit(rig):
     draft, start = rig.client.draft("shop"), rig.tip()
     assert draft.apply([create("bad")]).status == "staged"
     assert draft.apply([create("x"), update("a.txt", "nine", "ten")]).reason == "patch_failed"
-    assert rig.judge.seen == []
+    assert rig.checks.seen == []
     assert draft.check().reason == "checks_failed"
     draft.undo()
     draft.apply([create("src/x.py", "x = 1\ny = 2\nz = 3")])

@@ -7,8 +7,8 @@ import pytest
 
 from patchkiln import Fault, KeyReused, StillOpen, WrongState
 from patchkiln.git.repository import Repository
-from patchkiln.jobs.record import Ending
-from patchkiln.pipeline.ledger import Released
+from patchkiln.jobs.job import JobOutcome
+from patchkiln.pipeline.state import Released
 from patchkiln.queue import registry
 from patchkiln.queue.lease import Lease
 from patchkiln.queue.states import TRANSITIONS
@@ -35,19 +35,19 @@ def crash_at_landing(rig, monkeypatch, *, after):
     lease = rig.claim()
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Repository, "land", land)
-        rig.fire(lease)
+        rig.run(lease)
     return lease
 
 
 def test_a_stale_attempt_can_neither_land_nor_answer(rig):
     job = rig.submit(create("x"))
     stale = rig.claim()
-    rig.judge.during = [lambda: rig.run_out(job)]
+    rig.checks.during = [lambda: rig.run_out(job)]
     with pytest.raises(Released):
-        rig.fire(stale)
+        rig.run(stale)
     fresh = rig.claim()
     with pytest.raises(Released):
-        stale.conclude(Ending(status="unchanged"))
+        stale.conclude(JobOutcome(status="unchanged"))
     assert (job.status().status, rig.landed()) == ("running", [])
 
     rig.work(fresh, "second")
@@ -68,7 +68,7 @@ def test_a_crash_at_the_commit_point_lands_once(rig, monkeypatch, after, person_
     result = job.result(0)
     assert (result.status, rig.landed()) == ("committed", [job.id])
     assert result.commit == git(rig.repo, "log", "--format=%H", f"--grep={job.id}", "main")
-    assert len(rig.judge.seen) == (2 if person_pushes and not after else 1)
+    assert len(rig.checks.seen) == (2 if person_pushes and not after else 1)
 
 
 def test_no_cancel_or_attempt_limit_ends_a_landing(rig, monkeypatch):
@@ -104,7 +104,7 @@ def test_every_step_survives_the_loss_of_its_reply(rig, monkeypatch):
 
     monkeypatch.setattr(rig.store, "_script", twice)
     jobs = [rig.submit(create("x")), rig.submit(create("y"), require_approval=True), rig.submit(create("z"))]
-    rig.judge.during = [lambda: commit_files(rig.repo, {"theirs": "t\n"})]
+    rig.checks.during = [lambda: commit_files(rig.repo, {"theirs": "t\n"})]
     for lease in reversed([rig.claim() for _ in jobs]):
         rig.work(lease)
     rig.drain()
@@ -191,10 +191,10 @@ OPERATIONS = {
     "approve": lambda rig, job, lease: job.approve(job.status().candidate or "none"),
     "deny": lambda rig, job, lease: job.deny(job.status().candidate or "none"),
     "claim": lambda rig, job, lease: rig.claim(),
-    "finish": lambda rig, job, lease: lease and lease.conclude(Ending(status="unchanged")),
+    "finish": lambda rig, job, lease: lease and lease.conclude(JobOutcome(status="unchanged")),
     "release": lambda rig, job, lease: lease and lease.release(),
     "land": lambda rig, job, lease: lease and lease.begin_landing(),
-    "miss": lambda rig, job, lease: lease and lease.missed(),
+    "miss": lambda rig, job, lease: lease and lease.missed_landing(),
 }
 
 
@@ -227,9 +227,9 @@ def test_a_retry_keeps_the_base_that_the_model_read(rig):
         raise Fault("no such image", lasting=True)
 
     job = rig.submit({"type": "write_file", "path": "b.txt", "content": "ours\n"}, base="main")
-    rig.judge.during, lease = [engine_fails], rig.claim()
+    rig.checks.during, lease = [engine_fails], rig.claim()
     with pytest.raises(Fault) as raised:
-        rig.fire(lease)
+        rig.run(lease)
     lease.release(raised.value)
     theirs = commit_files(rig.repo, {"b.txt": "theirs\n"})
     again = job.retry()

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from patchkiln import Fault, QueueFull
-from patchkiln.pipeline.ledger import Released
+from patchkiln.pipeline.state import Released
 from patchkiln.queue.store import key
 from tests.cluster import create, update
 from tests.support import commit_files, git
@@ -20,19 +20,19 @@ def test_jobs_are_checked_on_those_ahead_and_land_in_order(rig):
     def others_are_checked_and_wait():
         rig.drain("second")
         assert [rig.state(job) for job in jobs] == ["running", "parked", "parked", "parked"]
-        assert (len(rig.judge.seen), rig.landed()) == (4, [])
+        assert (len(rig.checks.seen), rig.landed()) == (4, [])
 
-    rig.judge.during = [others_are_checked_and_wait]
+    rig.checks.during = [others_are_checked_and_wait]
     rig.work(head)
     rig.drain("third")
     assert rig.landed() == [job.id for job in jobs]
-    assert rig.judge.seen == [job.result(0).commit for job in jobs]
+    assert rig.checks.seen == [job.result(0).commit for job in jobs]
     assert not rig.leftovers()
 
 
 def test_nobody_is_blamed_for_a_job_ahead(rig):
     jobs = [rig.submit(create(name)) for name in ("bad", "x", "y")]
-    rig.judge.during = [rig.drain]
+    rig.checks.during = [rig.drain]
     rig.drain()
     assert statuses(jobs) == ["checks_failed", "committed", "committed"]
     assert rig.files() == {"x", "y"}
@@ -40,17 +40,17 @@ def test_nobody_is_blamed_for_a_job_ahead(rig):
 
 def test_a_conflict_with_a_job_that_then_fails_is_none(rig):
     jobs = [rig.submit(update("a.txt", "one", "uno"), create("bad")), rig.submit(update("a.txt", "one", "eins"))]
-    rig.judge.during = [rig.drain]
+    rig.checks.during = [rig.drain]
     rig.drain()
     assert statuses(jobs) == ["checks_failed", "committed"]
 
 
 def test_those_behind_a_failure_are_checked_without_it_while_the_head_still_runs(rig):
     jobs = [rig.submit(create(name)) for name in ("left", "right", "x")]
-    rig.judge.during = [rig.drain]
+    rig.checks.during = [rig.drain]
     rig.drain()
     assert statuses(jobs) == ["committed", "checks_failed", "committed"]
-    assert len(rig.judge.seen) == 3
+    assert len(rig.checks.seen) == 3
 
 
 def test_another_branch_does_not_wait(rig):
@@ -78,7 +78,7 @@ def test_any_interleaving_lands_just_the_good_jobs_each_as_it_was_checked(rig, s
         elif roll < 0.5:
             commit_files(rig.repo, {"theirs": str(chance.random())})
         elif held:
-            rig.judge.during = [lambda: [act() for _ in range(3)]]
+            rig.checks.during = [lambda: [act() for _ in range(3)]]
             rig.work(held.pop(chance.randrange(len(held))), chance.choice("ab"))
 
     for _ in range(2000):
@@ -89,15 +89,15 @@ def test_any_interleaving_lands_just_the_good_jobs_each_as_it_was_checked(rig, s
     committed = [name for name in names if results[name].status == "committed"]
     assert set(names) - set(committed) - {cancelled} == {"bad", max("left", "right", key=names.index)}
     assert rig.landed() == [jobs[name].id for name in committed]
-    assert all(results[name].commit in rig.judge.seen for name in committed)
+    assert all(results[name].commit in rig.checks.seen for name in committed)
 
 
 def test_a_moved_branch_is_merged_and_checked_again(rig):
     job = rig.submit(update("a.txt", "one", "uno"))
-    rig.judge.during = [lambda: commit_files(rig.repo, {"a.txt": "one\ntwo\nthree\nfour\nFIVE\n"})]
+    rig.checks.during = [lambda: commit_files(rig.repo, {"a.txt": "one\ntwo\nthree\nfour\nFIVE\n"})]
     rig.drain()
     assert git(rig.repo, "show", "main:a.txt") == "uno\ntwo\nthree\nfour\nFIVE"
-    assert rig.judge.seen[1:] == [job.result(0).commit]
+    assert rig.checks.seen[1:] == [job.result(0).commit]
 
 
 def test_a_conflict_shows_the_current_lines_and_blames_its_call(rig):
@@ -114,14 +114,14 @@ def test_a_rewind_is_not_undone(rig):
     start = rig.tip()
     commit_files(rig.repo, {"regret": "r\n"})
     rig.submit(create("x"))
-    rig.judge.during = [lambda: git(rig.repo, "update-ref", "refs/heads/main", start)]
+    rig.checks.during = [lambda: git(rig.repo, "update-ref", "refs/heads/main", start)]
     rig.drain()
     assert (rig.files(), rig.tip("main^")) == ({"x"}, start)
 
 
 def test_expect_asks_for_no_merging(rig):
     jobs = [rig.submit(create(name), expect=rig.tip()) for name in "xy"]
-    rig.judge.during = [rig.drain]
+    rig.checks.during = [rig.drain]
     rig.drain()
     assert statuses(jobs) == ["committed", "conflict"]
 
@@ -152,9 +152,9 @@ def test_a_result_holds_nothing_of_a_job_ahead_that_did_not_land(rig, ending):
     start = rig.tip()
     _, job = rig.submit(create("bad")), rig.submit(update("a.txt", "one", "uno"))
     disturb = job.cancel if ending == "cancelled" else lambda: commit_files(rig.repo, {"a.txt": "eins\n"})
-    rig.judge.during = [lambda: (rig.drain(), disturb())]
+    rig.checks.during = [lambda: (rig.drain(), disturb())]
     rig.drain()
-    with rig.kilns["first"].repository(rig.config.repo("shop")) as repository:
+    with rig.pipelines["first"].repositories.open(rig.config.repo("shop")) as repository:
         assert repository.parent(job.result(0).candidate) == start
     assert (statuses([job]), job.result(0).checks) == ([ending], [])
 
@@ -164,7 +164,7 @@ def test_a_fault_that_a_job_ahead_may_have_caused_ends_no_other(rig):
         raise Fault("the repository does not fit within limits.disk", lasting=True)
 
     jobs = [rig.submit(create("bad")), rig.submit(create("x"))]
-    rig.judge.during = [rig.drain, too_big]
+    rig.checks.during = [rig.drain, too_big]
     rig.drain()
     assert statuses(jobs) == ["checks_failed", "committed"]
 
@@ -173,7 +173,7 @@ def test_a_line_behind_a_dead_worker_ends_with_no_worker_alive(rig):
     head, job = rig.submit(create("x")), rig.submit(create("y"))
     rig.claim()
     with pytest.raises(Released):
-        rig.fire(rig.claim())
+        rig.run(rig.claim())
     for overdue in (head, head, job):
         assert rig.redis.zadd(key("timers"), {overdue.id: 0}, xx=True, ch=True)
         job.status()

@@ -7,7 +7,7 @@ import pytest
 
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.store import key
-from patchkiln.service.tokens import Tokens
+from patchkiln.server.tokens import Tokens
 from tests.cluster import create
 from tests.support import git
 

@@ -3,6 +3,7 @@
 Paths are relative and use `/`. Bytes that are not UTF-8 appear as surrogate escapes, as `os.fsdecode` gives them.
 """
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
@@ -47,3 +48,12 @@ class Tree(Protocol):
 
     def list(self, folder: str) -> Mapping[str, Entry]:
         """A folder's children by name. The root is ""; what is not a folder has none."""
+
+
+OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+# The rules of git-check-ref-format.
+_BAD_BRANCH = re.compile(r"(^|/)(\.|/|$)|\.lock(/|$)|\.\.|\.$|@\{|[\x00-\x20\x7f~^:?*[\\\ud800-\udc7f]|^HEAD$")
+
+
+def is_branch_name(name: str) -> bool:
+    return not _BAD_BRANCH.search(name)

@@ -12,7 +12,8 @@ from patchkiln_sandbox.api import ENV, Command, Egress, Sandbox, SandboxError, S
 from patchkiln_sandbox.bubblewrap import host, syscalls
 from patchkiln_sandbox.bubblewrap.launcher import Launcher
 from patchkiln_sandbox.bubblewrap.layers import Layers
-from patchkiln_sandbox.owner import Owner, digest, write_atomically
+from patchkiln_sandbox.owner import Owner
+from patchkiln_sandbox.storage import digest, write_atomically
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 ALLOW_USER = (

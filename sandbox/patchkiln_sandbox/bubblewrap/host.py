@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchkiln_sandbox.api import HOME, UID, SandboxUnavailable
-from patchkiln_sandbox.owner import digest
+from patchkiln_sandbox.storage import digest
 from patchkiln_sandbox.supervised.layout import HOSTS, KIT, SUPERVISOR
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkiln_sandbox.api import SandboxError
-from patchkiln_sandbox.owner import locked, write_atomically
+from patchkiln_sandbox.owner import locked
+from patchkiln_sandbox.storage import write_atomically
 
 
 class Layer(NamedTuple):

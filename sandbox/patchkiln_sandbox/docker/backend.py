@@ -21,7 +21,8 @@ from patchkiln_sandbox.docker.launcher import Launcher, NoOverlay
 from patchkiln_sandbox.docker.packages import PackageImages
 from patchkiln_sandbox.docker.pool import Pool
 from patchkiln_sandbox.docker.store import Entry, Store
-from patchkiln_sandbox.owner import Owner, digest, write_atomically
+from patchkiln_sandbox.owner import Owner
+from patchkiln_sandbox.storage import digest, write_atomically
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 DEFAULT_IMAGE = "patchkiln/python"

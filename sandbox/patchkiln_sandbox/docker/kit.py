@@ -11,7 +11,7 @@ from docker.types import Mount
 from patchkiln_sandbox.api import ENV, HOME, REPO, UID, SandboxUnavailable
 from patchkiln_sandbox.docker.engine import Engine, Volume
 from patchkiln_sandbox.docker.store import Entry, Store
-from patchkiln_sandbox.owner import digest
+from patchkiln_sandbox.storage import digest
 from patchkiln_sandbox.supervised.layout import HOSTS, KIT, SUPERVISOR, archive
 
 BLANK_UPPER = archive(("upper", "work"))

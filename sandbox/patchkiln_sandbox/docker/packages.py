@@ -11,7 +11,8 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from patchkiln_sandbox.api import REFUSALS, Egress, SandboxError, SandboxUnavailable, UnknownPackage
 from patchkiln_sandbox.docker.egress import Route, open_egress
 from patchkiln_sandbox.docker.engine import Engine, engine_errors
-from patchkiln_sandbox.owner import digest, locked, write_atomically
+from patchkiln_sandbox.owner import locked
+from patchkiln_sandbox.storage import digest, write_atomically
 
 REPOSITORY = "patchkiln/packages"
 LABEL = "patchkiln.packages"

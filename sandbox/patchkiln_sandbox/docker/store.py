@@ -10,7 +10,8 @@ from pathlib import Path
 from docker.errors import NotFound
 
 from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, Engine, Volume
-from patchkiln_sandbox.owner import locked, write_atomically
+from patchkiln_sandbox.owner import locked
+from patchkiln_sandbox.storage import write_atomically
 
 ENTRY = "patchkiln.entry"
 

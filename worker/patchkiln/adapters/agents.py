@@ -9,10 +9,10 @@ except ModuleNotFoundError as missing:
     missing.add_note("This needs the `agents` extra: pip install 'patchkiln[agents]'")
     raise
 
+from patchkiln.adapters.tools import Tool, apply_operation
 from patchkiln.adapters.turns import Turns
 from patchkiln.client.asynchronous import AsyncDraft
 from patchkiln.client.draft import Draft
-from patchkiln.client.tools import Tool, apply_operation
 
 
 class DraftEditor:

@@ -8,11 +8,11 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from pydantic import Field
 
+from patchkiln.adapters.tools import Answer, ApplyPatch, Tool, settled
 from patchkiln.adapters.turns import Turns
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
 from patchkiln.client.job import Job
-from patchkiln.client.tools import Answer, ApplyPatch, Tool, settled
 from patchkiln.errors import PatchkilnError, StaleDraft
 
 INSTRUCTIONS = (

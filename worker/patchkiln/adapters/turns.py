@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from patchkiln.client.tools import Answer
+from patchkiln.adapters.tools import Answer
 
 
 class Turns:

@@ -1,1 +1,1 @@
-"""Running a candidate's checks in a sandbox, on a cached environment and snapshot."""
+"""Running a policy's commands on a candidate: its checks, their services, the parent's run, and the fixers."""

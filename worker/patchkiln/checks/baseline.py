@@ -7,23 +7,22 @@ because a test may behave differently without its neighbours: if it disagrees, t
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from patchkiln.checks.changed import VARIABLE
-from patchkiln.checks.finder import Finder
-from patchkiln.checks.picking import picking
+from patchkiln.checks.plan import VARIABLE, Planned, picking, plan
 from patchkiln.checks.records import Records, Remembered
-from patchkiln.checks.runner import Planned, Runner, plan
-from patchkiln.checks.steps import Rejection
-from patchkiln.checks.trial import Trial
-from patchkiln.checks.workspace import Workspaces
+from patchkiln.checks.runner import CheckRunner
+from patchkiln.checks.services import ServiceFailed
 from patchkiln.config.policy import POLICY_FILE, Check
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import Assessment, CheckRun, needs_baseline
 from patchkiln.gate.comparing import tests_run
 from patchkiln.gate.report import Report
-from patchkiln.gate.verdict import Gate
 from patchkiln.results import Event, Failure
+from patchkiln.workspace.finder import Finder
+from patchkiln.workspace.provision import Provisioner
+from patchkiln.workspace.request import CheckRequest
+from patchkiln.workspace.workspace import StepFailed
 
 RECENT = 600.0  # seconds for which a pass is believed, where the runner cannot pick tests
 MAX_RERUNS = 2  # of a whole check
@@ -80,13 +79,15 @@ class _Known:
 class Baseline:
     """A parent that cannot be built has no runs, and excuses nothing."""
 
-    def __init__(self, workspaces: Workspaces, finder: Finder, trial: Trial, checks: Mapping[str, Check]) -> None:
-        self._workspaces, self._finder, self._trial = workspaces, finder, trial
-        self._parent = replace(trial.at(trial.parent), emit=lambda _: None)
-        self._planned = [plan(name, check, trial.altered) for name, check in checks.items()]
+    def __init__(
+        self, provisioner: Provisioner, finder: Finder, request: CheckRequest, checks: Mapping[str, Check]
+    ) -> None:
+        self._provisioner, self._finder, self._request = provisioner, finder, request
+        self._parent = request.of_parent()
+        self._planned = [plan(name, check, request.altered) for name, check in checks.items()]
         self._known: dict[str, _Known] = {}
-        if wanted := [one for one in self._planned if needs_baseline(trial.policy, one.check)]:
-            self._environment = workspaces.environments.describe(self._parent)
+        if wanted := [one for one in self._planned if needs_baseline(request.policy, one.check)]:
+            self._environment = provisioner.environments.describe(self._parent)
             self._records = Records(self._parent, self._environment.key)
             self._load(wanted)
 
@@ -94,14 +95,14 @@ class Baseline:
     def runs(self) -> dict[str, CheckRun]:
         return {name: known.run for name, known in self._known.items()}
 
-    def confirm(self, gate: Gate, candidate: Mapping[str, CheckRun]) -> None:
+    def confirm(self, candidate: Mapping[str, CheckRun]) -> None:
         """Run the parent again until all that would excuse or blame the candidate's runs is known well enough."""
 
         def doubts(planned: Iterable[Planned], *, pick: bool = False) -> dict[str, list[str]]:
             found = {}
             for name in (one.name for one in planned if one.name in self._known):
                 known = self._known[name]
-                if (assessment := gate.assess(candidate[name], known.run)).compared:
+                if (assessment := self._request.gate.assess(candidate[name], known.run)).compared:
                     found[name] = known.in_doubt(assessment, can_pick=pick and bool(known.report.runner))
             return {name: tests for name, tests in found.items() if tests}
 
@@ -141,7 +142,7 @@ class Baseline:
         if not wanted:
             return
         # A check may use what an earlier one left. Without that it would fail here, and so excuse the same failures.
-        due = wanted if self._trial.policy.parallel else self._planned[: self._planned.index(wanted[-1]) + 1]
+        due = wanted if self._request.policy.parallel else self._planned[: self._planned.index(wanted[-1]) + 1]
         runs = self._run(due)
         for name in (one.name for one in wanted):
             if name not in runs:
@@ -156,14 +157,14 @@ class Baseline:
         runs: dict[str, CheckRun] = {}
         if not planned:
             return runs
-        self._trial.emit(Event(type="stage", data={"stage": "baseline"}))
+        self._request.emit(Event(type="stage", data={"stage": "baseline"}))
         try:
             files = [file for one in planned for file in one.files]
-            with self._workspaces.open(self._parent, self._environment, files) as steps:
-                runner = Runner(steps, self._parent.gate, {})
+            with self._provisioner.open(self._parent, self._environment, files) as workspace:
+                runner = CheckRunner(workspace, {})
                 runs = runner.runs
                 runner.run(planned)
-        except Rejection:
+        except (StepFailed, ServiceFailed):
             pass
         except Fault as fault:
             if not fault.lasting:

@@ -5,13 +5,13 @@ from functools import cached_property
 
 from pydantic import ValidationError
 
-from patchkiln.checks.runner import Planned
-from patchkiln.checks.storage import digest
-from patchkiln.checks.trial import Trial
+from patchkiln.checks.plan import Planned
 from patchkiln.gate.assessing import CheckRun, needs_baseline
 from patchkiln.gate.reports import Report
-from patchkiln.git.checkout import tags
 from patchkiln.results import Model
+from patchkiln.workspace.checkout import tags
+from patchkiln.workspace.request import CheckRequest
+from patchkiln_sandbox.storage import digest
 
 _FORMAT = 2
 _LOG_KEPT = 2000  # characters
@@ -32,16 +32,16 @@ class _Record(Model):
 class Records:
     """What is remembered of one commit. A run with extra arguments is neither read nor written."""
 
-    def __init__(self, trial: Trial, environment_key: str) -> None:
-        self._trial, self._environment_key = trial, environment_key
-        self._cache = None if trial.extra_args else trial.cache
+    def __init__(self, request: CheckRequest, environment_key: str) -> None:
+        self._request, self._environment_key = request, environment_key
+        self._cache = None if request.extra_args else request.cache
         self._new: dict[str, Remembered] = {}
 
     @cached_property
     def _key(self) -> str:
-        trial = self._trial
-        tree, all_tags = trial.repository.tree_id(trial.commit), tags.current(trial.repository)
-        return digest(_FORMAT, tree, all_tags, self._environment_key, trial.policy.fingerprint)
+        request = self._request
+        tree, all_tags = request.repository.tree_id(request.candidate), tags.current(request.repository)
+        return digest(_FORMAT, tree, all_tags, self._environment_key, request.policy.fingerprint)
 
     @cached_property
     def known(self) -> dict[str, Remembered]:
@@ -54,10 +54,10 @@ class Records:
 
     def passed(self, planned: Planned) -> CheckRun | None:
         """The run in which this check passed, if it can stand in for a new one."""
-        known, trial = self.known.get(planned.name), self._trial
+        known, request = self.known.get(planned.name), self._request
         if not known or not known.passed or known.changed != planned.changed.name:
             return None
-        if trial.must_pass and planned.check.report == "junit" and not needs_baseline(trial.policy, planned.check):
+        if request.must_pass and planned.check.report == "junit" and not needs_baseline(request.policy, planned.check):
             return None  # the names of its tests were not kept
         return known.run.model_copy(update={"result": known.run.result.model_copy(update={"reused": True})})
 
@@ -67,7 +67,7 @@ class Records:
             result = run.result.model_copy(update={"log": run.result.log[-_LOG_KEPT:]})
             report = (
                 run.report
-                if needs_baseline(self._trial.policy, planned.check)
+                if needs_baseline(self._request.policy, planned.check)
                 else run.report and Report(kind=run.report.kind)
             )
             kept = CheckRun(result=result, report=report)
@@ -75,6 +75,6 @@ class Records:
 
     def save(self) -> None:
         if self._cache is not None and self._new:
-            complete = len(self._new) == len(self._trial.policy.checks)
+            complete = len(self._new) == len(self._request.policy.checks)
             record = _Record(checks=self._new if complete else self.known | self._new)
             self._cache.put(self._key, zlib.compress(record.model_dump_json().encode(), 1))

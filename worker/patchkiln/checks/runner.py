@@ -4,75 +4,57 @@ import shlex
 import stat
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from patchkiln.checks.changed import ChangedList, changed_list
-from patchkiln.checks.listing import files_below
+from patchkiln.checks.plan import Planned
 from patchkiln.checks.services import Services
-from patchkiln.checks.steps import Steps, result_of
-from patchkiln.config.policy import Check
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
-from patchkiln.gate.verdict import Gate
-from patchkiln.gate.verdict import result_of as gate_result
+from patchkiln.gate.verdict import judged_result
 from patchkiln.results import CheckResult, Event
-from patchkiln.tree import File
+from patchkiln.workspace.tracked import files_below
+from patchkiln.workspace.workspace import Workspace, result_of
 from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome, Sandbox
 
 _REPORT_SUFFIXES = (".xml", ".sarif", ".json")  # Surefire puts text files and dumps beside its reports
 _REPORTS_AT_ONCE = 16
 
 
-class Planned(NamedTuple):
-    name: str
-    check: Check
-    changed: ChangedList
-    extra: tuple[tuple[str, File], ...] = ()
-
-    @property
-    def files(self) -> list[tuple[str, File]]:
-        """What the check needs beside the copy."""
-        return [self.changed, *self.extra]
-
-
-def plan(name: str, check: Check, changed: Iterable[str]) -> Planned:
-    return Planned(name, check, changed_list(changed, check.paths, check.cwd))
-
-
-def start_up(steps: Steps) -> Services:
+def start_up(workspace: Workspace) -> Services:
     """What comes before any check: `build`, then the services."""
-    if build := steps.trial.policy.build:
-        steps.run("build", build, "checks_failed")
-        steps.guard("build", "checks_failed")
-    services = Services(steps)
+    if build := workspace.request.policy.build:
+        workspace.run("build", build, "checks_failed")
+        workspace.guard("build", "checks_failed")
+    services = Services(workspace)
     services.start()
     return services
 
 
-class Runner:
+class CheckRunner:
     """Runs checks, and tries again those that the gate, given the `baseline`, would hold against the commit."""
 
-    def __init__(self, steps: Steps, gate: Gate, baseline: Mapping[str, CheckRun]) -> None:
-        self._steps, self._gate, self._baseline = steps, gate, baseline
+    def __init__(self, workspace: Workspace, baseline: Mapping[str, CheckRun]) -> None:
+        self._workspace, self._baseline = workspace, baseline
         self._tries: Counter[str] = Counter()
         self._results: dict[str, CheckResult] = {}
         self.runs: dict[str, CheckRun] = {}
-        self.told: set[str] = set()  # the checks whose status has been sent as an event
+        self.announced: set[str] = set()  # the checks whose status has been sent as an event
 
     def run(self, planned: list[Planned]) -> None:
-        steps, trial = self._steps, self._steps.trial
-        services = start_up(steps)
-        trial.emit(Event(type="stage", data={"stage": "checks"}))
+        workspace, request = self._workspace, self._workspace.request
+        services = start_up(workspace)
+        request.emit(Event(type="stage", data={"stage": "checks"}))
         waiting = planned
         while waiting:
-            together = waiting if trial.policy.parallel else waiting[:1]
+            together = waiting if request.policy.parallel else waiting[:1]
             commands = [self._command(one) for one in together]
-            outcomes = steps.sandbox.run(commands)
+            outcomes = workspace.sandbox.run(commands)
             again = [step[0] for step in zip(together, commands, outcomes, strict=True) if not self._settled(*step)]
             waiting = again + waiting[len(together) :]
-            steps.guard(" or ".join(f"check {one.name}" for one in together), "checks_failed", self._results.values())
+            workspace.guard(
+                " or ".join(f"check {one.name}" for one in together), "checks_failed", self._results.values()
+            )
             if waiting and any(outcome.ending == "timed_out" for outcome in outcomes):
                 try:
                     services.start()  # the time-out killed them too
@@ -83,12 +65,12 @@ class Runner:
             services.check_alive()
 
     def _command(self, planned: Planned) -> Command:
-        check, extra_args = planned.check, self._steps.trial.extra_args
+        check, extra_args = planned.check, self._workspace.request.extra_args
         script = f"{check.run.rstrip()} {shlex.join(extra_args)}" if extra_args else check.run
         # No earlier step can guess the name, and so leave a report there.
         report = f"/tmp/report-{uuid.uuid4().hex}.{'sarif' if check.report == 'sarif' else 'xml'}"
         env = {**check.env, "PATCHKILN_REPORT": report, **planned.changed.env}
-        return self._steps.command(planned.name, script, env=env, cwd=check.cwd, timeout=check.timeout)
+        return self._workspace.command(planned.name, script, env=env, cwd=check.cwd, timeout=check.timeout)
 
     def _settled(self, planned: Planned, command: Command, outcome: Outcome) -> bool:
         if outcome.ending == "aborted":
@@ -96,21 +78,23 @@ class Runner:
         name, check = planned.name, planned.check
         run = CheckRun(result=result_of(name, outcome))
         if check.report:
-            files = {} if check.report == "log" else _read_report(self._steps.sandbox, command.env["PATCHKILN_REPORT"])
+            files = (
+                {} if check.report == "log" else _read_report(self._workspace.sandbox, command.env["PATCHKILN_REPORT"])
+            )
             run.report = parse_report(
                 check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run
             )
         self.runs[name] = run
-        result = gate_result(self._gate.assess(run, self._baseline.get(name)))
+        result = judged_result(self._workspace.request.gate.assess(run, self._baseline.get(name)))
         self._results[name] = result
         self._tries[name] += 1
         if result.status != "passed" and self._tries[name] <= check.retries:
             return False
         run.result.flaky = result.flaky = result.status == "passed" and self._tries[name] > 1
-        # What rests on the parent's run is told only once that has been confirmed.
+        # What rests on the parent's run is announced only once that has been confirmed.
         if name not in self._baseline or not (result.failures or result.already_failing or result.vanished):
-            self._steps.trial.emit(Event(type="check", data={"name": name, "status": result.status}))
-            self.told.add(name)
+            self._workspace.request.emit(Event(type="check", data={"name": name, "status": result.status}))
+            self.announced.add(name)
         return True
 
 

@@ -4,11 +4,11 @@ import shlex
 import time
 from collections.abc import Callable
 
-from patchkiln.checks.steps import Steps
 from patchkiln.config.policy import Service
 from patchkiln.errors import Fault
-from patchkiln.gate.text import tail
 from patchkiln.results import Event
+from patchkiln.text import tail
+from patchkiln.workspace.workspace import Workspace
 
 _DIED = "patchkiln: the service exited with status"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between tries of `ready`
@@ -23,24 +23,24 @@ class ServiceFailed(Fault):
 
 
 class Services:
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._logs: dict[str, Callable[[], str]] = {}
         self._started = False
 
     def start(self) -> None:
         """Start them in order, each once the one before it is ready."""
-        steps = self._steps
-        if not steps.trial.policy.services:
+        workspace = self._workspace
+        if not workspace.request.policy.services:
             return
-        steps.trial.emit(Event(type="stage", data={"stage": "services"}))
+        workspace.request.emit(Event(type="stage", data={"stage": "services"}))
         self._logs = {}
-        for name, service in steps.trial.policy.services.items():
+        for name, service in workspace.request.policy.services.items():
             script = f"sh -c {shlex.quote(service.run)} || echo {_DIED} $?"
-            self._logs[name] = steps.sandbox.start(steps.command(None, script, env=service.env))
+            self._logs[name] = workspace.sandbox.start(workspace.command(None, script, env=service.env))
             self._wait_for(name, service)
         self._started = True
-        steps.guard("a service", "checks_failed")
+        workspace.guard("a service", "checks_failed")
 
     def check_alive(self) -> None:
         for name, read_log in self._logs.items():
@@ -51,8 +51,8 @@ class Services:
         deadline, pause = time.monotonic() + service.timeout, _FIRST_PAUSE
         while service.ready:
             left = max(deadline - time.monotonic(), _LONGEST_PAUSE)
-            [outcome] = self._steps.sandbox.run(
-                [self._steps.command(None, service.ready, env=service.env, timeout=left)]
+            [outcome] = self._workspace.sandbox.run(
+                [self._workspace.command(None, service.ready, env=service.env, timeout=left)]
             )
             if outcome.ok:
                 return

@@ -26,9 +26,9 @@ _MODULES = {
     "retry": "jobs",
     "approve": "jobs",
     "deny": "jobs",
-    "up": "service",
-    "serve": "service",
-    "token": "service",
+    "up": "server",
+    "serve": "server",
+    "token": "server",
     "mcp": "mcp",
 }
 

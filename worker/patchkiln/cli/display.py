@@ -8,8 +8,8 @@ from typing import NoReturn
 import click
 
 from patchkiln.cli.exits import exit_status
-from patchkiln.gate.text import plain
 from patchkiln.results import Event, JobResult
+from patchkiln.text import plain
 
 MAX_ROWS = 30
 _STAGES = {"fetch": "Fetching", "resolve": "Applying the calls", "check": "Starting the checks", "land": "Landing"}

@@ -19,7 +19,7 @@ def doctor(repos: tuple[str, ...], config_path: Path | None) -> None:
 
     A REPO is a name from the operator's file, or a folder. The default is all of the file's, or else this folder.
     """
-    from patchkiln.diagnosis import diagnose
+    from patchkiln.cli.diagnosis import diagnose  # slow to import, and --help loads this module
 
     log_warnings()
     operator = load_config(config_path) if config_path else OperatorConfig()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from patchkiln.gate.text import plain
+from patchkiln.text import plain
 
 if TYPE_CHECKING:
     from patchkiln.results import JobResult

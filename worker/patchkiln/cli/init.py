@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from patchkiln.cli.display import safe
-from patchkiln.starter import write_policy
+from patchkiln.init import write_policy
 
 
 @click.command()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
-from patchkiln.client import responses
+from patchkiln.adapters import responses
+from patchkiln.adapters.tools import FUNCTIONS, Exec
 from patchkiln.client.job import Job, answered
 from patchkiln.client.options import JobOptions, LandOptions
-from patchkiln.client.tools import FUNCTIONS, Exec
 from patchkiln.client.transport import Transport
 from patchkiln.intake import read_batch
 from patchkiln.jobs.request import JobRequest

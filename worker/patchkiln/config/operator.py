@@ -3,15 +3,15 @@
 import functools
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, SecretStr, ValidationInfo, field_validator
 
-from patchkiln.config.merging import OperatorRules, merge
-from patchkiln.config.names import branch_allowed, match_entry, starred_part
-from patchkiln.config.policy import Policy, PolicyLayer
+from patchkiln.config.policy import POLICY_FILE, OperatorRules, Policy, PolicyLayer, merge
 from patchkiln.config.schema import (
     Amount,
     Count,
@@ -26,6 +26,7 @@ from patchkiln.config.schema import (
     validate,
 )
 from patchkiln.errors import ConfigError, UnknownRepository
+from patchkiln.tree import EXECUTABLE, REGULAR, Tree
 
 DAY = 24 * 3600
 _ENTRY_NAME = re.compile(r"[\w*][\w.*-]*(/[\w*][\w.*-]*)*", re.ASCII)
@@ -119,6 +120,12 @@ class RepoConfig:
         """The operator's rules merged with the repository's policy file, if it has one."""
         return merge(self.rules, policy_file)
 
+    def policy_in(self, tree: Tree) -> Policy:
+        entry = tree.entry(POLICY_FILE)
+        if entry and entry.mode not in (REGULAR, EXECUTABLE):
+            raise ConfigError(f"{POLICY_FILE} is not a regular file")
+        return self.policy(tree.read(POLICY_FILE) if entry else None)
+
 
 class OperatorConfig(Table):
     redis_url: Sensitive = Field(
@@ -206,4 +213,40 @@ def _repo_config(
         network=network,
         setup_secrets=entry.setup_secrets,
         rules=rules,
+    )
+
+
+OWN_BRANCHES = "patchkiln/*"
+
+# What `*` stands for goes into a URL or a path, so it is never a climb, an option, or a second spelling ("x.git").
+_SAFE_SEGMENT = re.compile(r"(?!.*\.\.)\w[\w.-]{0,99}(?<!\.)(?<!\.git)", re.ASCII | re.IGNORECASE)
+
+
+def match_entry(name: str, entries: Iterable[str]) -> str | None:
+    """The entry that serves `name`: an exact one, else the most specific pattern."""
+    # Hosts ignore case, so "acme/Vault" must not slip past the entry "acme/vault" to the laxer "acme/*".
+    fitting = [entry for entry in entries if _fits(name.lower(), entry.lower())]
+    best = max(fitting, key=lambda entry: (*_specificity(entry), _fits(name, entry), entry), default=None)
+    return best if best is not None and _fits(name, best) else None
+
+
+def starred_part(name: str, entry: str) -> str:
+    """What `{name}` means in the entry's URL: the segments of `name` that hold the entry's `*`, or all of it."""
+    pairs = zip(name.split("/"), entry.split("/"), strict=True)
+    return "/".join(segment for segment, pattern in pairs if "*" in pattern) or name
+
+
+def branch_allowed(branch: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(branch, pattern) for pattern in (OWN_BRANCHES, *patterns))
+
+
+def _specificity(entry: str) -> tuple[bool, int]:
+    return "*" not in entry, len(entry.replace("*", ""))
+
+
+def _fits(name: str, entry: str) -> bool:
+    segments, patterns = name.split("/"), entry.split("/")
+    return len(segments) == len(patterns) and all(
+        _SAFE_SEGMENT.fullmatch(segment) and fnmatchcase(segment, pattern) if "*" in pattern else segment == pattern
+        for segment, pattern in zip(segments, patterns, strict=True)
     )

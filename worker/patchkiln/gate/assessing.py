@@ -7,8 +7,8 @@ from patchkiln.config.policy import Check, Policy
 from patchkiln.gate.comparing import Comparison, compare, fails_alike
 from patchkiln.gate.diff import Diff
 from patchkiln.gate.report import Report
-from patchkiln.gate.text import count, tail
 from patchkiln.results import CheckResult, Failure, Model
+from patchkiln.text import count, tail
 
 # From here up, an exit status comes from timeout(1), the shell or a signal, and not from the tool.
 _FIRST_CRASH_STATUS = 124

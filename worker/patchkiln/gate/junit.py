@@ -18,8 +18,8 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import ElementTree
 
 from patchkiln.gate.report import NOT_LOADED, Place, Report, Unreadable, gist
-from patchkiln.gate.text import clip, lines_of, plain
 from patchkiln.results import Failure
+from patchkiln.text import clip, lines_of, plain
 
 _Runner = Literal["pytest", "unittest", "go", "node", "jest", "other"]
 # "unknown" is for a test that either passed or is a todo. It is not listed as passed.

@@ -3,8 +3,8 @@
 import re
 
 from patchkiln.gate.report import NOT_CHECKED, Place, Report, apply_golangci_limits, gist
-from patchkiln.gate.text import lines_of
 from patchkiln.results import Failure
+from patchkiln.text import lines_of
 
 _FINDING = re.compile(r"(?:vet: )?(?P<file>[^:\s][^:]*?\.\w+):(?P<line>\d{1,9})(?::\d+)*: (?P<message>.+)")
 # tsc writes `a.ts(1,7): error TS2322: `, or with --pretty `a.ts:1:7 - error TS2322: `.

@@ -6,8 +6,8 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from patchkiln.config.policy import ReportKind
-from patchkiln.gate.text import clip, lines_of
 from patchkiln.results import Failure, Model
+from patchkiln.text import clip, lines_of
 
 NOT_LOADED = "some tests could not be loaded"
 NOT_CHECKED = "some files could not be checked"

@@ -11,8 +11,8 @@ from itertools import takewhile
 from patchkiln.config.paths import matcher
 from patchkiln.config.policy import POLICY_FILE, Policy, parse_policy
 from patchkiln.errors import ConfigError
-from patchkiln.gate.text import some
 from patchkiln.results import DiffStat
+from patchkiln.text import some
 from patchkiln.tree import LINK, SUBMODULE, Changes, File
 
 # macOS passes over these code points in a name, and Windows over the dots and spaces that end one.
@@ -30,13 +30,15 @@ _RUNNER_CONFIG = (
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Violations:
     refusals: list[str]  # sentences for the model; empty when the change may go on
     offending: list[str]  # the paths that those are about
     protected: list[str]  # the paths that need approval
 
 
-def judge_change(policy: Policy, changes: Changes, stat: DiffStat, *, also_protected: Iterable[str] = ()) -> Ruling:
+def find_violations(
+    policy: Policy, changes: Changes, stat: DiffStat, *, also_protected: Iterable[str] = ()
+) -> Violations:
     """Judge the whole diff that would land. A move is in `changes` by both of its ends."""
     refusals = _too_large(policy, changes, stat)
     offending = []
@@ -50,7 +52,7 @@ def judge_change(policy: Policy, changes: Changes, stat: DiffStat, *, also_prote
         offending.append(POLICY_FILE)
     guards = [_guard(tuple(patterns)) for patterns in policy.protected_paths if patterns]
     protected = [path for path, file in changes.items() if any(guard(path, file) for guard in guards)]
-    return Ruling(refusals, sorted(set(offending)), sorted({*protected, *also_protected}))
+    return Violations(refusals, sorted(set(offending)), sorted({*protected, *also_protected}))
 
 
 def touched_tests(paths: Iterable[str]) -> list[str]:

@@ -10,8 +10,8 @@ from pydantic.alias_generators import to_camel
 
 from patchkiln.errors import explain
 from patchkiln.gate.report import Place, Report, Unreadable, apply_golangci_limits, gist
-from patchkiln.gate.text import clip, plain
 from patchkiln.results import Failure
+from patchkiln.text import clip, plain
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from patchkiln.gate.assessing import Assessment, CheckRun
 from patchkiln.gate.comparing import function_of, tests_run
 from patchkiln.gate.report import NOT_LOADED
-from patchkiln.gate.text import clip, count, excerpt, plain, some
 from patchkiln.results import Failure
+from patchkiln.text import clip, count, excerpt, plain, some
 
 MAX_SUMMARY = 6000
 _MOST_FAILURES = 10

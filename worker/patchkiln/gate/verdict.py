@@ -1,7 +1,7 @@
 """Turn the runs of a candidate's checks into yes or no."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from patchkiln.config.policy import Policy
@@ -11,8 +11,8 @@ from patchkiln.gate.report import NOT_LOADED
 from patchkiln.gate.required import unmet
 from patchkiln.gate.rules import only_tests
 from patchkiln.gate.summary import summarize
-from patchkiln.gate.text import clip, count, some
 from patchkiln.results import CheckResult, Failure, Model
+from patchkiln.text import clip, count, some
 
 MAX_LISTED = 1000  # for each list in a check's result; the summary has the full counts
 MAX_ID = 500  # a parameter can put a whole file into an id
@@ -32,8 +32,19 @@ class Verdict(Model):
 
 
 @dataclass(frozen=True)
+class CheckRuns:
+    """All that the sandboxes found out about a candidate."""
+
+    runs: Sequence[CheckRun] = ()  # one for each check of the policy
+    baselines: Mapping[str, CheckRun] = field(default_factory=dict)  # the parent's runs, by the check's name
+    failed_step: Verdict | None = None  # setup, a build or the like failed, so the checks could not run or be believed
+    sandbox: str | None = None
+    warm: bool | None = None
+
+
+@dataclass(frozen=True)
 class Gate:
-    """The gate for one candidate. A baseline is a check's run on the candidate's parent."""
+    """The gate for one candidate."""
 
     policy: Policy
     diff: Diff
@@ -47,16 +58,20 @@ class Gate:
             policy = policy.model_copy(update={"vanished_tests": "approve"})
         return assess(policy, self.diff, run, baseline)
 
-    def decide(self, runs: Sequence[CheckRun], baselines: Mapping[str, CheckRun]) -> Verdict:
+    def decide(self, found: CheckRuns) -> Verdict:
         """Each result's status becomes the gate's word on that check."""
-        assessments = [self.assess(run, baselines.get(run.result.name)) for run in runs]
-        missing = self._unmet(runs)
+        if found.failed_step:
+            return found.failed_step.model_copy(update={"sandbox": found.sandbox})
+        assessments = [self.assess(run, found.baselines.get(run.result.name)) for run in found.runs]
+        missing = self._unmet(found.runs)
         failed = missing or any(assessment.objection for assessment in assessments)
         return Verdict(
             reason="checks_failed" if failed else None,
             summary=summarize(assessments, missing),
-            checks=list(map(result_of, assessments)),
-            approval_reasons=[] if failed else list(self._approval_reasons(assessments, baselines)),
+            checks=list(map(judged_result, assessments)),
+            approval_reasons=[] if failed else list(self._approval_reasons(assessments, found.baselines)),
+            sandbox=found.sandbox,
+            warm=found.warm,
         )
 
     def _unmet(self, runs: Sequence[CheckRun]) -> dict[str, str]:
@@ -86,7 +101,7 @@ class Gate:
                     yield f"Check {name} did not finish on the parent commit, so {files} may have lost tests unseen."
 
 
-def result_of(assessment: Assessment) -> CheckResult:
+def judged_result(assessment: Assessment) -> CheckResult:
     result, comparison = assessment.run.result, assessment.comparison
     status = result.status
     if status in ("passed", "failed"):

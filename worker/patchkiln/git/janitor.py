@@ -9,7 +9,7 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.cache import MARKER, ROOT, USED, Busy, locked, remove
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 
 IDLE = 900.0  # seconds without a job before a cache may be evicted
 

@@ -16,8 +16,7 @@ from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, lan
 from patchkiln.git.loose import GitObject, is_loose, remove_loose, remove_unfinished, sync, write_loose
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Coprocess, Git, GitFailed, read_line
-from patchkiln.git.ref_locks import clear_stale_locks, noted, ref_locks
-from patchkiln.git.refs import HEADS, Refs, read_text
+from patchkiln.git.refs import HEADS, Refs, clear_stale_locks, noted, read_text, ref_locks
 from patchkiln.git.trees import compare, differences
 from patchkiln.git.upkeep import pack_loose_objects
 from patchkiln.git.worktrees import WorkTree
@@ -29,7 +28,7 @@ LOCK_ABANDONED = 120.0  # the age at which someone else's lock is taken as their
 
 
 class Local:
-    def __init__(self, path: Path, data_dir: Path, *, own_hand: bool) -> None:
+    def __init__(self, path: Path, data_dir: Path, *, owns_work_tree: bool) -> None:
         path = path.resolve()
         # Never by search: a plain folder inside some repository is not that repository.
         named = path / ".git" if (path / ".git").exists() else path
@@ -37,7 +36,7 @@ class Local:
             self.git_dir, self._common_dir, self._object_format, bare = _describe(named)
         except GitFailed as error:
             raise BadRequest(f"{path} is not the top of a git repository: {error.detail}") from None
-        self._own_hand = own_hand
+        self._owns_work_tree = owns_work_tree
         self._named_tree = WorkTree(self.git_dir, path) if named != path and not bare else None
         self._main_tree = self._named_tree
         if self.git_dir != self._common_dir or not self._named_tree:
@@ -79,7 +78,7 @@ class Local:
             if failure and (refusal := self._weigh(failure, ref, commit, deadline)):
                 return refusal
             try:
-                with worktrees.signals_held() if self._own_hand else nullcontext():
+                with worktrees.signals_held() if self._owns_work_tree else nullcontext():
                     return self._move(branch, old, commit)
             except GitFailed as error:
                 failure = error
@@ -142,7 +141,7 @@ class Local:
     def _move(self, branch: str, old: str | None, commit: str) -> Landed | Refused:
         ref = HEADS + branch
         holders = self._holders(branch)
-        if holders and not (self._own_hand and old and len(holders) == 1 and self._can_move(holders[0], ref)):
+        if holders and not (self._owns_work_tree and old and len(holders) == 1 and self._can_move(holders[0], ref)):
             return Refused(f"{branch} is checked out in {holders[0].folder or holders[0].git_dir}")
 
         copied: list[str] = []

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from patchkiln.errors import PatchkilnError
-from patchkiln.git.candidate import COMMITTER, Signature
-from patchkiln.git.commit import format_commit
+from patchkiln.git.commit import COMMITTER, Signature, format_commit
 from patchkiln.git.folder import is_folder
 from patchkiln.git.loose import GitObject, new_object
 from patchkiln.git.objects import Objects

@@ -15,7 +15,7 @@ from patchkiln.git.commit import Commit, parse_commit
 from patchkiln.git.folder import Folder
 from patchkiln.git.loose import GitObject, is_loose, new_object, write_loose
 from patchkiln.git.process import GitFailed, os_errors_as_faults, read_line
-from patchkiln.names import OBJECT_ID
+from patchkiln.tree import OBJECT_ID
 
 MEMORY_BYTES = 4 * 2**20  # for all the repositories of a process
 SMALL_OBJECT = 2**17

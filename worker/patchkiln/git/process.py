@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from patchkiln.errors import Fault
-from patchkiln.git.candidate import COMMITTER
+from patchkiln.git.commit import COMMITTER
 
 T = TypeVar("T")
 

@@ -12,8 +12,7 @@ from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, lan
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Git, GitFailed
 from patchkiln.git.refs import HEADS, SYMBOLIC, Refs
-from patchkiln.git.source import Source
-from patchkiln.git.transport import Transport
+from patchkiln.git.transport import Source, Transport
 from patchkiln.git.upkeep import compact_mirror, remove_ref_locks
 
 LIST_TIMEOUT = 60.0

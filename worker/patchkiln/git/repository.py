@@ -12,8 +12,7 @@ from typing import Any
 
 from patchkiln.errors import BadRequest
 from patchkiln.git import merging, trees
-from patchkiln.git.candidate import Candidate
-from patchkiln.git.commit import commit_time, format_commit, is_by_patchkiln
+from patchkiln.git.commit import Candidate, commit_time, format_commit, is_by_patchkiln
 from patchkiln.git.landing import Landing, Refused
 from patchkiln.git.local import Local
 from patchkiln.git.loose import new_object
@@ -21,12 +20,11 @@ from patchkiln.git.objects import Objects
 from patchkiln.git.process import os_errors_as_faults
 from patchkiln.git.refs import HEADS
 from patchkiln.git.remote import Remote
-from patchkiln.git.source import Source
+from patchkiln.git.transport import Source
 from patchkiln.git.upkeep import prune_candidates
 from patchkiln.git.views import Views
-from patchkiln.names import OBJECT_ID, is_branch_name
 from patchkiln.results import DiffStat
-from patchkiln.tree import Changes, Hunk, Tree
+from patchkiln.tree import OBJECT_ID, Changes, Hunk, Tree, is_branch_name
 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
@@ -34,10 +32,12 @@ MAX_REVISION_LENGTH = 1000
 
 class Repository:
     @os_errors_as_faults()
-    def __init__(self, source: Source, data_dir: Path, *, own_hand: bool = False) -> None:
-        """`own_hand` is for `patchkiln run`, which may move a checked-out branch along with its files."""
-        self.source, self._own_hand = source, own_hand
-        self._origin = Local(source.path, data_dir, own_hand=own_hand) if source.path else Remote(source, data_dir)
+    def __init__(self, source: Source, data_dir: Path, *, owns_work_tree: bool = False) -> None:
+        """`owns_work_tree` is for `patchkiln run`, which may move a checked-out branch along with its files."""
+        self.source, self.owns_work_tree = source, owns_work_tree
+        self._origin = (
+            Local(source.path, data_dir, owns_work_tree=owns_work_tree) if source.path else Remote(source, data_dir)
+        )
         self._cache = self._origin.cache
         self.objects: Objects = self._origin.objects
         self._views = Views(self.objects)
@@ -66,7 +66,7 @@ class Repository:
         """The branch that HEAD names. Failing that: main, master, a detached HEAD, or the first by name."""
         self._cache.ready()
         name, commit = self._origin.refs.follow("HEAD", self._origin.git_dir)
-        if commit and (name.startswith(HEADS) or self._own_hand):
+        if commit and (name.startswith(HEADS) or self.owns_work_tree):
             return name.removeprefix(HEADS)
         for branch in ("main", "master", DETACHED):
             if self._tip(branch):

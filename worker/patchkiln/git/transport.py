@@ -1,14 +1,44 @@
-"""Git commands that talk to a remote. Credentials travel in the environment alone, and never come back in text."""
+"""Where a repository lives, and the git commands that talk to a remote.
+
+Credentials travel in the environment alone, and never come back in an error.
+"""
 
 import os
+import re
 import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import CompletedProcess
 from urllib.parse import unquote, urlsplit
 
 from patchkiln.errors import BadRequest
 from patchkiln.git.process import Git
-from patchkiln.git.source import Source
+
+
+@dataclass(frozen=True)
+class Source:
+    # The URL and the helper may hold a password, so neither is in the repr.
+    url: str = field(repr=False)
+    credential_helper: str | None = field(default=None, repr=False)
+    ssh_key: str | None = None
+    known_hosts: str | None = None
+    ca_file: str | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """The folder of a local repository, or None for a remote."""
+        if self.url.startswith("file://"):
+            return Path(unquote(urlsplit(self.url).path))
+        # Git's own rule: a colon before any slash makes it a URL or `host:path`.
+        return None if re.match(r"[^/]+:", self.url) else Path(self.url)
+
+    @property
+    def public_url(self) -> str:
+        """The URL without its credentials. An ssh user name is an address, not a secret, and stays."""
+        if self.url.startswith("ssh://"):
+            return re.sub(r"^(ssh://[^/:@]*):[^/]*@", r"\1@", self.url)
+        return re.sub(r"^(\w+://)[^/]*@", r"\1", self.url)
+
 
 STALL = 60  # seconds of silence that end a transfer
 # Git puts a helper's text on a command line, so the real text waits in a variable. Its complaints could quote it.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
 from patchkiln.errors import BadRequest, explain
-from patchkiln.names import OBJECT_ID, is_branch_name
+from patchkiln.tree import OBJECT_ID, is_branch_name
 
 # Git could make these branches, but it or a terminal would read their names as something else.
 _MISREAD = re.compile(rf"^-|^refs/|^(@|{OBJECT_ID.pattern})$|[\x80-\x9f]")

@@ -1,1 +1,1 @@
-"""The one path from a request to a commit. It knows nothing of Celery or Redis."""
+"""The one path that every job takes. Start at run.py, which calls a module for each stage."""

@@ -3,19 +3,18 @@
 import re
 
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.git.candidate import COMMITTER, TRAILER, Candidate, Signature
+from patchkiln.git.commit import COMMITTER, TRAILER, Candidate, Signature
 from patchkiln.git.repository import Repository
-from patchkiln.jobs.record import Frame, Job
-from patchkiln.names import OBJECT_ID
-from patchkiln.pipeline.ledger import Ledger
-from patchkiln.tree import Changes
+from patchkiln.jobs.job import Change, Job
+from patchkiln.pipeline.state import JobStore
+from patchkiln.tree import OBJECT_ID, Changes
 
 _ENDS_IN_TRAILERS = re.compile(r"\n\n([\w-]+: [^\n]+\n)+\Z")
 
 
 class Candidates:
-    def __init__(self, job: Job, repository: Repository, ledger: Ledger) -> None:
-        self._job, self._repository, self._ledger = job, repository, ledger
+    def __init__(self, job: Job, repository: Repository, store: JobStore) -> None:
+        self._job, self._repository, self._store = job, repository, store
 
     def make(self, parent: str, changes: Changes) -> str:
         """The job's commit on `parent`. It depends on no clock, so every attempt makes the same one."""
@@ -29,19 +28,19 @@ class Candidates:
             committer=Signature(*COMMITTER, max(time, self._repository.time(parent))),
         )
         commit = self._repository.write(candidate)
-        self._ledger.keep(commit, candidate)
+        self._store.add_candidate(commit, candidate)
         return commit
 
-    def replay(self, change: Frame, onto: str) -> str:
+    def replay(self, change: Change, onto: str) -> str:
         """The change as one commit on `onto`, or `onto` itself if it already holds it. Raises MergeConflict."""
-        changes = self._repository.merge(change.base, change.head, onto)
+        changes = self._repository.merge(change.parent, change.candidate, onto)
         return self.make(onto, changes) if changes else onto
 
     def fetch(self, commit: str) -> bool:
         """Whether the commit is here, after rebuilding it and the candidates below it."""
         missing = []
         while not self._repository.has(commit):
-            if candidate := self._ledger.candidate(commit):
+            if candidate := self._store.candidate(commit):
                 missing.append(candidate)
                 commit = candidate.parent
                 continue
@@ -56,20 +55,20 @@ class Candidates:
         if not self.fetch(commit):
             raise Fault(f"Commit {commit[:12]} is gone: it has expired, or the history below it was rewritten.", True)
 
-    def locate(self, revision: str) -> Frame:
-        """The commit that a caller names, and the published commit below it: itself, unless it is a candidate."""
+    def locate(self, revision: str) -> Change:
+        """The commit that a caller names, and the nearest commit below it that is on a branch or tag. Often itself."""
         if OBJECT_ID.fullmatch(revision):
             self.fetch(revision)
-        head = base = self._repository.resolve(revision)
-        if head is None or base is None:
+        named = parent = self._repository.resolve(revision)
+        if named is None or parent is None:
             raise BadRequest(f"The repository has no branch, tag, commit or candidate named {revision!r}.")
         # Whatever is on no branch has not been through the gate, so it counts as part of this job's change.
-        while not self._repository.is_published(base):
-            candidate = self._ledger.candidate(base)
+        while not self._repository.is_published(parent):
+            candidate = self._store.candidate(parent)
             if candidate is None:
                 raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
-            base = candidate.parent
-        return Frame(base, head)
+            parent = candidate.parent
+        return Change(parent, named)
 
 
 def _message(job: Job, changes: Changes) -> str:

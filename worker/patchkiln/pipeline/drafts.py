@@ -1,60 +1,81 @@
-"""The steps that change a draft. None of them runs anything or moves a branch."""
+"""The steps that change a draft, and the words for a draft that was checked. None of this moves a branch."""
+
+from typing import NamedTuple
 
 from patchkiln.errors import BadRequest
+from patchkiln.gate.verdict import Verdict
 from patchkiln.git.merging import MergeConflict
 from patchkiln.jobs import steps
-from patchkiln.jobs.record import DraftState, Ending, Frame, rejected
-from patchkiln.pipeline.attempt import Attempt
-from patchkiln.pipeline.resolving import apply_calls, pin_base
+from patchkiln.jobs.job import CallNote, Change, DraftState, JobOutcome, rejected
+from patchkiln.pipeline.context import Context
+from patchkiln.pipeline.resolve import apply_calls, patch_failed
 
 UNDO_DEPTH = 100
 
 
-def edit(attempt: Attempt, step: steps.Edit) -> Ending:
+class Edited(NamedTuple):
+    outcome: JobOutcome  # with the draft's new state, if the step worked
+    notes: tuple[CallNote, ...] = ()
+
+
+def edit(context: Context, step: steps.Edit, start: Change) -> Edited:
     if isinstance(step, steps.Open):
-        return _open(attempt, step)
-    draft = attempt.job.draft
+        return Edited(_open(context, step, start))
+    draft = context.job.draft
     assert draft
-    base, head = pin_base(attempt)
-    attempt.job.progress.base = head
     match step:
         case steps.Apply():
-            frame = Frame(base, apply_calls(attempt, head))
-            frames = draft.frames if frame.head == head else [*draft.frames[-UNDO_DEPTH:], frame]
-            return _staged(attempt, draft, frames, "Staged in the draft, which is on no branch until it lands.")
+            notes, candidate = apply_calls(context, start.candidate)
+            if candidate is None:
+                return Edited(patch_failed(notes), tuple(notes))
+            change = Change(start.parent, candidate)
+            history = draft.history if change == start else [*draft.history[-UNDO_DEPTH:], change]
+            summary = "Staged in the draft, which is on no branch until it lands."
+            return Edited(_staged(draft, history, summary), tuple(notes))
         case steps.Undo():
-            if len(draft.frames) == 1:
+            if len(draft.history) == 1:
                 raise BadRequest("The draft has no step to undo.")
-            attempt.candidates.need(draft.frames[-2].head)
-            return _staged(attempt, draft, draft.frames[:-1], "The draft's last step was undone.")
+            context.candidates.need(draft.history[-2].candidate)
+            return Edited(_staged(draft, draft.history[:-1], "The draft's last step was undone."))
         case steps.Rebase():
-            return _rebase(attempt, draft, step.onto or draft.origin)
+            return Edited(_rebase(context, draft, step.onto or draft.origin))
 
 
-def _open(attempt: Attempt, step: steps.Open) -> Ending:
-    job = attempt.job
-    attempt.repository.refresh()
-    start = pin_base(attempt)
-    job.progress.base = start.head
+def checked(step: steps.Check, change: Change, verdict: Verdict) -> str:
+    """The headline for a draft that the gate did not reject. It has passed only if all its checks ran and passed."""
+    if all(check.status == "skipped" for check in verdict.checks):
+        outcome = "The draft was not checked"
+    elif step.args:
+        outcome = "The checks passed with these arguments, which says nothing of a full run"
+    elif any(check.status == "skipped" for check in verdict.checks):
+        outcome = "The checks that ran passed, but not all of them ran"
+    elif any(check.already_failing or check.vanished for check in verdict.checks):
+        outcome = "The draft has no new failures"
+    else:
+        outcome = "The draft passed"
+    return f"{outcome}. It is on no branch yet." + "\nThe draft has no changes." * (change.candidate == change.parent)
+
+
+def _open(context: Context, step: steps.Open, start: Change) -> JobOutcome:
+    job = context.job
     # A candidate expires with the job that made it, so the draft starts from a copy of its own.
-    head = attempt.candidates.replay(start, onto=start.base)
-    origin = job.request.base if job.request.base and attempt.repository.tip(job.request.base) else None
-    draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, frames=[])
-    return _staged(attempt, draft, [Frame(start.base, head)], f"Opened a draft at {start.head[:12]}.")
+    copy = context.candidates.replay(start, onto=start.parent)
+    origin = job.request.base if job.request.base and context.repository.tip(job.request.base) else None
+    draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, history=[])
+    return _staged(draft, [Change(start.parent, copy)], f"Opened a draft at {start.candidate[:12]}.")
 
 
-def _rebase(attempt: Attempt, draft: DraftState, revision: str | None) -> Ending:
-    attempt.repository.refresh()
-    base, onto = attempt.candidates.locate(revision or attempt.default_tip())
-    if base != onto:
+def _rebase(context: Context, draft: DraftState, revision: str | None) -> JobOutcome:
+    context.repository.refresh()
+    on_branch, onto = context.candidates.locate(revision or context.default_tip())
+    if on_branch != onto:
         raise BadRequest("A draft can be rebased only onto a commit that is on a branch or tag.")
     try:
-        frame = Frame(onto, attempt.candidates.replay(draft.frames[-1], onto))
+        change = Change(onto, context.candidates.replay(draft.history[-1], onto))
     except MergeConflict as conflict:
         return rejected("conflict", f"The draft conflicts with {onto[:12]}, and stays as it was.\n{conflict.text}")
-    return _staged(attempt, draft, [*draft.frames[-UNDO_DEPTH:], frame], f"The draft is now based on {onto[:12]}.")
+    return _staged(draft, [*draft.history[-UNDO_DEPTH:], change], f"The draft is now based on {onto[:12]}.")
 
 
-def _staged(attempt: Attempt, draft: DraftState, frames: list[Frame], summary: str) -> Ending:
-    attempt.job.progress.candidate = frames[-1].head
-    return Ending(status="staged", summary=summary, draft=draft.model_copy(update={"frames": frames}))
+def _staged(draft: DraftState, history: list[Change], summary: str) -> JobOutcome:
+    return JobOutcome(status="staged", summary=summary, draft=draft.model_copy(update={"history": history}))

@@ -5,54 +5,76 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from patchkiln.checks.judge import Judge
-from patchkiln.checks.trial import RunCache
+from patchkiln.checks.service import CheckService
 from patchkiln.config.operator import OperatorConfig, RepoConfig
 from patchkiln.errors import Fault
-from patchkiln.git.candidate import Candidate
+from patchkiln.git.commit import Candidate
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.interrupt import Interrupt
-from patchkiln.jobs.record import Ending, Job, Progress, cancelled, denied, errored, new_job_id
-from patchkiln.jobs.report import report
+from patchkiln.jobs.job import Job, JobOutcome, Progress, cancelled, denied, errored, new_job_id
 from patchkiln.jobs.request import JobRequest
-from patchkiln.pipeline.backends import any_backend
-from patchkiln.pipeline.kiln import Kiln
-from patchkiln.pipeline.ledger import Place, Released
-from patchkiln.pipeline.run_folder import RunFolder
+from patchkiln.jobs.result import report
+from patchkiln.pipeline.run import Pipeline
+from patchkiln.pipeline.state import Place, Released
 from patchkiln.results import Approval, Event, JobResult
+from patchkiln.workspace.backends import any_backend
+from patchkiln.workspace.request import RUN_CACHE_TTL
 from patchkiln_sandbox.api import Backend, SandboxError
 
 MAX_SHOWN_DIFF = 256 << 10
 SWEEP_EVERY = 600  # seconds
 
 
+class RunFolder:
+    """Remembered runs of checks. A file that a crash has cut short fails its checksum, and counts as forgotten."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(self, key: str) -> bytes | None:
+        path = self._folder / key
+        with suppress(OSError):
+            return None if _has_expired(path) else path.read_bytes()
+        return None
+
+    def put(self, key: str, value: bytes) -> None:
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / key).write_bytes(value)
+
+    def sweep(self) -> None:
+        for path in filter(_has_expired, self._folder.glob("*")):
+            path.unlink(missing_ok=True)
+
+
 @dataclass
-class _Alone:
-    """The ledger of a job that has no queue to wait in and no successor to remember anything for."""
+class _OnlyJob:
+    """The JobStore and the MergeQueue of a job that is always first, and that no other process will take over."""
 
     on_event: Callable[[Event], None]
     interrupt: Interrupt
-    cache: RunCache | None
+    runs: RunFolder
     place: Place = field(default_factory=Place)
 
     def emit(self, event: Event) -> None:
         self.on_event(event)
 
-    def keep(self, commit: str, candidate: Candidate) -> None:
+    def add_candidate(self, commit: str, candidate: Candidate) -> None:
         pass
 
     def candidate(self, commit: str) -> Candidate | None:
         return None
 
-    def offer(self, parent: str, top: str) -> bool:
+    def offer(self, parent: str, candidate: str) -> bool:
         return True
 
-    def catch_up(self) -> None:
+    def refresh(self) -> None:
         if self.interrupt.is_set:
             raise Released
 
-    wait_for_turn = begin_landing = missed = catch_up
+    wait_for_turn = begin_landing = missed_landing = refresh
 
 
 def run_embedded(
@@ -68,32 +90,32 @@ def run_embedded(
     job = Job(new_job_id(), request, time.time(), Progress())
     data_dir = operator.data_dir
     runs = RunFolder(data_dir / "runs")
-    ledger = _Alone(on_event, interrupt, runs)
+    state = _OnlyJob(on_event, interrupt, runs)
     backend = functools.cache(lambda: any_backend(data_dir))
-    judge = Judge(backend, data_dir, background=False)
-    with closing(Kiln(data_dir, judge, own_hand=True)) as kiln:
+    checks = CheckService(backend, data_dir, background=False)
+    with closing(Pipeline(data_dir, checks, owns_work_tree=True)) as pipeline:
 
-        def fire() -> Ending:
-            ending = kiln.fire(job, config, ledger)
-            while ending.status == "awaiting_approval" and (asked := job.progress.approval):
-                with kiln.repository(config) as repository:
+        def run_until_decided() -> JobOutcome:
+            outcome = pipeline.run(job, config, state, state)
+            while outcome.status == "awaiting_approval" and (asked := job.progress.approval):
+                with pipeline.repositories.open(config) as repository:
                     parent = repository.parent(asked.candidate) or asked.candidate
                     diff = repository.diff(parent, asked.candidate, limit=MAX_SHOWN_DIFF)
-                ledger.catch_up()
+                state.refresh()
                 answer = job.progress.approval = decide(asked, diff)
-                ending = kiln.fire(job, config, ledger) if answer.approved else denied(answer)
-            return ending
+                outcome = pipeline.run(job, config, state, state) if answer.approved else denied(answer)
+            return outcome
 
         try:
-            ending = fire()
+            outcome = run_until_decided()
         except (Released, KeyboardInterrupt):  # the second comes only from `decide`
-            ending = cancelled()
+            outcome = cancelled()
         except Fault as fault:
             unsure = f"\nIt is not known whether {job.branch} moved." if job.progress.landing else ""
-            ending = cancelled() if interrupt.is_set and not unsure else errored(f"{fault}{unsure}")
+            outcome = cancelled() if interrupt.is_set and not unsure else errored(f"{fault}{unsure}")
         if job.progress.verdict and job.progress.verdict.sandbox:
             _sweep_now_and_then(backend(), runs, operator)
-    return report(job, ending)
+    return report(job, outcome)
 
 
 def _sweep_now_and_then(backend: Backend, runs: RunFolder, operator: OperatorConfig) -> None:
@@ -105,3 +127,7 @@ def _sweep_now_and_then(backend: Backend, runs: RunFolder, operator: OperatorCon
             runs.sweep()
             backend.sweep(operator.cache_size // 2)
             sweep_repositories(operator.data_dir, operator.cache_size // 2)
+
+
+def _has_expired(path: Path) -> bool:
+    return path.stat().st_mtime < time.time() - RUN_CACHE_TTL

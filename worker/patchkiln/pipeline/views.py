@@ -6,11 +6,11 @@ from itertools import islice
 
 from patchkiln.errors import BadRequest
 from patchkiln.jobs import steps
-from patchkiln.jobs.record import Ending
+from patchkiln.jobs.job import JobOutcome
 from patchkiln.patch.errors import PatchError
 from patchkiln.patch.paths import clean_path
-from patchkiln.pipeline.attempt import Attempt
-from patchkiln.pipeline.resolving import pin_base
+from patchkiln.pipeline.context import Context
+from patchkiln.pipeline.resolve import starting_point
 from patchkiln.tree import FOLDER, LINK, SUBMODULE, Tree
 
 MAX_READ_BYTES = 256 << 10
@@ -18,32 +18,32 @@ MAX_GREP_BYTES = 32 << 10
 MAX_LISTED = 2000
 
 
-def view(attempt: Attempt, step: steps.View) -> Ending:
+def view(context: Context, step: steps.View) -> JobOutcome:
     try:
-        return Ending(status="unchanged", text=_text(attempt, step))
+        return JobOutcome(status="unchanged", text=_text(context, step))
     except PatchError as error:
         raise BadRequest(str(error)) from None
 
 
-def _text(attempt: Attempt, step: steps.View) -> str:
-    repository = attempt.repository
+def _text(context: Context, step: steps.View) -> str:
+    repository = context.repository
     if isinstance(step, steps.Show):
         for commit in filter(None, (step.commit, step.since)):
-            if not attempt.candidates.fetch(commit):
+            if not context.candidates.fetch(commit):
                 raise BadRequest(f"Candidate {commit[:12]} is no longer kept.")
         since = step.since or repository.parent(step.commit) or step.commit
         return repository.diff(since, step.commit, limit=MAX_READ_BYTES)
-    base, head = pin_base(attempt)
+    parent, candidate = starting_point(context)
     match step:
         case steps.Read():
-            return _read(repository.tree(head), step)
+            return _read(repository.tree(candidate), step)
         case steps.Ls():
-            return _ls(repository.tree(head), step)
+            return _ls(repository.tree(candidate), step)
         case steps.Diff():
-            return repository.diff(base, head, paths=step.paths, limit=MAX_READ_BYTES)
+            return repository.diff(parent, candidate, paths=step.paths, limit=MAX_READ_BYTES)
         case steps.Grep(pattern=pattern, paths=paths, fixed=fixed, ignore_case=ignore_case):
             return repository.grep(
-                head, pattern, paths=paths, fixed=fixed, ignore_case=ignore_case, limit=MAX_GREP_BYTES
+                candidate, pattern, paths=paths, fixed=fixed, ignore_case=ignore_case, limit=MAX_GREP_BYTES
             )
 
 

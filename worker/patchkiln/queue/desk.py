@@ -14,7 +14,7 @@ from typing import Any
 import redis.asyncio
 from pydantic_core import from_json
 
-from patchkiln.config.names import match_entry
+from patchkiln.config.operator import match_entry
 from patchkiln.errors import (
     BadRequest,
     KeyReused,
@@ -27,7 +27,7 @@ from patchkiln.errors import (
     WrongState,
 )
 from patchkiln.jobs import steps
-from patchkiln.jobs.record import DraftState, Job, new_job_id
+from patchkiln.jobs.job import DraftState, Job, new_job_id
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
 from patchkiln.queue.store import CONNECTION, FINAL_EVENT, Record, Store, faults, key

@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from patchkiln.checks.trial import RUN_CACHE_TTL, RunCache
 from patchkiln.errors import Fault
-from patchkiln.git.candidate import Candidate
+from patchkiln.git.commit import Candidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
-from patchkiln.jobs.record import Ending, rejected
-from patchkiln.jobs.report import report
-from patchkiln.names import encodable
-from patchkiln.pipeline.ledger import Place, Released
+from patchkiln.jobs.job import JobOutcome, rejected
+from patchkiln.jobs.result import report
+from patchkiln.pipeline.state import Place, Released
 from patchkiln.queue.records import read_job
 from patchkiln.queue.store import Lane, Record, Store, faults, key
 from patchkiln.results import Event, JobResult
+from patchkiln.text import encodable
+from patchkiln.workspace.request import RUN_CACHE_TTL, RunCache
 
 BEAT = 0.2  # seconds between looks at the record, which is how a cancel is seen and live events are sent
 
@@ -34,7 +34,7 @@ class Lease:
     def __init__(self, store: Store, terms: dict[str, Any], claim: dict[str, Any], record: Record) -> None:
         self.job = read_job(terms["id"], record)
         self.job.progress.timings.setdefault("queue", max(0, claim["now"] - self.job.submitted_at * 1000))
-        self.cache: RunCache | None = self
+        self.runs: RunCache | None = self
         self.interrupt = Interrupt()
         self._store, self._terms = store, terms
         self._lock = threading.RLock()  # one step at a time, so that events stay in order
@@ -57,7 +57,7 @@ class Lease:
     def emit(self, event: Event) -> None:
         self._events.append(event)
 
-    def keep(self, commit: str, candidate: Candidate) -> None:
+    def add_candidate(self, commit: str, candidate: Candidate) -> None:
         self._unsent[commit] = candidate
 
     def candidate(self, commit: str) -> Candidate | None:
@@ -73,29 +73,29 @@ class Lease:
         """It goes with the next step, which saves a wait for the disk."""
         self._unsent_runs[name] = value
 
-    def offer(self, parent: str, top: str) -> bool:
+    def offer(self, parent: str, candidate: str) -> bool:
         epoch = self._epoch
-        self._step("offer", epoch=epoch, basis=parent, top=top)
+        self._step("offer", epoch=epoch, basis=parent, top=candidate)
         return self._epoch == epoch
 
     def wait_for_turn(self) -> None:
         self._step("park", epoch=self._epoch)
 
-    def catch_up(self) -> None:
+    def refresh(self) -> None:
         self._step("beat")
 
     def begin_landing(self) -> None:
         self._step("land")
 
-    def missed(self) -> None:
+    def missed_landing(self) -> None:
         self._step("miss")
 
-    def conclude(self, ending: Ending) -> JobResult:
+    def conclude(self, ending: JobOutcome) -> JobResult:
         """Store the job's result, or have it wait for approval."""
         result = report(self.job, ending)
         if result.approval and not result.final:
             question = json.dumps({"summary": result.summary})
-            self._save("ask", question, candidate=result.approval.candidate, own=self.job.progress.own)
+            self._save("ask", question, candidate=result.approval.candidate, own=self.job.progress.original_candidate)
             return result
         draft = ending.draft
         reply = self._save(

@@ -4,9 +4,9 @@ import json
 from typing import cast
 
 from patchkiln.errors import Fault
-from patchkiln.jobs.record import DraftState, Ending, Job, Progress, cancelled, denied, errored, rejected
-from patchkiln.jobs.report import report
+from patchkiln.jobs.job import DraftState, Job, JobOutcome, Progress, cancelled, denied, errored, rejected
 from patchkiln.jobs.request import WITHOUT_CALLS, JobRequest
+from patchkiln.jobs.result import report
 from patchkiln.queue.states import FORMAT
 from patchkiln.queue.store import Record
 from patchkiln.results import Approval, JobResult, Status
@@ -61,10 +61,10 @@ def read_result(job_id: str, record: Record) -> JobResult:
     stored = json.loads(record.get(b"ending", b"{}"))
     if "cause" in stored:
         return report(job, _closed(job, stored["cause"], stored.get("detail", "")))
-    return report(job, Ending(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", "")))
+    return report(job, JobOutcome(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", "")))
 
 
-def _closed(job: Job, cause: str, detail: str) -> Ending:
+def _closed(job: Job, cause: str, detail: str) -> JobOutcome:
     match cause, job.progress.approval:
         case "cancelled", _:
             return cancelled()

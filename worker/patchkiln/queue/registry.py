@@ -3,7 +3,7 @@
 import json
 from typing import Any, get_args
 
-from patchkiln.config.names import match_entry
+from patchkiln.config.operator import match_entry
 from patchkiln.queue.store import Lane, Store, faults, key
 from patchkiln.results import OPEN, Model
 

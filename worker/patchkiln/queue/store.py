@@ -11,8 +11,8 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.names import encodable
 from patchkiln.queue.states import FORMAT, MAX_ATTEMPTS, TRANSITIONS
+from patchkiln.text import encodable
 
 PREFIX = "patchkiln:"
 WAKE_TASK = "patchkiln.work"

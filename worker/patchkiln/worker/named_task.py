@@ -13,7 +13,7 @@ from celery.result import denied_join_result
 
 from patchkiln.client.client import Client
 from patchkiln.client.options import SubmitOptions
-from patchkiln.config.names import match_entry
+from patchkiln.config.operator import match_entry
 from patchkiln.errors import BadRequest, PatchkilnError, UnknownRepository
 from patchkiln.queue.store import Store
 from patchkiln.worker.replies import Request, park

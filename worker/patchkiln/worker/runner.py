@@ -4,15 +4,15 @@ from contextlib import suppress
 
 import structlog
 
-from patchkiln.checks.judge import Judge
+from patchkiln.checks.service import CheckService
 from patchkiln.config.operator import OperatorConfig
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.pipeline.backends import make_backend
-from patchkiln.pipeline.kiln import Kiln
-from patchkiln.pipeline.ledger import Released
+from patchkiln.pipeline.run import Pipeline
+from patchkiln.pipeline.state import Released
 from patchkiln.queue.lease import Lease
 from patchkiln.queue.store import Lane, Store
 from patchkiln.worker.settings import Settings
+from patchkiln.workspace.backends import make_backend
 
 REDIS_RETRIES = 30  # about half a minute, which outlasts a restart
 
@@ -26,12 +26,12 @@ class Runner:
         """`start` has the settings that only a restart changes."""
         self._settings = settings
         self.store = Store(start.redis_url, REDIS_RETRIES)
-        judge = Judge(
+        checks = CheckService(
             lambda: make_backend(start.sandbox, start.data_dir, start.pool_size, start.pool_idle),
             start.data_dir,
             background=True,
         )
-        self._kiln = Kiln(start.data_dir, judge)
+        self._pipeline = Pipeline(start.data_dir, checks)
 
     def run_one(self, lane: Lane) -> None:
         config = self._settings.current()
@@ -42,7 +42,7 @@ class Runner:
         context = structlog.contextvars.bound_contextvars(job_id=job.id, repo=job.request.repo, attempt=job.attempts)
         with context, lease.renewed():
             try:
-                result = lease.conclude(self._kiln.fire(job, config.repo(job.request.repo), lease))
+                result = lease.conclude(self._pipeline.run(job, config.repo(job.request.repo), lease, lease))
             except Released:
                 log.info("job let go")
             except (Fault, BadRequest, OSError) as error:
@@ -59,7 +59,7 @@ class Runner:
                 log.info("job answered", status=result.status, reason=result.reason, timings=result.timings)
 
     def close(self) -> None:
-        self._kiln.close()
+        self._pipeline.close()
 
 
 def _hand_back(lease: Lease, fault: Fault | None) -> None:

@@ -16,13 +16,13 @@ import structlog
 from patchkiln.errors import PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
-from patchkiln.pipeline.backends import make_backend
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, rehome
 from patchkiln.queue.store import faults, key
 from patchkiln.worker.replies import Replier
 from patchkiln.worker.runner import Runner
 from patchkiln.worker.settings import Settings
 from patchkiln.worker.webhooks import Webhooks
+from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.api import Backend, SandboxError
 
 SHORT_THREADS = 4

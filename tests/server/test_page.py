@@ -1,0 +1,91 @@
+"""The page's guards, without a browser."""
+
+import re
+
+import httpx
+import pytest
+
+from patchkiln.queue.store import key
+from patchkiln.server.tokens import LINK_TTL
+from patchkiln.server.views import split_diff
+from tests.server.support import unique
+
+
+@pytest.fixture
+def visitor(service):
+    with httpx.Client(base_url=service.url) as visitor:
+        visitor.name = unique()
+        visitor.token = service.token(visitor.name)
+        yield visitor
+
+
+def sign_in(visitor):
+    assert visitor.post("/sign-in", data={"token": visitor.token}).status_code == 303
+    return re.search(r'name="csrf" value="(\w+)"', visitor.get("/").text)[1]
+
+
+def test_a_link_works_once_and_not_for_long(service, visitor):
+    link = service.tokens.new_link(visitor.name, service.url)
+    assert all(0 < service.store.redis.ttl(name) <= LINK_TTL for name in service.store.redis.keys(key("link", "*")))
+    cookie = visitor.get(link).headers["set-cookie"]
+    assert "HttpOnly" in cookie and "SameSite=lax" in cookie
+    assert visitor.get("/").status_code == 200
+    assert httpx.get(link).status_code == 401
+
+
+def test_a_session_ends_with_its_token_and_is_no_use_to_a_namesake(service, visitor):
+    sign_in(visitor)
+    service.tokens.revoke(visitor.name)
+    service.token(visitor.name)
+    assert visitor.get("/").status_code == 401
+
+
+def test_signing_out_ends_the_session_on_the_server(service, visitor):
+    csrf, cookies = sign_in(visitor), dict(visitor.cookies)
+    visitor.post("/sign-out", data={"csrf": csrf})
+    assert httpx.get(service.url, cookies=cookies).status_code == 401
+
+
+@pytest.mark.parametrize(("goal", "taken"), [("/jobs/abc", "/jobs/abc"), ("//example.com", "/"), ("/\\x", "/")])
+def test_signing_in_leads_only_to_a_page_of_ours(visitor, goal, taken):
+    assert visitor.post("/sign-in", data={"token": visitor.token, "goal": goal}).headers["location"] == taken
+
+
+def test_a_forged_request_changes_nothing(service, visitor):
+    job, candidate = service.waiting_job()
+    earlier, csrf = sign_in(visitor), sign_in(visitor)
+    path, form = f"/jobs/{job.id}/approve", {"candidate": candidate}
+    for token, headers in (
+        ("", {}),
+        ("é", {}),
+        (earlier, {}),
+        (csrf, {"Origin": "http://127.0.0.1:1"}),
+        (csrf, {"Sec-Fetch-Site": "same-site"}),
+    ):
+        assert visitor.post(path, data=form | {"csrf": token}, headers=headers).status_code == 403
+    assert visitor.post(f"/v1{path}", json=form).status_code == 401
+    assert visitor.post("/sign-in", data={"token": visitor.token}, headers={"Origin": "null"}).status_code == 403
+    assert job.status().status == "awaiting_approval"
+    assert visitor.post(path, data=form | {"csrf": csrf}, headers={"Origin": service.url}).status_code == 303
+    assert job.result(60).approval.by == visitor.name
+
+
+def test_every_page_has_a_strict_policy(visitor):
+    for path in ("/sign-in", "/", "/jobs/none"):
+        policy = visitor.get(path).headers["content-security-policy"]
+        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+
+
+def test_a_diff_that_is_cut_says_so(service, visitor):
+    sign_in(visitor)
+    calls = [{"type": "write_file", "path": "long.txt", "content": ("x" * 999 + "\n") * 300}]
+    job = service.direct.submit("shop", calls)
+    job.result(60)
+    assert "too long to show whole" in visitor.get(f"/jobs/{job.id}").text
+
+
+def test_content_that_looks_like_a_header_stays_in_the_diff():
+    diff = "diff --git a/a/b b/a/b\nindex 1..2\n--- a/a/b\n+++ b/a/b\n@@ -7,2 +9,2 @@\n--- x\n+++ y\x0c\n z\n"
+    (file,) = split_diff(diff)
+    assert file.name == "a/b"
+    assert file.lines[1:] == [("del", "--- x", 7, ""), ("add", "+++ y\x0c", "", 9), ("same", " z", 8, 10)]

@@ -1,0 +1,89 @@
+import os
+import re
+import shlex
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+import redis
+
+from patchkiln import Client
+from tests.cluster import PATCHKILN, sandbox_kind, toml
+from tests.server.support import batch, patchkiln, reach
+from tests.support import make_repo, until
+
+
+def processes_in(session):
+    def session_of(pid):
+        try:
+            state, _, _, found = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:4]
+        except OSError:
+            return None
+        return None if state == "Z" else int(found)
+
+    return [pid for pid in os.listdir("/proc") if pid.isdigit() and session_of(pid) == session]  # noqa: PTH208
+
+
+@contextmanager
+def up(folder, *args, stop):
+    env = os.environ | {"XDG_CACHE_HOME": str(folder.parent / "cache")}
+    command = [*PATCHKILN, "up", "--port", "0", *args]
+    with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while "are kept in" not in said:
+                line = process.stdout.readline()
+                assert line, said
+                said += line
+            session = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+            assert len(processes_in(session)) >= 3
+            url, token = re.search(r"PATCHKILN_URL=(\S+) PATCHKILN_TOKEN=(\S+)", said).groups()
+            yield Client(url, token=token), said
+        finally:
+            process.send_signal(stop)
+    assert process.returncode == (-stop if stop == signal.SIGKILL else 0)
+    until(lambda: not processes_in(session))
+
+
+def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
+    folder = make_repo(tmp_path / "shop", {"a.txt": "a\n"}, bare=False)
+    repos = {"shop": {"url": ".", "allow_no_checks": True}}
+    (folder / "kiln.toml").write_text(toml({"sandbox": sandbox_kind(), "repos": repos}))
+    with up(folder, "--config", "kiln.toml", stop=signal.SIGKILL) as (kiln, said):
+        job = kiln.submit("shop", batch(), require_approval=True)
+        candidate = reach(job, "awaiting_approval").approval.candidate
+        state = Path(said.split()[-1])
+        assert state.stat().st_mode & 0o077 == 0
+        with pytest.raises(redis.AuthenticationError):
+            port = re.search(r"port (\d+)", (state / "redis.conf").read_text())[1]
+            redis.Redis.from_url(f"redis://127.0.0.1:{port}").ping()
+
+    with up(folder, "--config", "kiln.toml", stop=signal.SIGINT) as (kiln, said):
+        link = re.search(r"http\S+code=\w+", said)[0]
+        with httpx.Client(base_url=link.partition("/sign-in")[0], follow_redirects=True) as browser:
+            csrf = re.search(r'name="csrf" value="(\w+)"', browser.get(link).text)[1]
+            browser.post(f"/jobs/{job.id}/approve", data={"csrf": csrf, "candidate": candidate})
+        assert kiln.job(job.id).result(60).commit == candidate
+        another = patchkiln(*shlex.split(re.search("Another link: patchkiln (.*)", said)[1])).stdout.strip()
+        assert httpx.get(another).status_code == 303
+
+
+def test_up_serves_the_current_folder(tmp_path):
+    folder = make_repo(tmp_path / 'my "shop" é', {"a.txt": "a\n"}, bare=False)
+    with up(folder, "--sandbox", sandbox_kind(), stop=signal.SIGTERM) as (kiln, said):
+        assert "patchkiln submit my-shop " in said
+        assert kiln.draft("my-shop").read("a.txt") == "a\n"
+
+
+def test_up_refuses_what_is_no_repository(tmp_path):
+    refused = patchkiln("up", tmp_path, XDG_CACHE_HOME=str(tmp_path / "cache"))
+    assert (refused.returncode, "repository" in refused.stderr) == (2, True), refused.stderr
+
+
+def test_up_refuses_to_start_with_no_sandbox(tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
+    refused = patchkiln("up", make_repo(tmp_path / "shop", {"a.txt": "a\n"}), "--port", "0", **env)
+    assert (refused.returncode, "--sandbox bubblewrap" in refused.stderr) == (3, True), refused.stderr

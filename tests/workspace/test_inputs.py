@@ -1,0 +1,109 @@
+"""What `prepare` made is used only while all that it read is unchanged."""
+
+import pytest
+
+from patchkiln.tree import EXECUTABLE, File
+from patchkiln.workspace import inputs, snapshots
+from tests.checked_projects import Project
+from tests.support import git
+
+FILES = {
+    **dict.fromkeys(["copied", "sized", "script", "sub/by_relative", "real/by_link", "real/sized_by_link"], "1\n"),
+    **dict.fromkeys(["listed/one", 'odd "é\\> name', "unread", "quiet/unread", "kept/.gitkeep"], "1\n"),
+    "link": (0o120000, "real"),
+}
+PREPARE = """\
+cp copied kept/copy && {
+  cat kept/copy link/by_link 'odd "é\\> name'; (cd sub && cat by_relative); ls listed
+  stat -c %s sized; ln -s $PWD/real /tmp/way; stat -c %s /tmp/way/sized_by_link
+  test -e optional/deep/file && echo optional; test -x script && echo executable; true
+} > made"""
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory, backend):
+    shop = Project(tmp_path_factory.mktemp("traced"), backend, FILES, prepare=[PREPARE])
+    shop.made = shop.shows({"unread": "2\n"}, "cat made")
+    yield shop
+    shop.close()
+
+
+def prepares(shop, batch):
+    """Whether `prepare` runs for the batch, and what the check then finds."""
+    shop.events.clear()
+    verdict = shop.run(batch, "cat made")
+    return "prepare" in shop.stages(), verdict.checks[0].log if verdict.passed else verdict.reason
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        *({path: "22\n"} for path in ("copied", "sized", "sub/by_relative", "real/by_link", "real/sized_by_link")),
+        {'odd "é\\> name': "2\n"},
+        {"listed/two": ""},
+        {"listed/one": None},
+        {"optional/deep/file": ""},
+        {"script": File(EXECUTABLE, b"1\n")},
+        {"link": File(0o120000, b"sub")},
+        {"kept/.gitkeep": None},
+    ],
+    ids=lambda batch: next(iter(batch)).split()[0],
+)
+def test_prepare_runs_again_for_a_change_to_what_it_read(traced, batch):
+    ran, made = prepares(traced, batch)
+
+    assert ran
+    assert made != traced.made
+
+
+@pytest.mark.parametrize("batch", [{"unread": "3\n"}, {"listed/one": "2\n"}, {"quiet/new": ""}, {"unread": None}])
+def test_it_does_not_for_any_other_change(traced, batch):
+    assert prepares(traced, batch) == (False, traced.made)
+
+
+def test_a_prepare_that_reads_the_history_sees_new_tags_and_commits(project):
+    shop = project(prepare=["git describe --tags --abbrev=0 > made; git rev-list --count HEAD >> made"])
+    git(shop.path, "tag", "v1", "main")
+    assert prepares(shop, {"b": ""}) == (True, "v1\n1\n")
+
+    shop.land({"c": ""})
+    git(shop.path, "tag", "v2", "main")
+    built = len(shop.backend.built)
+    assert prepares(shop, {"b": ""}) == (True, "v2\n2\n")
+    assert len(shop.backend.built) == built
+
+
+@pytest.mark.parametrize("doubt", ["no strace", "rm /tmp/trace-*", "mv sub away && cat away/f && mv away sub"])
+def test_in_doubt_prepare_runs_for_every_job(project, monkeypatch, doubt):
+    if doubt == "no strace":
+        monkeypatch.setattr(inputs, "_STRACE", "no-such-strace")
+    shop = project({"sub/f": "", "a": ""}, prepare=[f"echo made > made; {doubt}; true"])
+
+    assert [prepares(shop, {"a": text}) for text in "12"] == [(True, "made\n")] * 2
+
+
+def test_a_process_that_prepare_leaves_behind_is_not_waited_for(project):
+    shop = project(prepare=["sleep 600 & echo made > made"], limits={"timeout": 60})
+    shop.run({"b": ""})
+
+    assert prepares(shop, {"c": ""}) == (False, "made\n")
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_what_prepare_made_is_kept_again_after_its_input_has_landed(project, monkeypatch, background):
+    monkeypatch.setattr(snapshots, "REST", 0)
+    monkeypatch.setattr(snapshots, "SLOW_PREPARE", 0)
+    shop = project({"in": "1\n"}, prepare=["cp in made"], background=background)
+    shop.run({"b": ""})
+    shop.land({"in": "2\n"})
+    assert prepares(shop, {"b": ""}) == (True, "2\n")
+    shop.service.settle()
+
+    assert prepares(shop, {"c": ""}) == (False, "2\n")
+
+
+def test_warm_caches_do_not_outlive_a_file_that_they_were_made_from(project):
+    shop = project({"old.ts": "", "notes": "", "a": ""}, warm=["cp old.ts old.js"])
+
+    assert shop.shows({"notes": None}, "echo *.js") == "old.js\n"
+    assert shop.shows({"old.ts": None}, "echo *.js") == "*.js\n"

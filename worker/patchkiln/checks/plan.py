@@ -1,0 +1,79 @@
+"""What one check is given to run: its command, the list of changed files, and perhaps only some of its tests."""
+
+import json
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from patchkiln.config.paths import matcher
+from patchkiln.config.policy import Check
+from patchkiln.gate.report import Report
+from patchkiln.tree import REGULAR, File
+from patchkiln_sandbox.api import ROOT
+from patchkiln_sandbox.storage import digest
+
+VARIABLE = "PATCHKILN_CHANGED"
+_MAX_FLAGS = 50_000  # characters; the kernel limits the size of a variable
+
+
+class ChangedList(NamedTuple):
+    """The file that $PATCHKILN_CHANGED names. A variable alone could not hold ten thousand paths."""
+
+    name: str  # under the sandbox's root; equal lists have equal names
+    file: File
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {VARIABLE: f"{ROOT}/{self.name}"}
+
+
+class Planned(NamedTuple):
+    name: str
+    check: Check
+    changed: ChangedList
+    extra: tuple[tuple[str, File], ...] = ()
+
+    @property
+    def files(self) -> list[tuple[str, File]]:
+        """What the check needs beside the copy."""
+        return [self.changed, *self.extra]
+
+
+def plan(name: str, check: Check, changed: Iterable[str]) -> Planned:
+    return Planned(name, check, changed_list(changed, check.paths, check.cwd))
+
+
+def changed_list(changed: Iterable[str], patterns: Sequence[str] = (), cwd: str = ".") -> ChangedList:
+    """One path a line, as seen from `cwd`. A batch cannot name a path with a control character."""
+    paths = sorted(filter(matcher(patterns), changed) if patterns else changed)
+    if cwd != ".":
+        paths = [posixpath.relpath(f"/{path}", f"/{cwd}") for path in paths]
+    # A tool would take `-x` for an option and `@x` for a file of arguments.
+    text = "".join(f"./{path}\n" if path[0] in "-@" else f"{path}\n" for path in paths)
+    return ChangedList(f"changed-{digest(text)}", File(REGULAR, os.fsencode(text)))
+
+
+def picking(planned: Planned, report: Report, tests: list[str]) -> Planned | None:
+    """The check, narrowed to these tests of its `report`. None if its runner cannot pick tests.
+
+    The runner is told through its variables, since it may be behind `make` or a script. A command that ignores them
+    runs all its tests, which only costs time.
+    """
+    files = {}
+    if report.runner == "pytest":
+        # --last-failed takes any number of ids, and collects only their files.
+        cache = f"picked-{digest(planned.name)}"
+        files[f"{cache}/v/cache/lastfailed"] = File(REGULAR, json.dumps(dict.fromkeys(tests, True)).encode())
+        variable, flags = "PYTEST_ADDOPTS", f"--last-failed -o cache_dir={ROOT}/{cache}"
+    elif report.runner == "go":
+        names = {re.split(r"\W", test.rpartition("::")[2])[0] for test in tests}
+        variable, flags = "GOFLAGS", f"-run=^({'|'.join(sorted(names))})$"
+    else:
+        return None
+    if len(flags) > _MAX_FLAGS:
+        return None
+    run = f'export {variable}="${variable} "{shlex.quote(flags)}\n{planned.check.run}'
+    return planned._replace(check=planned.check.model_copy(update={"run": run}), extra=tuple(files.items()))

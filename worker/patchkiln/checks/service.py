@@ -1,0 +1,198 @@
+"""Everything that the pipeline asks of sandboxes: checks, fixers, and a draft's own commands."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from patchkiln.checks.baseline import Baseline
+from patchkiln.checks.fixers import needs_lock, run_fixers
+from patchkiln.checks.plan import Planned, plan
+from patchkiln.checks.records import Records, Remembered
+from patchkiln.checks.runner import CheckRunner, start_up
+from patchkiln.checks.services import ServiceFailed
+from patchkiln.config.paths import matcher
+from patchkiln.config.policy import Check
+from patchkiln.errors import BadRequest, Fault
+from patchkiln.gate.assessing import CheckRun
+from patchkiln.gate.verdict import CheckRuns, Verdict, judged_result
+from patchkiln.results import CheckResult, Event
+from patchkiln.tree import Changes
+from patchkiln.workspace.finder import Finder
+from patchkiln.workspace.provision import Provisioner
+from patchkiln.workspace.request import CheckRequest
+from patchkiln.workspace.tracked import describe
+from patchkiln.workspace.workspace import StepFailed, ending, result_of
+from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable, UnknownPackage
+
+
+class CheckService:
+    """Safe across threads. With `background`, snapshots are warmed and renewed between jobs."""
+
+    def __init__(self, backend: Callable[[], Backend], data_dir: Path, *, background: bool) -> None:
+        self._make_backend, self._data_dir, self._background = backend, data_dir, background
+        self._finder = Finder(data_dir)
+        self._lock = threading.Lock()
+        self._started: Provisioner | None = None
+
+    def check(self, request: CheckRequest) -> CheckRuns:
+        """Run the checks that are due on the candidate and, where the gate needs it, on its parent."""
+        _refuse_nul(*request.extra_args)
+        due = _due(request)
+        skipped = {name: CheckRun(result=CheckResult(name=name, status="skipped")) for name in request.policy.checks}
+        if not due and not request.policy.build:
+            return CheckRuns(list(skipped.values()))
+        with self._provisioner(request) as provisioner:
+            try:
+                return self._check(provisioner, request, due, skipped)
+            except StepFailed as failure:
+                return CheckRuns(failed_step=failure.verdict, sandbox=provisioner.backend.name)
+
+    def fix(self, request: CheckRequest) -> Changes | Verdict:
+        """What `lock` and `fix` change on top of the candidate, or why they failed."""
+        if not request.policy.fix and not needs_lock(self._finder, request):
+            return {}
+        with self._provisioner(request) as provisioner:
+            try:
+                return run_fixers(provisioner, self._finder, request)
+            except StepFailed as failure:
+                return failure.verdict.model_copy(update={"sandbox": provisioner.backend.name})
+
+    def execute(self, request: CheckRequest, command: str, timeout: float | None = None) -> Verdict:
+        """Run a command where a check would run. Nothing that it writes is kept."""
+        _refuse_nul(command)
+        with self._provisioner(request) as provisioner:
+            try:
+                with (
+                    _blaming_services(provisioner, request, []),
+                    provisioner.open(request, provisioner.environments.describe(request)) as workspace,
+                ):
+                    start_up(workspace)
+                    [outcome] = workspace.sandbox.run([workspace.command("exec", command, timeout=timeout)])
+                    altered = workspace.tracked.altered(workspace.sandbox)
+            except StepFailed as failure:
+                return failure.verdict.model_copy(update={"sandbox": provisioner.backend.name})
+        result = result_of("exec", outcome)
+        if altered:
+            result.log += f"\n[These changes to tracked files are not kept]\n{describe(altered)}\n"
+        return Verdict(
+            reason=None if outcome.ok else "checks_failed",
+            summary=f"The command {ending(result)}.",
+            checks=[result],
+            sandbox=provisioner.backend.name,
+            warm=workspace.sandbox.warm,
+        )
+
+    def changed_setup_files(self, request: CheckRequest) -> list[str]:
+        return self._finder.changed_setup_files(request)
+
+    def why_unusable(self, request: CheckRequest) -> str | None:
+        """What keeps the policy from judging even a commit with no batch on it. Red tests do not."""
+        request = replace(request, only=list(request.policy.checks), extra_args=())
+        try:
+            verdict = request.gate.decide(self.check(request))
+        except Fault as fault:
+            if not (fault.lasting or isinstance(fault, ServiceFailed)):
+                raise
+            return str(fault)
+        unexplained = any(result.status != "passed" and not result.failures for result in verdict.checks)
+        return verdict.summary if not verdict.passed and (unexplained or not verdict.checks) else None
+
+    def settle(self) -> None:
+        """Wait until the background work that earlier jobs started is done."""
+        if self._started:
+            self._started.renewer.settle()
+
+    def close(self) -> None:
+        if self._started:
+            self._started.renewer.close()
+            self._started.backend.close()
+
+    def _check(
+        self, provisioner: Provisioner, request: CheckRequest, due: dict[str, Check], skipped: dict[str, CheckRun]
+    ) -> CheckRuns:
+        environment = provisioner.environments.describe(request)
+        records = Records(request, environment.key)
+        planned = [plan(name, check, request.present) for name, check in due.items()]
+        reused = {one.name: run for one in planned if request.reuse_passes and (run := records.passed(one))}
+        to_run = [one for one in planned if one.name not in reused]
+        is_own_parent = bool(to_run) and request.candidate == request.parent
+        baseline = Baseline(provisioner, self._finder, request, {} if is_own_parent else due)
+        runs = skipped | reused
+        if due and not to_run:
+            baseline.confirm(runs)
+            return CheckRuns(list(runs.values()), baseline.runs)
+
+        with (
+            _blaming_services(provisioner, request, to_run),
+            provisioner.open(request, environment, [one.changed for one in to_run]) as workspace,
+        ):
+            runner = CheckRunner(workspace, baseline.runs)
+            runner.run(to_run)
+        runs |= runner.runs
+        baseline.confirm(runs)
+        baselines = runs if is_own_parent else baseline.runs
+        for one in (one for one in to_run if one.name in runner.runs):
+            status = judged_result(request.gate.assess(runs[one.name], baselines.get(one.name))).status
+            if one.name not in runner.announced:
+                request.emit(Event(type="check", data={"name": one.name, "status": status}))
+            if status == "passed":
+                records.add(one, Remembered(run=runs[one.name], changed=one.changed.name, at=time.time(), passed=True))
+        records.save()
+        return CheckRuns(list(runs.values()), baselines, sandbox=provisioner.backend.name, warm=workspace.sandbox.warm)
+
+    @contextmanager
+    def _provisioner(self, request: CheckRequest) -> Iterator[Provisioner]:
+        """Start the backend on first need, and report its failures as ours."""
+        request.interrupt.check()
+        try:
+            with self._lock:
+                if self._started is None:
+                    self._started = Provisioner(self._make_backend(), self._finder, self._data_dir, self._background)
+            yield self._started
+        except DiskFull as error:
+            raise Fault(f"the repository does not fit within limits.disk: {error}", lasting=True) from error
+        except (SandboxError, UnknownPackage, OSError) as error:
+            raise Fault(str(error), lasting=isinstance(error, SandboxUnavailable | UnknownPackage)) from error
+
+
+@contextmanager
+def _blaming_services(provisioner: Provisioner, request: CheckRequest, checks: list[Planned]) -> Iterator[None]:
+    """Reject the batch for a service that fails with it, and works on the parent."""
+    try:
+        yield
+    except ServiceFailed as failure:
+        if request.candidate == request.parent:
+            raise
+        parent = request.of_parent()
+        # One that failed only once the checks had begun has to get through them on the parent.
+        checks = [plan(one.name, one.check, request.altered) for one in checks if failure.was_started]
+        environment = provisioner.environments.describe(parent)
+        try:
+            with provisioner.open(parent, environment, [one.changed for one in checks]) as workspace:
+                CheckRunner(workspace, {}).run(checks)
+        except StepFailed:
+            raise failure from None
+        summary = "The batch breaks a service that works without it, so sending the same batch again will not help."
+        raise StepFailed("checks_failed", f"{summary}\n{failure}") from None
+
+
+def _due(request: CheckRequest) -> dict[str, Check]:
+    checks = request.policy.checks
+    if unknown := [name for name in request.only if name not in checks]:
+        raise BadRequest(f"no check is named {unknown[0][:100]!r}; the policy has: {', '.join(checks) or 'none'}")
+    if request.only:
+        return {name: check for name, check in checks.items() if name in request.only}
+
+    def is_due(check: Check) -> bool:
+        holds_named_tests = bool(request.must_pass) and check.report == "junit"
+        return not check.paths or holds_named_tests or any(map(matcher(check.paths), request.differences))
+
+    return {name: check for name, check in checks.items() if is_due(check)}
+
+
+def _refuse_nul(*texts: str) -> None:
+    if any("\0" in text for text in texts):
+        raise BadRequest("a command or its arguments cannot hold a NUL character")

@@ -1,0 +1,110 @@
+"""Find out whether jobs would work here, and how to fix it if not."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import redis
+
+from patchkiln.checks.service import CheckService
+from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
+from patchkiln.errors import PatchkilnError
+from patchkiln.git.repository import Repository
+from patchkiln.init import find_code, import_probe
+from patchkiln.interrupt import Interrupt
+from patchkiln.pipeline.repositories import Repositories
+from patchkiln.queue.store import Store
+from patchkiln.text import tail
+from patchkiln.workspace.backends import any_backend, make_backend
+from patchkiln.workspace.request import CheckRequest
+from patchkiln_sandbox.api import SandboxError
+
+# What was tested, whether it is well, and what was found or how to mend it.
+Finding = tuple[str, bool, str]
+
+_REDIS_NEEDS = {
+    "appendonly": ("yes", "or a crash of Redis loses accepted jobs"),
+    "appendfsync": ("always", "or a power cut loses the last second's jobs"),
+    "maxmemory-policy": ("noeviction", "or a full Redis drops jobs' records"),
+}
+
+
+def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding]:
+    if operator.repos:
+        yield from _redis(operator.redis_url)
+    try:
+        backend = (
+            make_backend(operator.sandbox, operator.data_dir) if operator.repos else any_backend(operator.data_dir)
+        )
+        yield from backend.diagnose()
+    except (SandboxError, OSError) as error:
+        yield "sandbox", False, str(error)
+        return
+    checks = CheckService(lambda: backend, operator.data_dir, background=False)
+    with closing(backend), closing(checks), closing(Repositories(operator.data_dir)) as repositories:
+        for name in names or operator.repos or ["."]:
+            if "*" in name:
+                yield name, True, "a pattern; name one of its repositories to have that tested"
+                continue
+            try:
+                config = (
+                    operator.repo(name) if match_entry(name, operator.repos) else local_repo(Path(name), {}, operator)
+                )
+                with repositories.open(config) as repository:
+                    yield from _repository(config, repository, checks)
+            except PatchkilnError as error:
+                yield name, False, str(error)
+
+
+def _redis(url: str) -> Iterator[Finding]:
+    with closing(Store(url, retries=0)) as store:
+        try:
+            yield "Redis", True, f"version {store.redis.info('server')['redis_version']}"
+            settings = store.redis.config_get("*")
+        except redis.ResponseError:
+            needs = ", ".join(f"{name} {value}" for name, (value, _) in _REDIS_NEEDS.items())
+            yield "Redis durability", False, f"its settings cannot be read; make sure that they are {needs}"
+            return
+        except redis.RedisError as error:
+            yield "Redis", False, f"{error} Start it, or set redis_url in the operator's file."
+            return
+    for name, (value, risk) in _REDIS_NEEDS.items():
+        ok = settings.get(name) == value
+        yield f"Redis {name}", ok, value if ok else f"is {settings.get(name)}; set `{name} {value}`, {risk}"
+
+
+def _repository(config: RepoConfig, repository: Repository, checks: CheckService) -> Iterator[Finding]:
+    repository.refresh()
+    branch = repository.default_branch()
+    tip = repository.tip(branch)
+    assert tip
+    yield f"{config.name}: access", True, f"{branch} is at {tip[:12]}"
+
+    policy = config.policy_in(repository.tree(tip))
+    if not policy.checks:
+        advice = "no checks; run `patchkiln init` in the repository, and commit patchkiln.toml"
+        yield f"{config.name}: policy", policy.allow_no_checks, "no checks" if policy.allow_no_checks else advice
+        return
+    yield f"{config.name}: policy", True, f"checks: {', '.join(policy.checks)}"
+
+    # Without Python code to look for, this still proves the image, setup, prepare, build and services.
+    folder, modules = find_code(repository.tree(tip))
+    probe = import_probe(modules, folder) if modules else "true"
+    request = CheckRequest(config, policy, repository, tip, tip, tip, Interrupt(), emit=lambda _: None)
+    verdict = checks.execute(request, probe)
+    if verdict.passed:
+        yield (
+            f"{config.name}: environment",
+            True,
+            f"checks load {', '.join(modules)} from the copy" if modules else "built",
+        )
+        request = replace(request, only=list(policy.checks))
+        verdict = request.gate.decide(checks.check(request))
+        warning = "" if verdict.passed else f"as {branch} stands, they reject every batch that does not mend this:\n"
+        yield f"{config.name}: checks", verdict.passed, warning + verdict.summary
+    elif verdict.checks and verdict.checks[0].name == "exec":
+        advice = "Install the project in `prepare` (`pip install --no-deps -e .`), or set PYTHONPATH in `env`."
+        yield f"{config.name}: environment", False, f"{tail(verdict.checks[0].log)}\n{advice}"
+    else:
+        yield f"{config.name}: environment", False, verdict.summary

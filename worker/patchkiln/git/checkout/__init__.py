@@ -1,8 +1,0 @@
-"""The copy that a sandbox sees: what a checkout would be, as tars whose members start with `repo/`."""
-
-from patchkiln.git.checkout.conversion import checked_in, checked_out
-from patchkiln.git.checkout.difference import Delta, delta
-from patchkiln.git.checkout.dotgit import GIT_SHIM_DIR
-from patchkiln.git.checkout.snapshot import write_snapshot
-
-__all__ = ["GIT_SHIM_DIR", "Delta", "checked_in", "checked_out", "delta", "write_snapshot"]

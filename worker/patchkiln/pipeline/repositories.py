@@ -1,0 +1,41 @@
+"""The repositories that a process keeps open between jobs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from patchkiln.config.operator import RepoConfig
+from patchkiln.git.repository import Repository
+from patchkiln.git.transport import Source
+
+MAX_IDLE = 8  # each holds a few idle git processes
+
+
+class Repositories:
+    """Safe across threads. With `owns_work_tree`, a branch that is checked out may be moved, along with its files."""
+
+    def __init__(self, data_dir: Path, *, owns_work_tree: bool = False) -> None:
+        self._data_dir, self._owns_work_tree = data_dir, owns_work_tree
+        self._lock = threading.Lock()
+        self._idle: list[Repository] = []  # least recently used first
+
+    @contextmanager
+    def open(self, config: RepoConfig) -> Iterator[Repository]:
+        source = Source(config.url, config.credential_helper, config.ssh_key, config.known_hosts, config.ca_file)
+        with self._lock:
+            repository = next((idle for idle in reversed(self._idle) if idle.source == source), None)
+            if repository:
+                self._idle.remove(repository)
+        repository = repository or Repository(source, self._data_dir, owns_work_tree=self._owns_work_tree)
+        try:
+            yield repository
+        finally:
+            with self._lock:
+                self._idle.append(repository)
+                if len(self._idle) > MAX_IDLE:
+                    self._idle.pop(0).close()
+
+    def close(self) -> None:
+        for repository in self._idle:
+            repository.close()

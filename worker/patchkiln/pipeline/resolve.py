@@ -1,0 +1,82 @@
+"""Resolve: from the job's calls or draft to one commit that holds the whole change."""
+
+from typing import NamedTuple
+
+from patchkiln.errors import ConfigError
+from patchkiln.git.unified import apply_unified
+from patchkiln.jobs.job import CallNote, Change, JobOutcome, rejected
+from patchkiln.patch.resolve import resolve
+from patchkiln.pipeline.context import Context
+from patchkiln.text import encodable
+
+MAX_SUMMARISED_CALLS = 5
+
+
+class Resolved(NamedTuple):
+    notes: list[CallNote]  # one for each call
+    candidate: str | None  # None if a call did not apply
+
+
+def starting_point(context: Context) -> Change:
+    """The base, which the model read, as the `candidate`. It differs from the `parent` only if it is on no branch."""
+    job, request = context.job, context.job.request
+    if job.draft:
+        context.candidates.need(job.draft.head)
+        return job.draft.history[-1]
+    if revision := request.base or (None if request.replace else request.expect):
+        return context.candidates.locate(revision)
+    # A branch that is being replaced is no base for its replacement.
+    tip = (None if request.replace else context.tip()) or context.default_tip()
+    return Change(tip, tip)
+
+
+def resolve_batch(context: Context, start: Change) -> Resolved:
+    """The job's calls, with any earlier edits that the base holds, as one commit on `start.parent`."""
+    base = start.candidate
+    context.candidates.need(base)
+    notes, candidate = apply_calls(context, base) if context.job.request.calls else ([], base)
+    if candidate and base != start.parent:
+        candidate = context.candidates.replay(Change(start.parent, candidate), onto=start.parent)
+    return Resolved(notes, candidate)
+
+
+def apply_calls(context: Context, base: str) -> Resolved:
+    """The commit that the job's calls make of `base`, which is `base` itself if they change nothing."""
+    job = context.job
+    try:
+        policy = context.policy_at(context.tip())
+    except ConfigError:  # these calls may be the ones that repair it
+        policy = context.config.policy(None)
+    resolution = resolve(
+        job.request.calls,
+        context.repository.tree(base),
+        ambiguous=policy.ambiguous,
+        # A whole-file write has no context to show that its sender read the file, so the sender must pin the base.
+        may_overwrite=bool(job.request.base or job.request.expect or job.draft),
+        apply_unified=apply_unified,
+    )
+    notes = [
+        CallNote(state=call.state, paths=[encodable(path) for path in call.paths], text=encodable(call.text))
+        for call in resolution.reports
+    ]
+    if resolution.ok:
+        return Resolved(notes, context.candidates.make(base, resolution.changes) if resolution.changes else base)
+    if not job.draft:
+        _mention_uncommitted(context, [note for note in notes if note.state == "failed"])
+    return Resolved(notes, None)
+
+
+def patch_failed(notes: list[CallNote]) -> JobOutcome:
+    failed = [note.text for note in notes if note.state == "failed"]
+    headline = f"Rejected: {len(failed)} of {len(notes)} calls did not apply, so nothing was changed."
+    return rejected("patch_failed", "\n".join([headline, *failed[:MAX_SUMMARISED_CALLS]]))
+
+
+def _mention_uncommitted(context: Context, failed: list[CallNote]) -> None:
+    dirty = set(context.repository.uncommitted([path for note in failed for path in note.paths]))
+    for note in failed:
+        if paths := sorted(dirty.intersection(note.paths)):
+            note.text += (
+                f"\nThe work tree has uncommitted changes to {', '.join(paths)}. Patchkiln reads committed files, "
+                "so commit those changes first if the patch was written against them."
+            )

@@ -1,0 +1,131 @@
+"""Which policy judges a candidate, and what it says before anything is run."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from patchkiln.config.policy import POLICY_FILE, Policy
+from patchkiln.errors import ConfigError
+from patchkiln.gate.rules import Violations, find_violations, touched_tests
+from patchkiln.jobs import steps
+from patchkiln.jobs.job import Change, JobOutcome, rejected
+from patchkiln.pipeline.context import Context
+from patchkiln.results import DiffStat
+from patchkiln.text import clip, encodable
+from patchkiln.tree import Changes
+from patchkiln.workspace.request import CheckRequest
+
+# A batch that repairs the policy brings its own commands, but is still held to these keys of the branch's.
+_KEPT_IN_REPAIR = (
+    *("protected_paths", "allowed_paths", "max_changed_files", "max_changed_lines", "max_changed_bytes"),
+    *("require_approval", "runtime"),
+)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A candidate on its parent, under a policy."""
+
+    change: Change
+    tip: str  # the nearest commit below the candidate that is on a branch; the parent may be another candidate
+    policy: Policy
+    files: Changes
+    diffstat: DiffStat
+    repair: str | None = None  # why the branch's policy cannot be used, if `policy` is the batch's own
+    secret_setup_files: list[str] = field(default_factory=list)  # changed, and run with the operator's credentials
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """What a verdict belongs to."""
+        return self.change.candidate, self.policy.fingerprint
+
+    @cached_property
+    def violations(self) -> Violations:
+        return find_violations(self.policy, self.files, self.diffstat, also_protected=self.secret_setup_files)
+
+    @property
+    def touched_tests(self) -> list[str]:
+        return [encodable(path) for path in touched_tests(self.files)]
+
+
+def closed_branch(context: Context) -> JobOutcome | None:
+    """The refusal, if the job may not land on its branch."""
+    branch, config = context.job.branch, context.config
+    if branch is None or not context.job.request.lands:
+        return None
+    if not config.may_land(branch):
+        allowed = ", ".join([*config.branches, "patchkiln/*"])
+        return rejected("policy", f"Rejected by policy: jobs may land on {allowed}, but not on {branch}.")
+    if not context.repository.owns_work_tree and context.repository.checked_out(branch):
+        return rejected("policy", f"Rejected by policy: {branch} is checked out in a work tree.")
+    return None
+
+
+def under_policy(context: Context, change: Change, tip: str, policy_from: str | None) -> Verification | JobOutcome:
+    """The change under the policy of the commit `policy_from`, or the refusal if that policy is not valid.
+
+    If the policy is broken and the batch changes it, the batch's own version is used instead.
+    """
+    repository, policy_from = context.repository, policy_from or context.default_tip()
+    files, diffstat = repository.changes(*change), repository.diffstat(*change)
+    try:
+        verification = Verification(change, tip, context.policy_at(policy_from), files, diffstat)
+    except ConfigError as error:
+        problem = f"The repository's policy at {policy_from[:12]} is not valid: {error}"
+        if POLICY_FILE not in files:
+            return rejected("policy", f"{problem}\nA batch may repair it, with approval.")
+        try:
+            verification = Verification(change, tip, context.policy_at(change.candidate), files, diffstat, problem)
+        except ConfigError as still:
+            return rejected("policy", f"{problem}\nThe batch does not repair it. {still}")
+    else:
+        if POLICY_FILE in files and not verification.violations.refusals:
+            verification = _repaired_if_broken(context, verification, policy_from)
+    if not context.config.setup_secrets:
+        return verification
+    return replace(
+        verification, secret_setup_files=context.checks.changed_setup_files(check_request(context, verification))
+    )
+
+
+def refusal(context: Context, verification: Verification) -> JobOutcome | None:
+    """The refusal, if the candidate breaks a path or size rule, or there is nothing to check it with."""
+    violations, policy = verification.violations, verification.policy
+    if violations.refusals:
+        return rejected("policy", "\n".join(["Rejected by policy.", *violations.refusals]), violations.offending)
+    if not (policy.checks or policy.allow_no_checks or isinstance(context.job.request.step, steps.Exec)):
+        summary = (
+            "Rejected by policy: the repository has no checks.\nAdd some to patchkiln.toml (`patchkiln init` "
+            "writes one), or allow this with `allow_no_checks` (for `patchkiln run`, --no-checks)."
+        )
+        return rejected("policy", summary)
+    return None
+
+
+def check_request(context: Context, verification: Verification) -> CheckRequest:
+    request, step = context.job.request, context.job.request.step
+    return CheckRequest(
+        config=context.config,
+        policy=verification.policy,
+        repository=context.repository,
+        parent=verification.change.parent,
+        candidate=verification.change.candidate,
+        tip=verification.tip,
+        interrupt=context.queue.interrupt,
+        emit=context.store.emit,
+        cache=context.store.runs,
+        must_pass=request.must_pass,
+        only=step.names if isinstance(step, steps.Check) else (),
+        extra_args=step.args if isinstance(step, steps.Check) else (),
+        reuse_passes=isinstance(step, steps.Land),
+        require_approval=request.require_approval,
+    )
+
+
+def _repaired_if_broken(context: Context, verification: Verification, policy_from: str) -> Verification:
+    cause = context.checks.why_unusable(check_request(context, verification).of_parent())
+    if cause is None:
+        return verification
+    kept = {key: getattr(verification.policy, key) for key in _KEPT_IN_REPAIR}
+    policy = context.policy_at(verification.change.candidate).model_copy(update=kept)
+    problem = f"The policy at {policy_from[:12]} fails even without the batch: {clip(cause.splitlines()[0], 200)}"
+    return replace(verification, policy=policy, repair=problem)

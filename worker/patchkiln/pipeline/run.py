@@ -1,0 +1,310 @@
+"""A job's whole path: resolve, fix, merge, check, gate, approve, land.
+
+Each stage is a function of a module beside this one, which takes values and returns values. A stage that ends the job
+returns a JobOutcome. Only this module writes `job.progress`. An attempt may start after any crash or wait, so it goes
+on from whatever the progress holds.
+
+Commits have four names. The model read the *base*. The batch makes a *candidate*, which is on no branch yet. The
+candidate's *parent* is the branch's *tip*, or else the candidate of the job ahead in the merge queue.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from patchkiln.checks.service import CheckService
+from patchkiln.config.operator import RepoConfig
+from patchkiln.errors import BadRequest, Fault
+from patchkiln.gate.verdict import Verdict
+from patchkiln.interrupt import Interrupted
+from patchkiln.jobs import steps
+from patchkiln.jobs.job import Change, Job, JobOutcome, Landing, rejected
+from patchkiln.pipeline import approve, drafts, fix, land, merge, resolve, rules, views
+from patchkiln.pipeline.candidates import Candidates
+from patchkiln.pipeline.context import Context
+from patchkiln.pipeline.repositories import Repositories
+from patchkiln.pipeline.rules import Verification
+from patchkiln.pipeline.state import JobStore, MergeQueue, Released
+from patchkiln.results import Approval, Event
+
+
+class Pipeline:
+    """What a process keeps open between jobs. Safe across threads."""
+
+    def __init__(self, data_dir: Path, checks: CheckService, *, owns_work_tree: bool = False) -> None:
+        self.repositories = Repositories(data_dir, owns_work_tree=owns_work_tree)
+        self._checks = checks
+
+    def run(self, job: Job, config: RepoConfig, store: JobStore, queue: MergeQueue) -> JobOutcome:
+        """Raises Fault when the job should be tried again, and Released when it is no longer this attempt's."""
+        with self.repositories.open(config) as repository:
+            candidates = Candidates(job, repository, store)
+            try:
+                return Attempt(Context(job, config, repository, candidates, self._checks, store, queue)).run()
+            except Interrupted:
+                raise Released from None
+            except BadRequest as error:
+                if job.progress.landing:  # the commit may be on the branch, so a refusal could be untrue
+                    raise Fault(str(error)) from error
+                return rejected("invalid_request", str(error))
+
+    def close(self) -> None:
+        self._checks.close()
+        self.repositories.close()
+
+
+class Attempt:
+    """One try at one job. The methods are in the order in which a batch meets them."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._job = context, context.job
+        self._verifications: dict[object, Verification | JobOutcome] = {}
+
+    def run(self) -> JobOutcome:
+        context, step = self._context, self._job.request.step
+        if isinstance(step, steps.View):
+            return views.view(context, step)
+        if isinstance(step, steps.Edit):
+            return self._edit_draft(step)
+
+        with self._stage("fetch"):
+            context.repository.refresh()
+        # An earlier attempt may have moved the branch, so that is settled before anything else.
+        if (landing := self._job.progress.landing) and (outcome := self._land(landing)):
+            return outcome
+        if refusal := rules.closed_branch(context):
+            return refusal
+
+        change = self._resolve()
+        if isinstance(change, JobOutcome):
+            return change
+        if isinstance(step, steps.Exec):
+            return self._execute_in_draft(step, change)
+
+        change = self._fix(change)
+        if isinstance(change, JobOutcome):
+            return change
+        if isinstance(step, steps.Check):
+            return self._check_draft(step, change)
+
+        # The rest is repeated until the job is first in the merge queue and its branch has held still.
+        while True:
+            try:
+                if outcome := self._take_turn(change):
+                    return self._ask_if_waiting(outcome)
+            except Interrupted:
+                context.queue.refresh()
+            context.repository.refresh()
+
+    def _resolve(self) -> Change | JobOutcome:
+        progress = self._job.progress
+        if progress.original_candidate is None:
+            with self._stage("resolve"):
+                if progress.original_parent is None or progress.base is None:
+                    parent, base = resolve.starting_point(self._context)
+                    self._save(original_parent=parent, base=base)
+                assert progress.original_parent and progress.base
+                notes, candidate = resolve.resolve_batch(self._context, Change(progress.original_parent, progress.base))
+                self._save(notes=notes, original_candidate=candidate, candidate=candidate)
+        if progress.original_parent is None or progress.original_candidate is None:
+            return resolve.patch_failed(progress.notes)
+        self._context.candidates.need(progress.original_candidate)
+        return Change(progress.original_parent, progress.original_candidate)
+
+    def _fix(self, change: Change) -> Change | JobOutcome:
+        """The formatter and the lock file's update run once for each job, before any merge."""
+        if self._job.progress.fixes is not None:
+            return change
+        verification = self._under_policy(change, change.parent, self._context.tip())
+        if isinstance(verification, JobOutcome):
+            return verification
+        fixed: fix.Fixed | Verdict = fix.Fixed(change.candidate)
+        if change.candidate != change.parent and (verification.policy.fix or verification.policy.lock):
+            if outcome := self._admit(verification):
+                return self._ask_if_waiting(outcome)
+            with self._stage("fix"):
+                fixed = fix.fix(self._context, verification)
+        if isinstance(fixed, Verdict):
+            self._save(verdict=fixed, judged=verification.key)
+            return _rejection(fixed)
+        self._save(original_candidate=fixed.candidate, candidate=fixed.candidate, fixes=fixed.note)
+        return Change(change.parent, fixed.candidate)
+
+    def _take_turn(self, change: Change) -> JobOutcome | None:
+        """One round in the merge queue. Only the first job acts on what it finds. None asks for another round."""
+        queue, request = self._context.queue, self._job.request
+        if queue.place.first:
+            result = self._verify(change, ahead=None)
+            return self._land(result) if isinstance(result, Landing) else result
+
+        # While it waits, a job is checked on the candidate ahead. If that lands as it is, the verdict is ready.
+        if queue.place.parent and not (request.expect or request.replace):
+            try:
+                if self._verify(change, ahead=queue.place.parent) is None:
+                    return None
+            except Fault as fault:
+                if not fault.lasting:  # a lasting one may be the doing of a job ahead, and if not, it will come again
+                    raise
+        queue.wait_for_turn()
+        return None
+
+    def _verify(self, change: Change, ahead: str | None) -> Landing | JobOutcome | None:
+        """Merge, check, gate and approve. None if the jobs ahead have changed, so that the parent is out of date."""
+        context, tip = self._context, self._context.tip()
+        policy_from = ahead or tip
+        parent = change.parent if policy_from is None or self._job.request.replace else policy_from
+        context.candidates.need(parent)
+
+        def stop(outcome: JobOutcome) -> JobOutcome | None:
+            """The jobs behind are to build on the parent, without this change."""
+            return outcome if ahead is None or context.queue.offer(parent, parent) else None
+
+        # Merge. The result names the merged commit only when no job that has yet to land is below it.
+        self._save(candidate=change.candidate)
+        merged = merge.merge(context, change, parent, tip)
+        if isinstance(merged, JobOutcome):
+            return stop(merged)
+        if ahead is None:
+            self._save(candidate=merged.commit if isinstance(merged, merge.Unchanged) else merged.candidate)
+        if isinstance(merged, merge.Unchanged):
+            return stop(merged.outcome)
+
+        verification = self._under_policy(merged, tip or change.parent, policy_from)
+        if isinstance(verification, JobOutcome):
+            return stop(verification)
+        if outcome := self._admit(verification):
+            return stop(outcome)
+
+        # The jobs behind build on this candidate, unless it has failed already or will stop to wait for a person.
+        known = self._known_verdict(verification)
+        is_hopeful = not approve.unapproved(context, verification) and (known is None or known.passed)
+        if not context.queue.offer(parent, merged.candidate if is_hopeful else parent):
+            return None
+
+        verdict = self._check_and_gate(verification)
+        if not verdict.passed:
+            return stop(_rejection(verdict))
+
+        if not self._job.request.lands:
+            headline = f"Verified as candidate {merged.candidate[:12]}, which is on no branch: nothing was committed."
+            return self._verified(headline, verification, verdict)
+        if question := approve.question(context, verification, verdict.approval_reasons):
+            return stop(question)
+        return Landing(tip, merged.candidate)
+
+    def _admit(self, verification: Verification) -> JobOutcome | None:
+        """What stops a candidate before any of its code runs: a path rule, or a question for a person."""
+        self._save(diffstat=verification.diffstat, touched_tests=verification.touched_tests)
+        if refusal := rules.refusal(self._context, verification):
+            return refusal
+        return approve.question(self._context, verification) if approve.must_ask_before_running(verification) else None
+
+    def _check_and_gate(self, verification: Verification) -> Verdict:
+        """Run the checks in a sandbox, and have the gate turn their results into yes or no."""
+        if known := self._known_verdict(verification):
+            return known
+        self._save(verdict=None)
+        with self._stage("check"):
+            request = rules.check_request(self._context, verification)
+            runs = self._context.checks.check(request)
+            verdict = request.gate.decide(runs)
+        self._save(verdict=verdict, judged=verification.key)
+        return verdict
+
+    def _ask_if_waiting(self, outcome: JobOutcome) -> JobOutcome:
+        # Replace the stored approval request only when we ask again. Otherwise the earlier approval would cover
+        # reasons that nobody saw.
+        if reasons := outcome.approval_reasons:
+            assert self._job.progress.candidate
+            approval = Approval(candidate=self._job.progress.candidate, reasons=list(reasons.values()))
+            self._save(approval=approval, asked=list(reasons))
+        return outcome
+
+    def _land(self, landing: Landing) -> JobOutcome | None:
+        """None if someone else moved the branch first, so that the change has to be merged and checked again."""
+        context = self._context
+        with self._stage("land"):
+            self._save(landing=landing)
+            context.store.begin_landing()
+            if outcome := land.land(context, landing):
+                return outcome
+        self._save(landing=None, misses=self._job.progress.misses + 1)
+        context.store.missed_landing()
+        return land.too_many_misses(context)
+
+    # A draft's steps take parts of the same path.
+
+    def _edit_draft(self, step: steps.Edit) -> JobOutcome:
+        if isinstance(step, steps.Open):
+            self._context.repository.refresh()
+        start = resolve.starting_point(self._context)
+        self._save(base=start.candidate)
+        outcome, notes = drafts.edit(self._context, step, start)
+        self._save(notes=list(notes), candidate=outcome.draft and outcome.draft.head)
+        return outcome
+
+    def _check_draft(self, step: steps.Check, change: Change) -> JobOutcome:
+        verification = self._under_policy(change, change.parent, self._context.tip())
+        if isinstance(verification, JobOutcome):
+            return verification
+        if outcome := self._admit(verification):
+            return self._ask_if_waiting(outcome)
+        verdict = self._check_and_gate(verification)
+        if not verdict.passed:
+            return _rejection(verdict)
+        return self._verified(drafts.checked(step, change, verdict), verification, verdict)
+
+    def _execute_in_draft(self, step: steps.Exec, change: Change) -> JobOutcome:
+        verification = self._under_policy(change, change.parent, self._context.tip())
+        if isinstance(verification, JobOutcome):
+            return verification
+        if not verification.policy.allow_exec:
+            return rejected("policy", "Rejected by policy: the operator does not allow commands in this repository.")
+        if outcome := self._admit(verification):
+            return self._ask_if_waiting(outcome)
+        with self._stage("check"):
+            request = rules.check_request(self._context, verification)
+            verdict = self._context.checks.execute(request, step.command, step.timeout)
+        self._save(verdict=verdict)
+        return JobOutcome(status="unchanged", summary=verdict.summary) if verdict.passed else _rejection(verdict)
+
+    # What the stages above share.
+
+    def _under_policy(self, change: Change, tip: str, policy_from: str | None) -> Verification | JobOutcome:
+        """Remembered, because it compares the two trees, and runs the checks of a policy that may be broken."""
+        key = change, tip, policy_from or self._context.default_tip()
+        if key not in self._verifications:
+            self._verifications[key] = rules.under_policy(self._context, *key)
+        return self._verifications[key]
+
+    def _known_verdict(self, verification: Verification) -> Verdict | None:
+        progress = self._job.progress
+        return progress.verdict if progress.judged == verification.key else None
+
+    def _verified(self, headline: str, verification: Verification, verdict: Verdict) -> JobOutcome:
+        lines = [headline, verdict.summary]
+        if reasons := approve.unapproved(self._context, verification, verdict.approval_reasons):
+            lines += ["Landing it will need approval.", *reasons]
+        return JobOutcome(status="verified", summary="\n".join(filter(None, lines)))
+
+    def _save(self, **fields: Any) -> None:
+        """Update the job's progress. It is stored with the next call that JobStore or MergeQueue says saves."""
+        for name, value in fields.items():
+            setattr(self._job.progress, name, value)
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        self._context.store.emit(Event(type="stage", data={"stage": name}))
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            timings, spent = self._job.progress.timings, (time.perf_counter() - started) * 1000
+            self._save(timings=timings | {name: timings.get(name, 0) + spent})
+
+
+def _rejection(verdict: Verdict) -> JobOutcome:
+    assert verdict.reason
+    return rejected(verdict.reason, verdict.summary)

@@ -1,0 +1,62 @@
+"""What the pipeline needs from whoever runs it. A worker keeps this in Redis, and `patchkiln run` in memory.
+
+A method that says that it saves also stores `job.progress`, and raises Released if the job is no longer this attempt's.
+"""
+
+from typing import NamedTuple, Protocol
+
+from patchkiln.git.commit import Candidate
+from patchkiln.interrupt import Interrupt
+from patchkiln.results import Event
+from patchkiln.workspace.request import RunCache
+
+
+class Released(Exception):
+    """This attempt no longer holds the job: it waits for its turn, was cancelled, or has gone to another worker."""
+
+
+class JobStore(Protocol):
+    """What outlives an attempt, so that any worker can go on where another stopped."""
+
+    @property
+    def runs(self) -> RunCache | None: ...
+
+    def emit(self, event: Event) -> None: ...
+
+    def add_candidate(self, commit: str, candidate: Candidate) -> None:
+        """Store a candidate with the next save, so that any worker can rebuild it."""
+
+    def candidate(self, commit: str) -> Candidate | None: ...
+
+    def begin_landing(self) -> None:
+        """Saves. This is the commit point: nothing ends the job now but knowing whether `progress.landing` landed."""
+
+    def missed_landing(self) -> None:
+        """Saves. The branch has moved without the commit, so the job can be cancelled again."""
+
+
+class Place(NamedTuple):
+    """A job's place in its branch's merge queue."""
+
+    first: bool = True  # no job is ahead
+    parent: str | None = None  # the commit to build on, once the job ahead has offered one
+
+
+class MergeQueue(Protocol):
+    """The jobs for one branch, which are checked side by side and land in order. Every save updates `place`."""
+
+    @property
+    def place(self) -> Place: ...
+
+    @property
+    def interrupt(self) -> Interrupt:
+        """Set when the work under way has become pointless: the job was cancelled, or the jobs ahead changed."""
+
+    def offer(self, parent: str, candidate: str) -> bool:
+        """Saves. Has the jobs behind build on `candidate`. False if the jobs ahead changed since `place` was read."""
+
+    def wait_for_turn(self) -> None:
+        """Saves. Gives up the slot, by raising Released, unless `place` has already changed."""
+
+    def refresh(self) -> None:
+        """Saves. Learns why the work was interrupted."""

@@ -1,0 +1,154 @@
+"""The HTTP API. Bodies are read here, not by FastAPI, which would take any size and parse it on the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+from starlette.concurrency import run_in_threadpool
+
+from patchkiln.client.asynchronous import AsyncJob
+from patchkiln.errors import StillOpen
+from patchkiln.intake import MAX_REQUEST_BYTES
+from patchkiln.queue.desk import EVENT_ID
+from patchkiln.results import DraftInfo, Event, JobResult, Status
+from patchkiln.server.caller import Caller
+from patchkiln.server.openapi import takes
+from patchkiln.server.submissions import Decision, DraftStep, Opening, Sendable, Submission, accept, parse
+from patchkiln.server.wire import SMALL_BODY, LastEventId, VisibleJob, Who, follow, read_body
+
+MAX_WAIT = 600
+
+Wait = Annotated[float, Query(ge=0, le=MAX_WAIT, description="Seconds to wait for the final result.")]
+Key = Annotated[str | None, Header(alias="Idempotency-Key", description="The same key and request give the same job.")]
+_STARTS_A_JOB: dict[str, Any] = {
+    "status_code": 202,
+    "response_model": JobResult,
+    "response_description": "The job, which is still open",
+    "responses": {200: {"model": JobResult, "description": "The job's final result"}},
+}
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/jobs", **_STARTS_A_JOB, openapi_extra=takes(Submission))
+async def submit(request: Request, caller: Who, wait: Wait = 0, key: Key = None) -> Response:
+    """Queue a batch. A rejected batch is a result, not an error."""
+    return await _start(request, caller, Submission, wait, key)
+
+
+@router.get("/jobs/{job_id}")
+async def get_job(job: VisibleJob, wait: Wait = 0) -> JobResult:
+    """The job as it is now. While it is open it has no outputs."""
+    return await _awaited(job, wait)
+
+
+@router.get("/jobs")
+async def list_jobs(
+    caller: Who,
+    repo: str | None = None,
+    status: Status | None = None,
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    before: Annotated[float | None, Query(ge=0, le=1e11, description="The last job's `submitted_at`.")] = None,
+) -> list[JobResult]:
+    """Jobs without their calls and checks, newest first."""
+    return await asyncio.to_thread(caller.jobs, repo, status, limit, before)
+
+
+@router.get("/jobs/{job_id}/diff", response_class=PlainTextResponse)
+async def get_diff(job: VisibleJob, caller: Who) -> str:
+    """The job's candidate as a unified diff, which is empty while it has none."""
+    caller.grant.need("read")
+    # It waits for a worker, so it keeps out of the threads that every request needs.
+    return await run_in_threadpool(job.sync.diff)
+
+
+@router.get("/jobs/{job_id}/events", response_class=EventSourceResponse)
+async def stream_events(job: VisibleJob, caller: Who, after: LastEventId = "0") -> AsyncIterator[ServerSentEvent]:
+    """The job's events as they happen, up to its final status."""
+    async for event in follow(caller, job, after):
+        yield ServerSentEvent(id=event.id, event=event.type, data=event.data)
+
+
+@router.get("/jobs/{job_id}/events/next")
+async def next_events(
+    job: VisibleJob,
+    caller: Who,
+    after: Annotated[str, Query(pattern=EVENT_ID)] = "0",
+    wait: Annotated[float, Query(ge=0, le=20, description="Seconds to wait for one.")] = 0,
+) -> list[Event]:
+    """The events after the one with that id, for a caller that polls."""
+    return await caller.desk.events_async(job.id, after, wait)
+
+
+@router.post("/jobs/{job_id}/cancel", **_STARTS_A_JOB)
+async def cancel(job_id: str, caller: Who, wait: Wait = 0) -> Response:
+    """Stop the job. It ends as `committed` if the commit won the race."""
+    await asyncio.to_thread(caller.cancel, job_id)
+    return await _answer(caller, await asyncio.to_thread(caller.look, job_id), wait)
+
+
+@router.post("/jobs/{job_id}/retry", **_STARTS_A_JOB)
+async def retry(job_id: str, caller: Who, wait: Wait = 0) -> Response:
+    """Run a job that ended in an `error` again, as a new job. Asking twice gives the same one."""
+    return await _answer(caller, await asyncio.to_thread(caller.retry, job_id), wait)
+
+
+@router.post("/jobs/{job_id}/approve", status_code=204, openapi_extra=takes(Decision))
+async def approve(job_id: str, request: Request, caller: Who) -> None:
+    """Let the job go on. No token may approve a change that it had a hand in."""
+    await _decide(request, caller, job_id, approved=True)
+
+
+@router.post("/jobs/{job_id}/deny", status_code=204, openapi_extra=takes(Decision))
+async def deny(job_id: str, request: Request, caller: Who) -> None:
+    """End the job. The model is shown the note."""
+    await _decide(request, caller, job_id, approved=False)
+
+
+@router.post("/drafts", **_STARTS_A_JOB, openapi_extra=takes(Opening))
+async def open_draft(request: Request, caller: Who, wait: Wait = 0, key: Key = None) -> Response:
+    """Start the job that opens a draft. Once it is `staged`, its id is the draft's."""
+    return await _start(request, caller, Opening, wait, key)
+
+
+@router.get("/drafts/{draft_id}")
+async def get_draft(draft_id: str, caller: Who) -> DraftInfo:
+    return await asyncio.to_thread(caller.draft, draft_id)
+
+
+@router.post("/drafts/{draft_id}/steps", **_STARTS_A_JOB, openapi_extra=takes(DraftStep))
+async def take_step(draft_id: str, request: Request, caller: Who, wait: Wait = 0, key: Key = None) -> Response:
+    """Start a step, which runs as a job. What `read`, `ls`, `grep` and `diff` find is the result's `text`."""
+    return await _start(request, caller, DraftStep, wait, key, draft_id)
+
+
+async def _start(
+    request: Request, caller: Caller, kind: Sendable, wait: float, key: str | None, draft_id: str | None = None
+) -> Response:
+    body = await read_body(request, MAX_REQUEST_BYTES if "submit" in caller.grant.rights else SMALL_BODY)
+    # Headers are read as Latin-1, and a key must name the same job here as in a body or over Redis.
+    key = key and key.encode("latin-1").decode(errors="backslashreplace")
+    return await _answer(caller, await asyncio.to_thread(accept, caller, kind, body, key, draft_id), wait)
+
+
+async def _decide(request: Request, caller: Caller, job_id: str, approved: bool) -> None:
+    decision = parse(Decision, await read_body(request, SMALL_BODY))
+    await asyncio.to_thread(caller.decide, job_id, decision.candidate, approved, decision.note)
+
+
+async def _answer(caller: Caller, job: JobResult, wait: float) -> Response:
+    if wait and not job.final:
+        job = await _awaited(AsyncJob(caller.desk, job.job_id), wait)
+    headers = {"Location": f"{router.prefix}/jobs/{job.job_id}"}
+    return Response(job.model_dump_json(), 200 if job.final else 202, headers, "application/json")
+
+
+async def _awaited(job: AsyncJob, wait: float) -> JobResult:
+    if wait:
+        with suppress(StillOpen):
+            return await job.result(wait)
+    return await job.status()

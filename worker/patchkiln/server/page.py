@@ -1,0 +1,138 @@
+"""The review page's routes."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import RedirectResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+
+from patchkiln.client.job import Job
+from patchkiln.errors import PatchkilnError, StillOpen
+from patchkiln.queue import registry
+from patchkiln.results import OPEN, JobResult
+from patchkiln.server.caller import Caller
+from patchkiln.server.sessions import check_form_token, check_origin, session_of, set_session
+from patchkiln.server.submissions import Decision, validate
+from patchkiln.server.tokens import Grant, Tokens
+from patchkiln.server.views import plain_log, render
+from patchkiln.server.wire import SMALL_BODY, LastEventId, VisibleJob, Who, follow, read_body
+
+LISTED = 50
+DIFF_WAIT = 5.0
+_JOB_PATH = re.compile(r"/jobs/\w+", re.ASCII)
+
+router = APIRouter()
+
+
+async def _form(request: Request) -> dict[str, str]:
+    check_origin(request)
+    return dict(parse_qsl((await read_body(request, SMALL_BODY)).decode(errors="replace")))
+
+
+Form = Annotated[dict[str, str], Depends(_form)]
+
+
+async def _guarded_form(request: Request, form: Form) -> dict[str, str]:
+    check_form_token(request, form.pop("csrf", ""))
+    return form
+
+
+GuardedForm = Annotated[dict[str, str], Depends(_guarded_form)]
+
+
+@router.get("/")
+def show_queue(request: Request, caller: Who, before: Annotated[float | None, Query(ge=0, le=1e11)] = None) -> Response:
+    grant = caller.grant
+    open_jobs = {status: caller.jobs(None, status, LISTED + 1, None) for status in OPEN}
+    recent = caller.jobs(None, None, LISTED + 1, before)
+    workers = [
+        (worker, entries)
+        for worker in registry.workers(caller.desk.store)
+        if (entries := [entry for entry in worker.entries if grant.touches_entry(entry)])
+    ]
+    return render(request, "queue.html", open_jobs=open_jobs, recent=recent, workers=workers, listed=LISTED)
+
+
+@router.get("/jobs/{job_id}")
+def show_job(request: Request, job_id: str, caller: Who) -> Response:
+    job = caller.look(job_id)
+    caller.grant.need("read")
+    return render(
+        request,
+        "job.html",
+        job=job,
+        brief=caller.desk.brief(job.job_id),
+        objection=caller.objection(job) if job.status == "awaiting_approval" else None,
+        **_diff(caller, job),
+    )
+
+
+@router.get("/jobs/{job_id}/live", response_class=EventSourceResponse)
+async def stream_job(job: VisibleJob, caller: Who, after: LastEventId = "0") -> AsyncIterator[ServerSentEvent]:
+    """The text of the live log, and a word when the page is out of date."""
+    async for event in follow(caller, job, after):
+        match event.type:
+            case "status":
+                # Events are replayed from the start, so it is the present status that counts.
+                yield ServerSentEvent(id=event.id, event="status", data=(await job.status()).status)
+            case "log":
+                yield ServerSentEvent(id=event.id, event="log", data=plain_log(event.data["text"]))
+            case _:
+                line = " ".join(str(value) for value in event.data.values())
+                yield ServerSentEvent(id=event.id, event="mark", data=plain_log(line))
+
+
+@router.post("/jobs/{job_id}/{answer}")
+def answer_job(job_id: str, answer: Literal["approve", "deny", "cancel"], caller: Who, form: GuardedForm) -> Response:
+    if answer == "cancel":
+        caller.cancel(job_id)
+    else:
+        decision = validate(Decision, form)
+        caller.decide(job_id, decision.candidate, answer == "approve", decision.note.replace("\r\n", "\n"))
+    return RedirectResponse(f"/jobs/{job_id}", 303)
+
+
+@router.get("/sign-in")
+def show_sign_in(request: Request, code: str | None = None) -> Response:
+    if code is None:
+        return render(request, "sign_in.html", goal="/")
+    return _sign_in(request, _tokens(request).use_link(code), "/", "That link has been used, or has expired.")
+
+
+@router.post("/sign-in")
+def sign_in(request: Request, form: Form) -> Response:
+    grant, goal = _tokens(request).find(form.get("token", "").strip()), form.get("goal", "")
+    return _sign_in(request, grant, goal if _JOB_PATH.fullmatch(goal) else "/", "That token is wrong or revoked.")
+
+
+@router.post("/sign-out")
+def sign_out(request: Request, _: GuardedForm) -> Response:
+    _tokens(request).end_session(session_of(request))
+    response = RedirectResponse("/sign-in", 303)
+    set_session(request, response, "")
+    return response
+
+
+def _sign_in(request: Request, grant: Grant | None, goal: str, complaint: str) -> Response:
+    if grant is None:
+        return render(request, "sign_in.html", 401, goal=goal, complaint=complaint)
+    response = RedirectResponse(goal, 303)
+    set_session(request, response, _tokens(request).new_session(grant))
+    return response
+
+
+def _tokens(request: Request) -> Tokens:
+    tokens: Tokens = request.app.state.tokens
+    return tokens
+
+
+def _diff(caller: Caller, job: JobResult) -> dict[str, Any]:
+    try:
+        return {"diff": Job(caller.desk, job.job_id).diff(DIFF_WAIT) if job.candidate else ""}
+    except StillOpen:
+        return {"no_diff": "No worker answered in time. Load the page again."}
+    except PatchkilnError as error:
+        return {"no_diff": str(error)}

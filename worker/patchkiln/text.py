@@ -1,0 +1,68 @@
+"""Make what a tool printed fit to be read by a model."""
+
+import re
+from collections.abc import Iterable
+
+# Colours and cursor moves, then titles and links, then any other control character but tab and line ends.
+_CONTROL = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+# As gcc, rustc and tsc write one.
+_COMPILER_ERROR = re.compile(r"^(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
+_RULED = re.compile(r"\s*[-=*_]{20,}")
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
+def clip(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines that a terminal would end up showing, without the blank ones."""
+    shown = (line.rstrip().rpartition("\r")[2] for line in plain(text).split("\n"))
+    return [line for line in shown if line]
+
+
+def tail(log: str, limit: int = 2000) -> str:
+    """The last lines of a log, within `limit` characters."""
+    return "\n".join(reversed(_fitting(reversed(lines_of(log)[-30:]), limit)))
+
+
+def excerpt(log: str, limit: int = 2000) -> str:
+    """A log's end. If a compiler found errors, the first of them leads: warnings before it and after it are noise."""
+    text = "\n".join(line for line in lines_of(log) if not _RULED.fullmatch(line))
+    if not (error := _COMPILER_ERROR.search(text)):
+        return tail(text, limit)
+    lines = text[error.start() :].split("\n")
+    start = _fitting(lines[:20], limit * 2 // 3)
+    if not (rest := lines[len(start) :]):
+        return "\n".join(start)
+    end = tail("\n".join(rest[-5:]), limit // 3 - 5).split("\n")
+    return "\n".join([*start, *(["..."] if len(end) < len(rest) else []), *end])
+
+
+def _fitting(lines: Iterable[str], limit: int) -> list[str]:
+    kept: list[str] = []
+    for line in lines:
+        kept.append(clip(line, min(limit, 400)))
+        limit -= len(kept[-1]) + 1
+        if limit < 40:
+            break
+    return kept
+
+
+def some(names: list[str], most: int = 5) -> str:
+    listed = ", ".join(clip(plain(name), 200) for name in names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
+def encodable(text: str) -> str:
+    """A name that is not UTF-8 holds surrogates, which neither JSON nor Redis can carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,80 @@
+"""Keeping registry credentials out of logs and out of the layers that later steps see."""
+
+import base64
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from urllib.parse import quote, unquote
+
+from pydantic import SecretStr
+
+from patchkiln.errors import Fault
+from patchkiln.tree import LINK, File
+from patchkiln.workspace.tracked import files_below
+from patchkiln_sandbox.api import Sandbox
+from patchkiln_sandbox.archive import archive
+
+MASK = "***"
+TELLING = 6  # characters; anything shorter may well be in a file by chance
+_URL_LOGIN = re.compile(r"://([^/@\s]+)@")
+_FILES_AT_ONCE, _SMALL_FILE = 256, 256 << 10
+
+
+class Credentials:
+    def __init__(self, secrets: Mapping[str, SecretStr]) -> None:
+        self.env = {name: secret.get_secret_value() for name, secret in secrets.items()}
+        # A user name is often an ordinary word, and blanking that in every package would break them.
+        spellings = {s for name, value in self.env.items() if "USER" not in name.upper() for s in _spellings(value)}
+        self._spellings = sorted(filter(None, spellings), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, self._spellings)) or "(?!)")
+
+    def found_in(self, data: bytes) -> list[bytes]:
+        return [secret for secret in map(os.fsencode, self._spellings) if secret in data]
+
+    def mask(self, log: str) -> str:
+        """Mask a whole log. The cut in a long one may have left half a secret at the end or start of a line."""
+        log = self._pattern.sub(MASK, log)
+        for secret in self._spellings:
+            for size in range(len(secret) - 1, TELLING - 1, -1):
+                log = log.replace(f"{secret[:size]}\n", f"{MASK}\n").replace(f"\n{secret[-size:]}", f"\n{MASK}")
+        return log
+
+    def mask_so_far(self, text: str) -> tuple[str, str]:
+        """Split live output into what is safe to show, masked, and an end that may be the start of a secret."""
+        starts = range(max(0, len(text) - len(self._spellings[0]) + 1), len(text)) if self._spellings else ()
+        cut = next((at for at in starts if any(s.startswith(text[at:]) for s in self._spellings)), len(text))
+        cut = next((found.start() for found in self._pattern.finditer(text) if found.start() < cut < found.end()), cut)
+        return self._pattern.sub(MASK, text[:cut]), text[cut:]
+
+    def scrub(self, sandbox: Sandbox, spare: set[str], largest: int) -> None:
+        """Blank the secrets in what the sandbox wrote. Lengths stay, so that binary files still load."""
+        if not self._spellings:
+            return
+        paths = sorted(set(files_below(sandbox, sandbox.changed())) - spare)
+        if any(len(secret) >= TELLING for path in paths for secret in self.found_in(os.fsencode(path))):
+            raise Fault("setup put one of the setup_secrets in a file's name, so its work is not kept", lasting=True)
+        for start in range(0, len(paths), _FILES_AT_ONCE):
+            blanked = {}
+            for path, (mode, data) in sandbox.read(paths[start : start + _FILES_AT_ONCE], _SMALL_FILE).items():
+                if len(data) > _SMALL_FILE:
+                    _, data = sandbox.read([path], largest)[path]
+                for secret in self.found_in(data):
+                    if len(secret) < TELLING:
+                        problem = (
+                            f"{self.mask(path)} holds one of the setup_secrets, which is too short to blank safely"
+                        )
+                        raise Fault(f"{problem}: use one of at least {TELLING} characters", lasting=True)
+                    data = data.replace(secret, b"x" * len(secret))
+                    blanked[path] = File(LINK if stat.S_ISLNK(mode) else mode, data)
+            if blanked:
+                sandbox.write(archive(blanked), delete=blanked)
+
+
+def _spellings(value: str) -> Iterator[str]:
+    """The forms in which package managers print and store a secret. Of a URL with a login, that is the password."""
+    logins = _URL_LOGIN.findall(value)
+    for secret in [login.partition(":")[2] or login for login in logins] or [value]:
+        yield from (secret, unquote(secret), quote(secret, safe=""))
+    for secret in map(unquote, logins) if logins else [value]:
+        yield base64.b64encode(os.fsencode(secret)).decode()

@@ -1,0 +1,108 @@
+"""A fresh sandbox that holds a candidate, on the right environment and snapshot."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from patchkiln.errors import Fault
+from patchkiln.tree import File
+from patchkiln.workspace.environment import Environment, Environments
+from patchkiln.workspace.finder import Finder
+from patchkiln.workspace.layers import Snapshot, send
+from patchkiln.workspace.request import CheckRequest
+from patchkiln.workspace.snapshots import Renewer, Snapshots
+from patchkiln.workspace.tracked import TrackedFiles
+from patchkiln.workspace.workspace import StepFailed, Workspace
+from patchkiln_sandbox.api import Backend, DiskFull, Sandbox, SandboxError
+
+
+class _Evicted(SandboxError):
+    """A layer went between our finding it and our opening it."""
+
+
+class Provisioner:
+    def __init__(self, backend: Backend, finder: Finder, data_dir: Path, background: bool) -> None:
+        self.backend = backend
+        self.environments = Environments(backend, finder)
+        self.snapshots = Snapshots(backend, data_dir, background)
+        self.renewer = Renewer(backend, self.snapshots)
+        self._background = background
+
+    @contextmanager
+    def open(
+        self, request: CheckRequest, environment: Environment, extra: Iterable[tuple[str, File]] = ()
+    ) -> Iterator[Workspace]:
+        """The candidate's copy, with `extra` files beside it. Raises StepFailed if the batch broke setup or prepare."""
+        try:
+            sandbox, snapshot = self._start(request, environment)
+        except _Evicted:
+            self._set_up(request, environment)
+            sandbox, snapshot = self._start(request, environment)
+        with closing(sandbox), request.interrupt.ending(sandbox.kill):
+            try:
+                send(request, sandbox, snapshot, dict(extra))
+            except DiskFull:
+                raise StepFailed("policy", "The batch's files do not fit within limits.disk.") from None
+            workspace = Workspace(request, sandbox, TrackedFiles(request, request.since(snapshot.commit)))
+            if request.policy.prepare and not snapshot.prepared:
+                self._prepare(workspace)
+            yield workspace
+        if self._background and self.renewer.is_due(request, snapshot) and self._is_published(request, environment):
+            self.renewer.start(request, environment, snapshot)
+
+    def _start(self, request: CheckRequest, environment: Environment) -> tuple[Sandbox, Snapshot]:
+        snapshots = self.snapshots
+        snapshot = snapshots.find(request, environment)
+        if snapshot is None:
+            self._set_up(request, environment)
+            snapshot = snapshots.builder.source(request, environment)
+            snapshots.drop_superseded(request, snapshot)
+        if snapshots.can_improve(request, snapshot) and self._is_published(request, environment):
+            snapshot = snapshots.improve(request, environment, snapshot)
+        spec = snapshots.spec(request, environment, snapshot)
+        try:
+            return self.backend.open(spec), snapshot
+        except SandboxError as error:
+            if all(map(self.backend.has_layer, spec.layers)):
+                raise
+            raise _Evicted(str(error)) from error
+
+    def _set_up(self, request: CheckRequest, environment: Environment) -> None:
+        """Build the environment. A failure counts against the batch only if setup works without it."""
+        try:
+            self.environments.build(request, environment)
+        except StepFailed as failure:
+            parent = request.of_parent()
+            before = self.environments.describe(parent)
+            if before.key == environment.key:
+                raise _not_the_batch(failure) from None
+            try:
+                self.environments.build(parent, before)
+            except StepFailed:
+                raise _not_the_batch(failure) from None
+            raise
+
+    def _prepare(self, workspace: Workspace) -> None:
+        """Run `prepare` in the job's own sandbox. A failure counts against the batch only if it works without it."""
+        request = workspace.request
+        try:
+            workspace.run("prepare", request.policy.prepare, "setup_failed")
+            workspace.guard("prepare", "setup_failed")
+        except StepFailed as failure:
+            if request.candidate == request.parent:
+                raise _not_the_batch(failure) from None
+            parent = request.of_parent()
+            with self.open(parent, self.environments.describe(parent)):  # raises a Fault if it is broken too
+                pass
+            raise
+
+    def _is_published(self, request: CheckRequest, environment: Environment) -> bool:
+        """Whether the tip has this environment too."""
+        if not environment.spec.layers:
+            return True
+        return self.environments.describe(request.of_tip()).key == environment.key
+
+
+def _not_the_batch(failure: StepFailed) -> Fault:
+    timed_out = any(result.status == "timed_out" for result in failure.verdict.checks)
+    return Fault(f"the environment is broken without the batch too: {failure}", lasting=not timed_out)

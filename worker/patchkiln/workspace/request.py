@@ -1,0 +1,83 @@
+"""What the pipeline hands over to have commands run on a candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+
+from patchkiln.gate.diff import Diff
+from patchkiln.gate.verdict import Gate
+from patchkiln.interrupt import Interrupt
+from patchkiln.results import Event
+
+if TYPE_CHECKING:
+    from patchkiln.config.operator import RepoConfig
+    from patchkiln.config.policy import Policy
+    from patchkiln.git.repository import Repository
+    from patchkiln.git.trees import Differences
+
+RUN_CACHE_TTL = 24 * 3600  # seconds
+
+
+class RunCache(Protocol):
+    """Where finished runs are remembered. It may forget at any time."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    config: RepoConfig
+    policy: Policy
+    repository: Repository
+    parent: str
+    candidate: str
+    tip: str  # the nearest commit below the candidate that is on a branch; the parent may be another candidate
+    interrupt: Interrupt
+    emit: Callable[[Event], None]
+    cache: RunCache | None = None
+    must_pass: Sequence[str] = ()
+    only: Sequence[str] = ()  # names of the checks to run; empty: all
+    extra_args: Sequence[str] = ()
+    reuse_passes: bool = False
+    require_approval: bool = False
+    _compared: dict[str, Differences] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def differences(self) -> Differences:
+        """The batch's files, before and after."""
+        return self.since(self.parent)
+
+    @cached_property
+    def gate(self) -> Gate:
+        repository = self.repository
+        diff = Diff(repository.tree(self.parent), repository.tree(self.candidate), self.differences, repository.hunks)
+        return Gate(self.policy, diff, self.must_pass, self.require_approval)
+
+    @property
+    def present(self) -> list[str]:
+        """The batch's files that the candidate has."""
+        return [path for path, (_, new) in self.differences.items() if new]
+
+    def since(self, old: str) -> Differences:
+        """The files that differ between another commit and this one."""
+        if old not in self._compared:
+            self._compared[old] = self.repository.compare(old, self.candidate)
+        return self._compared[old]
+
+    @property
+    def altered(self) -> list[str]:
+        """The batch's files that the parent has."""
+        return [path for path, (old, _) in self.differences.items() if old]
+
+    def of_tip(self) -> CheckRequest:
+        """The same request for the tip, with no batch on top."""
+        return replace(self, parent=self.tip, candidate=self.tip)
+
+    def of_parent(self) -> CheckRequest:
+        """The same request for the parent, with no batch on top. Its output is not sent to the caller."""
+        return replace(self, candidate=self.parent, must_pass=(), emit=lambda _: None)
