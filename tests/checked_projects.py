@@ -118,6 +118,10 @@ class Project:
     def fix(self, files, **options):
         return self.service.fix(self.request(files, **options))
 
+    def settle(self):
+        """Wait for the background work that earlier jobs started."""
+        self.service._started.renewer.settle()
+
     def stages(self):
         return [event.data["stage"] for event in self.events if event.type == "stage"]
 

@@ -4,7 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from patchkiln.gate.diff import Diff
+from patchkiln.gate.diff import BatchDiff
 from patchkiln.git.commit import COMMITTER, Candidate, Signature
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source
@@ -31,4 +31,4 @@ def diff_of(files, changes):
     parent = commit(repository.tip("main"), files)
     candidate = commit(parent, changes)
     paths = repository.compare(parent, candidate)
-    return Diff(repository.tree(parent), repository.tree(candidate), paths, repository.hunks)
+    return BatchDiff(repository.tree(parent), repository.tree(candidate), paths, repository.hunks)

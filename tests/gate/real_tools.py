@@ -15,9 +15,11 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from images.build import PROJECT, write_host_settings
-from patchkiln.gate.reports import Report, parse_report
 from patchkiln.init.proposing import propose
+
+from images.build import PROJECT, write_host_settings
+from patchkiln.gate.formats import parse_report
+from patchkiln.gate.report import Report
 
 SAMPLES = Path(__file__).with_name("samples")
 RECORDED = Path(__file__).with_name("recorded")

@@ -1,6 +1,6 @@
 import pytest
 
-from patchkiln.gate.reports import parse_report
+from patchkiln.gate.formats import parse_report
 from patchkiln_sandbox.output import Output
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
+from patchkiln.gate.formats import MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.required import unmet
 
 SUITE = """\

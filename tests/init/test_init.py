@@ -8,8 +8,8 @@ import pytest
 
 from patchkiln.config.policy import parse_policy
 from patchkiln.errors import BadRequest
-from patchkiln.init import find_code, import_probe, propose, write_policy
-from patchkiln.init.probe import COPY
+from patchkiln.init import propose, write_policy
+from patchkiln.init.probe import COPY, find_code, import_probe
 
 PACKAGE = {"src/shop/__init__.py": "", "tests/test_shop.py": ""}
 PYPROJECT = """

@@ -97,7 +97,7 @@ def test_what_prepare_made_is_kept_again_after_its_input_has_landed(project, mon
     shop.run({"b": ""})
     shop.land({"in": "2\n"})
     assert prepares(shop, {"b": ""}) == (True, "2\n")
-    shop.service.settle()
+    shop.settle()
 
     assert prepares(shop, {"c": ""}) == (False, "2\n")
 

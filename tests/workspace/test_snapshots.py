@@ -36,7 +36,7 @@ def test_a_drifted_snapshot_catches_up_in_the_background_and_is_replaced_when_fa
     def after_landing(files):
         shop.land(files)
         assert shop.run(EDIT).passed
-        shop.service.settle()
+        shop.settle()
         return shop.backend.opened[-1]
 
     shop.run(EDIT)
@@ -60,7 +60,7 @@ def test_a_long_history_of_the_same_few_files_is_drift_too(project, monkeypatch)
     for n in range(3):
         shop.land({"a.txt": str(n)})
     shop.run(EDIT)
-    shop.service.settle()
+    shop.settle()
 
     assert len(shop.backend.built) == 2
 
@@ -99,7 +99,7 @@ def test_warming_waits_for_the_background(project):
     look = "ls -d __pycache__/mod.* | wc -l; git status --porcelain"
 
     assert shop.shows(EDIT, f"exec 2> /dev/null; {look}") == "0\nM  a.txt\n"
-    shop.service.settle()
+    shop.settle()
     assert shop.shows(EDIT, look) == "1\nM  a.txt\n"
 
 

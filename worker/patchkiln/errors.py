@@ -67,7 +67,7 @@ class Fault(PatchkilnError):
 
     def __init__(self, message: str, lasting: bool = False) -> None:
         super().__init__(message)
-        self.lasting = lasting  # trying again cannot help until a person mends something
+        self.lasting = lasting  # trying again cannot help until a person fixes something
 
 
 def explain(error: "ValidationError") -> str:

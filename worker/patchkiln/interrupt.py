@@ -29,7 +29,7 @@ class Interrupt:
             raise Interrupted
 
     @contextmanager
-    def ending(self, end: Callable[[], None]) -> Iterator[None]:
+    def cancelling(self, end: Callable[[], None]) -> Iterator[None]:
         """Call `end` if the flag is set during the block, and then raise Interrupted in place of its outcome."""
         with self._lock:
             self.check()

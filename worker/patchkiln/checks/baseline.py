@@ -27,7 +27,7 @@ from patchkiln.workspace.workspace import StepFailed
 RECENT = 600.0  # seconds for which a pass is believed, where the runner cannot pick tests
 MAX_RERUNS = 2  # of a whole check
 
-Outcome = tuple[str, str | None]  # a failed test, and its subtest
+_FailureKey = tuple[str, str | None]  # a failed test, and its subtest
 
 
 @dataclass
@@ -38,8 +38,8 @@ class _Known:
     at: float
     fresh: bool = True  # this job made that run, or has confirmed it
     remembered: bool = False  # an earlier job ran the check too
-    seen_twice: set[Outcome] = field(default_factory=set)
-    seen_apart: set[Outcome] = field(default_factory=set)  # failed when only some tests were run
+    seen_twice: set[_FailureKey] = field(default_factory=set)
+    seen_apart: set[_FailureKey] = field(default_factory=set)  # failed when only some tests were run
 
     @property
     def report(self) -> Report:
@@ -53,9 +53,9 @@ class _Known:
     def in_doubt(self, assessment: Assessment, *, can_pick: bool) -> list[str]:
         """The tests or rules, by their ids on the parent, whose outcome there is to be seen again."""
         comparison = assessment.comparison
-        # A finding that stands on the candidate too has been seen twice by that.
+        # Linters are not flaky, so a finding on both the parent and the candidate needs no third look.
         excuses = [old for old, _ in comparison.old if assessment.has_tests]
-        doubts = [failure.id for failure in excuses if _outcome(failure) not in self.seen_twice]
+        doubts = [failure.id for failure in excuses if _key(failure) not in self.seen_twice]
         if not self.fresh and (can_pick or time.time() - self.at > RECENT):
             old_ids = {new: old for old, new in comparison.renamed.items()}
             blamed = [old_ids.get(failure.id, failure.id) for failure in comparison.new]
@@ -67,8 +67,8 @@ class _Known:
     def confirm(self, tests: list[str], again: Report) -> bool:
         """Whether a run of just these tests agrees with the whole run."""
         wanted = set(tests)
-        before = {outcome for outcome in _failed(self.report) if outcome[0] in wanted}
-        self.seen_apart = {outcome for outcome in _failed(again) if outcome[0] in wanted}
+        before = {key for key in _failed(self.report) if key[0] in wanted}
+        self.seen_apart = {key for key in _failed(again) if key[0] in wanted}
         if self.seen_apart != before or not wanted <= set(tests_run(again)):
             return False
         self.seen_twice |= before
@@ -175,14 +175,14 @@ class Baseline:
         for one in planned:
             known = self._known.get(one.name)
             if known and known.run.result.status in ("passed", "failed") and not known.report.problem:
-                # Two runs in one job are seconds apart, so a later job is to see the failure for itself.
+                # Two runs in one job are seconds apart, so the next job must still see the failure itself.
                 seen_twice = list(known.seen_twice) if known.remembered else []
                 record = Remembered(run=known.run, changed=one.changed.name, at=known.at, seen_twice=seen_twice)
                 self._records.add(one, record)
         self._records.save()
 
     def _may_read_changed(self, planned: Planned) -> bool:
-        """If so, a run that was given other paths is not comparable. A script of the repository's may be the reader."""
+        """Whether the check or a script may read $PATCHKILN_CHANGED, so that its result depends on that list."""
         texts = [planned.check.run, *planned.check.env.values(), *self._parent.policy.env.values()]
         if any(VARIABLE in text for text in texts):
             return True
@@ -192,15 +192,15 @@ class Baseline:
 def _forget_single_failures(known: _Known) -> None:
     """The parent fails differently on every run. What it has not failed twice excuses nothing."""
     report = known.report
-    twice = [failure for failure in report.failures if _outcome(failure) in known.seen_twice]
+    twice = [failure for failure in report.failures if _key(failure) in known.seen_twice]
     once = {failure.id for failure in report.failures} - {failure.id for failure in twice}
     report = report.model_copy(update={"failures": twice, "passed": [*report.passed, *once]})
     known.run = CheckRun(result=known.run.result, report=report)
 
 
-def _failed(report: Report | None) -> set[Outcome]:
-    return set(map(_outcome, report.failures if report else ()))
+def _failed(report: Report | None) -> set[_FailureKey]:
+    return set(map(_key, report.failures if report else ()))
 
 
-def _outcome(failure: Failure) -> Outcome:
+def _key(failure: Failure) -> _FailureKey:
     return failure.id, failure.subtest

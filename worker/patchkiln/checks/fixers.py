@@ -48,7 +48,10 @@ def _lock(provisioner: Provisioner, finder: Finder, request: CheckRequest) -> Ch
         spec = replace(spec, layers=())
     files = sorted({*finder.setup_files(request), *finder.matching(request, policy.lock_paths)})
     credentials = Credentials(request.config.setup_secrets)
-    with closing(provisioner.backend.open(online(request, spec))) as sandbox, request.interrupt.ending(sandbox.kill):
+    with (
+        closing(provisioner.backend.open(online(request, spec))) as sandbox,
+        request.interrupt.cancelling(sandbox.kill),
+    ):
         sandbox.write(archive({}), delete=[f"{REPO}/{path}" for path in environment.files])
         workspace = without_source(request, sandbox, files, credentials)
         if not spec.layers:
@@ -61,7 +64,7 @@ def _lock(provisioner: Provisioner, finder: Finder, request: CheckRequest) -> Ch
 
 
 def _collect(workspace: Workspace, name: str, patterns: list[str]) -> Changes:
-    """What the step did to tracked files, and the new files that the patterns declare. The rest is litter."""
+    """What the step did to tracked files, and the new files that the patterns declare. Others are ignored."""
     request, declared = workspace.request, matcher(patterns)
     altered = workspace.tracked.altered(workspace.sandbox)
     if strays := [path for path in altered if path not in request.differences and not declared(path)]:

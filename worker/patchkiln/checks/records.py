@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from patchkiln.checks.plan import Planned
 from patchkiln.gate.assessing import CheckRun, needs_baseline
-from patchkiln.gate.reports import Report
+from patchkiln.gate.report import Report
 from patchkiln.results import Model
 from patchkiln.workspace.checkout import tags
 from patchkiln.workspace.request import CheckRequest
@@ -50,7 +50,7 @@ class Records:
         try:
             return _Record.model_validate_json(zlib.decompress(data)).checks
         except (zlib.error, ValidationError):
-            return {}  # another version's
+            return {}  # written by another release, or cut short
 
     def passed(self, planned: Planned) -> CheckRun | None:
         """The run in which this check passed, if it can stand in for a new one."""

@@ -10,7 +10,7 @@ from patchkiln.checks.plan import Planned
 from patchkiln.checks.services import Services
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
-from patchkiln.gate.reports import MAX_REPORT_BYTES, parse_report
+from patchkiln.gate.formats import MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import judged_result
 from patchkiln.results import CheckResult, Event
 from patchkiln.workspace.tracked import files_below
@@ -59,7 +59,7 @@ class CheckRunner:
                 try:
                     services.start()  # the time-out killed them too
                 except Fault:
-                    return  # and may have left their files torn. It is the time-out that counts.
+                    return  # the kill may have damaged their files, and the time-out already rejects the batch
         statuses = {result.status for result in self._results.values()}
         if "failed" in statuses and "out_of_memory" not in statuses:
             services.check_alive()

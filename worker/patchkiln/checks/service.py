@@ -100,11 +100,6 @@ class CheckService:
         unexplained = any(result.status != "passed" and not result.failures for result in verdict.checks)
         return verdict.summary if not verdict.passed and (unexplained or not verdict.checks) else None
 
-    def settle(self) -> None:
-        """Wait until the background work that earlier jobs started is done."""
-        if self._started:
-            self._started.renewer.settle()
-
     def close(self) -> None:
         if self._started:
             self._started.renewer.close()

@@ -11,7 +11,7 @@ from patchkiln.checks.service import CheckService
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
 from patchkiln.errors import PatchkilnError
 from patchkiln.git.repository import Repository
-from patchkiln.init import find_code, import_probe
+from patchkiln.init.probe import find_code, import_probe
 from patchkiln.interrupt import Interrupt
 from patchkiln.pipeline.repositories import Repositories
 from patchkiln.queue.store import Store

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from patchkiln.config.policy import Check, Policy
 from patchkiln.gate.comparing import Comparison, compare, fails_alike
-from patchkiln.gate.diff import Diff
+from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.report import Report
 from patchkiln.results import CheckResult, Failure, Model
 from patchkiln.text import count, tail
@@ -45,7 +45,7 @@ def needs_baseline(policy: Policy, check: Check) -> bool:
     return policy.gate == "no_new_failures" and check.report is not None
 
 
-def assess(policy: Policy, diff: Diff, run: CheckRun, baseline: CheckRun | None) -> Assessment:
+def assess(policy: Policy, diff: BatchDiff, run: CheckRun, baseline: CheckRun | None) -> Assessment:
     """`baseline` is the same check's run on the parent."""
     check = policy.checks.get(run.result.name)
     if run.result.status == "skipped":
@@ -82,7 +82,7 @@ def assess(policy: Policy, diff: Diff, run: CheckRun, baseline: CheckRun | None)
     return assessment
 
 
-def _same_trouble(before: Report, after: Report, diff: Diff) -> bool:
+def _same_trouble(before: Report, after: Report, diff: BatchDiff) -> bool:
     if not (after.problem and after.failures) or before.problem != after.problem:
         return False
     return not compare(before, after, diff).new

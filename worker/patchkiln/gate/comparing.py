@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from patchkiln.gate.diff import Diff
+from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.findings import pair_findings
 from patchkiln.gate.pairing import Pairing
 from patchkiln.gate.renames import find_renames
@@ -30,7 +30,7 @@ class Comparison:
     renamed: dict[str, str] = field(default_factory=dict)  # from the parent's ids to the candidate's
 
 
-def compare(before: Report, after: Report, diff: Diff) -> Comparison:
+def compare(before: Report, after: Report, diff: BatchDiff) -> Comparison:
     if after.kind == "junit":
         return _compare_tests(before, after, diff)
     findings = pair_findings(before.failures, after.failures, diff)
@@ -53,7 +53,7 @@ def tests_run(report: Report) -> list[str]:
     return [*report.passed, *report.expected_failures, *failed, *(in_part.keys() - set(failed))]
 
 
-def _compare_tests(before: Report, after: Report, diff: Diff) -> Comparison:
+def _compare_tests(before: Report, after: Report, diff: BatchDiff) -> Comparison:
     renamed = _renamed(before, after, diff)
     before = _with_ids(before, renamed)
     on_both = {*tests_run(before), *before.skipped} & {*tests_run(after), *after.skipped}
@@ -86,7 +86,7 @@ def _compare_tests(before: Report, after: Report, diff: Diff) -> Comparison:
     )
 
 
-def _renamed(before: Report, after: Report, diff: Diff) -> dict[str, str]:
+def _renamed(before: Report, after: Report, diff: BatchDiff) -> dict[str, str]:
     def function(test: str) -> str:
         return function_of(test).removesuffix("/")
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from patchkiln.tree import EXECUTABLE, REGULAR, Hunk, Tree
 
 
-class FileDiff:
+class ChangedFile:
     """One changed file. Lines count from 1, and a side that lacks the file has none."""
 
     def __init__(self, old: list[str], new: list[str], find_hunks: Callable[[], list[Hunk]]) -> None:
@@ -32,7 +32,7 @@ class FileDiff:
         return self.hunks[index - 1] if index and new_line in self.hunks[index - 1].new else None
 
 
-class Diff:
+class BatchDiff:
     """Files are read on demand. `hunks` compares two blobs, given their ids."""
 
     def __init__(
@@ -40,16 +40,16 @@ class Diff:
     ) -> None:
         self.parent, self.candidate, self.paths = parent, candidate, paths
         self._hunks = hunks
-        self._files: dict[str, FileDiff] = {}
+        self._files: dict[str, ChangedFile] = {}
 
-    def file(self, path: str) -> FileDiff:
+    def file(self, path: str) -> ChangedFile:
         def find_hunks() -> list[Hunk]:
             old, new = self.parent.entry(path), self.candidate.entry(path)
             assert old and new
             return self._hunks(old.oid, new.oid)
 
         if path not in self._files:
-            self._files[path] = FileDiff(_lines(self.parent, path), _lines(self.candidate, path), find_hunks)
+            self._files[path] = ChangedFile(_lines(self.parent, path), _lines(self.candidate, path), find_hunks)
         return self._files[path]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
-from patchkiln.gate.diff import Diff, indentation
+from patchkiln.gate.diff import BatchDiff, indentation
 from patchkiln.gate.pairing import Pairing
 from patchkiln.results import Failure
 from patchkiln.tree import Hunk
@@ -33,7 +33,7 @@ class _Finding(NamedTuple):
     file_moves: bool = False  # only one side has its file
 
 
-def pair_findings(before: list[Failure], after: list[Failure], diff: Diff) -> Pairing[Failure]:
+def pair_findings(before: list[Failure], after: list[Failure], diff: BatchDiff) -> Pairing[Failure]:
     @cache
     def contexts(path: str, on_parent: bool) -> dict[int, _Context]:
         return _contexts(diff.file(path).old if on_parent else diff.file(path).new)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from patchkiln.gate.diff import Diff, indentation
+from patchkiln.gate.diff import BatchDiff, indentation
 from patchkiln.gate.pairing import Pairing
 
 KEPT = 0.75  # the share of the old body's words that the new body must have
@@ -85,7 +85,7 @@ class _Side:
         return None
 
 
-def find_renames(gone: Iterable[str], added: Iterable[str], diff: Diff) -> dict[str, str]:
+def find_renames(gone: Iterable[str], added: Iterable[str], diff: BatchDiff) -> dict[str, str]:
     """The new id of each test in `gone` that is now one of `added`. The ids are without parameters."""
     before = _Side({path: diff.file(path).old for path in diff.paths})
     after = _Side({path: diff.file(path).new for path in diff.paths})

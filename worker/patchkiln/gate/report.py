@@ -35,7 +35,7 @@ class Unreadable(Exception):
     """The report is not in the promised format."""
 
 
-class Place(NamedTuple):
+class WorkingFolder(NamedTuple):
     """Where a check ran."""
 
     root: str  # the copy's absolute path in the sandbox

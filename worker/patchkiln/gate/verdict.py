@@ -6,7 +6,7 @@ from typing import Literal
 
 from patchkiln.config.policy import Policy
 from patchkiln.gate.assessing import Assessment, CheckRun, assess
-from patchkiln.gate.diff import Diff
+from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.report import NOT_LOADED
 from patchkiln.gate.required import unmet
 from patchkiln.gate.rules import only_tests
@@ -47,7 +47,7 @@ class Gate:
     """The gate for one candidate."""
 
     policy: Policy
-    diff: Diff
+    diff: BatchDiff
     must_pass: Sequence[str] = ()
     require_approval: bool = False  # the caller asked for a person's approval
 

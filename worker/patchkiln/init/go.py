@@ -2,7 +2,7 @@
 
 from patchkiln.config.policy import Check
 from patchkiln.init.project import Project
-from patchkiln.init.proposal import REPORT, Plan
+from patchkiln.init.proposal import REPORT, Proposal
 
 MARKERS = ("/go.mod",)
 
@@ -10,8 +10,8 @@ MARKERS = ("/go.mod",)
 _GOTESTSUM = f"GODEBUG=gotestjsonbuildtext=1 gotestsum --junitfile {REPORT} -- ./..."
 
 
-def plan(project: Project) -> Plan:
-    policy = Plan("patchkiln/go")
+def propose(project: Project) -> Proposal:
+    policy = Proposal("patchkiln/go")
     if not project.has("vendor/modules.txt"):
         policy.setup_files = ["go.mod", "go.sum", *(f"/{name}" for name in project.find("/go.work", "/go.work.sum"))]
         policy.setup = ["go mod download"]

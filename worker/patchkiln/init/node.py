@@ -7,7 +7,7 @@ from typing import Any
 from patchkiln.config.policy import Check
 from patchkiln.errors import ConfigError
 from patchkiln.init.project import Project, dig
-from patchkiln.init.proposal import REPORT, Plan
+from patchkiln.init.proposal import REPORT, Proposal
 
 MARKERS = ("/package.json",)
 
@@ -43,13 +43,13 @@ _JEST_JUNIT = {
 }
 
 
-def plan(project: Project) -> Plan:
+def propose(project: Project) -> Proposal:
     try:
         manifest = json.loads(project.text("package.json"))
     except ValueError as error:
         raise ConfigError(f"package.json is not valid JSON: {error}") from None
     scripts = dig(manifest, "scripts") or {}
-    policy = Plan("patchkiln/node")
+    policy = Proposal("patchkiln/node")
     has_workspaces = dig(manifest, "workspaces") or project.has("pnpm-workspace.yaml")
     if has_workspaces or dig(manifest, "dependencies") or dig(manifest, "devDependencies"):
         policy.setup_files = ["package.json" if has_workspaces else "/package.json"]

@@ -25,7 +25,7 @@ _ON_REMOVED_TESTS = (
 
 
 @dataclass
-class Plan:
+class Proposal:
     image: str
     setup_files: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)

@@ -7,8 +7,15 @@ from typing import Any
 from patchkiln.config.policy import Check
 from patchkiln.init.probe import COPY, find_code, import_probe, top_level_modules
 from patchkiln.init.project import Project, dig
-from patchkiln.init.proposal import IN_A_COPY, REPORT, Plan
-from patchkiln.init.requirements import Source, choose, find_sources, install_printed, script_installs, with_includes
+from patchkiln.init.proposal import IN_A_COPY, REPORT, Proposal
+from patchkiln.init.requirements import (
+    DependencyList,
+    choose,
+    find_sources,
+    install_printed,
+    script_installs,
+    with_includes,
+)
 
 MARKERS = ("/pyproject.toml", "/setup.py", "/setup.cfg", "/*requirements*.txt", "/requirements/*.txt")
 
@@ -34,10 +41,10 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 _OWN_PATH = r"^(-e *|--editable[ =]*)?\."
 
 
-def plan(project: Project) -> Plan:
+def propose(project: Project) -> Proposal:
     pyproject = project.toml("pyproject.toml")
     sources = find_sources(project, pyproject)
-    policy = Plan("patchkiln/python", checks=_checks(project, pyproject, sources))
+    policy = Proposal("patchkiln/python", checks=_checks(project, pyproject, sources))
     commands = " ".join(check.run for check in policy.checks.values())
     _add_setup(policy, project, pyproject, choose(sources, re.findall(r"\b(?:pytest|ruff|mypy)\b", commands)))
     if script := next(iter(project.find("/run*tests.py", "/test*/run*tests.py")), None):
@@ -54,7 +61,7 @@ def plan(project: Project) -> Plan:
     return policy
 
 
-def _checks(project: Project, pyproject: dict[str, Any], sources: list[Source]) -> dict[str, Check]:
+def _checks(project: Project, pyproject: dict[str, Any], sources: list[DependencyList]) -> dict[str, Check]:
     declared = {package for source in sources for package in source.packages}
     tools = pyproject.get("tool", {})
     checks = {}
@@ -78,7 +85,7 @@ def _checks(project: Project, pyproject: dict[str, Any], sources: list[Source]) 
     return checks
 
 
-def _add_setup(policy: Plan, project: Project, pyproject: dict[str, Any], chosen: list[Source]) -> None:
+def _add_setup(policy: Proposal, project: Project, pyproject: dict[str, Any], chosen: list[DependencyList]) -> None:
     files = [name for name in ("pyproject.toml", "setup.py", "setup.cfg") if project.has(name)]
     options = [f"--{s.kind} {shlex.quote(s.name)}" for s in chosen if s.kind in ("extra", "group")]
     if project.has("uv.lock") and any(source.kind == "pyproject" for source in chosen):
@@ -111,7 +118,7 @@ def _add_setup(policy: Plan, project: Project, pyproject: dict[str, Any], chosen
     policy.setup_files = [f"/{name}" for name in dict.fromkeys(files + included)]
 
 
-def _add_install(policy: Plan, project: Project, pyproject: dict[str, Any]) -> None:
+def _add_install(policy: Proposal, project: Project, pyproject: dict[str, Any]) -> None:
     """Install the copy in editable form, and rebuild what is compiled for every batch."""
     backend = (dig(pyproject, "build-system", "build-backend") or "setuptools").split(".")[0]
     has_requirements = dig(pyproject, "build-system", "requires")

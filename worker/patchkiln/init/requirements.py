@@ -33,7 +33,7 @@ print({}, sep="\\n")
 """
 
 
-class Source(NamedTuple):
+class DependencyList(NamedTuple):
     """One list of dependencies."""
 
     kind: Literal["pyproject", "extra", "group", "file", "setup.py", "setup.cfg"]
@@ -43,11 +43,11 @@ class Source(NamedTuple):
     expression: str = ""  # reads it, in the script for setup.py or setup.cfg
 
 
-def find_sources(project: Project, pyproject: dict[str, Any]) -> list[Source]:
+def find_sources(project: Project, pyproject: dict[str, Any]) -> list[DependencyList]:
     return [*_in_pyproject(pyproject), *_in_setup_cfg(project), *_in_setup_py(project), *_in_files(project, pyproject)]
 
 
-def choose(sources: list[Source], tools: list[str]) -> list[Source]:
+def choose(sources: list[DependencyList], tools: list[str]) -> list[DependencyList]:
     """The main lists, the one for tests, and the shortest that brings each tool that is still lacking."""
     chosen = [source for source in sources if source.main]
     chosen += [source for source in sources if _FOR_TESTS.search(source.name) and not source.main]
@@ -64,7 +64,7 @@ def with_includes(project: Project, path: str) -> list[str]:
     return paths.with_includes([path], lambda file: project.text(file).encode() if file in project.files else None)
 
 
-def script_installs(chosen: list[Source]) -> Iterator[str]:
+def script_installs(chosen: list[DependencyList]) -> Iterator[str]:
     for kind, script in (("setup.cfg", _READ_SETUP_CFG), ("setup.py", _READ_SETUP_PY)):
         if expressions := [source.expression for source in chosen if source.kind == kind]:
             yield install_printed(script.format(", ".join(expressions)))
@@ -80,28 +80,28 @@ def _names(requirements: Any) -> frozenset[str]:
     return frozenset(name.lower() for name in _NAME.findall(text))
 
 
-def _in_pyproject(pyproject: dict[str, Any]) -> Iterator[Source]:
+def _in_pyproject(pyproject: dict[str, Any]) -> Iterator[DependencyList]:
     dynamic = dig(pyproject, "project", "dynamic") or ()
     # With either list dynamic, uv would have to build the project to read the other.
     if "project" in pyproject and not {"dependencies", "optional-dependencies"} & set(dynamic):
-        yield Source("pyproject", "", _names(dig(pyproject, "project", "dependencies")), main=True)
+        yield DependencyList("pyproject", "", _names(dig(pyproject, "project", "dependencies")), main=True)
         for name, requirements in (dig(pyproject, "project", "optional-dependencies") or {}).items():
-            yield Source("extra", name, _names(requirements))
+            yield DependencyList("extra", name, _names(requirements))
     for name, requirements in pyproject.get("dependency-groups", {}).items():
-        yield Source("group", name, _names(requirements))
+        yield DependencyList("group", name, _names(requirements))
     if requirements := dig(pyproject, "tool", "uv", "dev-dependencies"):
-        yield Source("group", "dev", _names(requirements))
+        yield DependencyList("group", "dev", _names(requirements))
 
 
-def _in_files(project: Project, pyproject: dict[str, Any]) -> Iterator[Source]:
+def _in_files(project: Project, pyproject: dict[str, Any]) -> Iterator[DependencyList]:
     named = dig(pyproject, "tool", "setuptools", "dynamic", "dependencies", "file") or []
     named = [named] if isinstance(named, str) else named
     for path in dict.fromkeys([*project.find(*_FILES), *named]):
         packages = _names([project.text(file) for file in with_includes(project, path)])
-        yield Source("file", path, packages, main=path in named or bool(_MAIN_FILES.fullmatch(path)))
+        yield DependencyList("file", path, packages, main=path in named or bool(_MAIN_FILES.fullmatch(path)))
 
 
-def _in_setup_cfg(project: Project) -> Iterator[Source]:
+def _in_setup_cfg(project: Project) -> Iterator[DependencyList]:
     given = configparser.ConfigParser(interpolation=None)
     with contextlib.suppress(configparser.Error):  # setuptools will say what is wrong with it
         given.read_string(project.text("setup.cfg"))
@@ -111,10 +111,10 @@ def _in_setup_cfg(project: Project) -> Iterator[Source]:
     for section, key in places:
         if (value := given.get(section, key, fallback="")) and not value.strip().startswith("file:"):
             expression = f'given.get("{section}", "{key}", fallback="")'
-            yield Source("setup.cfg", key, _names(value), key.endswith("_requires"), expression)
+            yield DependencyList("setup.cfg", key, _names(value), key.endswith("_requires"), expression)
 
 
-def _in_setup_py(project: Project) -> Iterator[Source]:
+def _in_setup_py(project: Project) -> Iterator[DependencyList]:
     try:
         nodes = list(ast.walk(ast.parse(project.text("setup.py"))))
     except (SyntaxError, ValueError):
@@ -128,6 +128,6 @@ def _in_setup_py(project: Project) -> Iterator[Source]:
             continue
         if isinstance(value, dict):
             for name, requirements in value.items():
-                yield Source("setup.py", name, _names(requirements), expression=f'*read("{key}")["{name}"]')
+                yield DependencyList("setup.py", name, _names(requirements), expression=f'*read("{key}")["{name}"]')
         elif isinstance(value, list | tuple):
-            yield Source("setup.py", key, _names(value), key.endswith("_requires"), f'*read("{key}")')
+            yield DependencyList("setup.py", key, _names(value), key.endswith("_requires"), f'*read("{key}")')

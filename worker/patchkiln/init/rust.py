@@ -5,7 +5,7 @@ import shlex
 
 from patchkiln.config.policy import Check
 from patchkiln.init.project import Project
-from patchkiln.init.proposal import IN_A_COPY, REPORT, Plan
+from patchkiln.init.proposal import IN_A_COPY, REPORT, Proposal
 
 MARKERS = ("/Cargo.toml",)
 
@@ -18,8 +18,8 @@ _NEXTEST = (
 )
 
 
-def plan(project: Project) -> Plan:
-    policy = Plan("patchkiln/rust", setup_files=["Cargo.toml", "/Cargo.lock"])
+def propose(project: Project) -> Proposal:
+    policy = Proposal("patchkiln/rust", setup_files=["Cargo.toml", "/Cargo.lock"])
     policy.setup_files += [f"/{name}" for name in project.find("/.cargo/config.toml")]
     # Cargo reads no manifest whose targets are missing, so it gets empty ones, in a copy.
     stand_ins = [

@@ -16,7 +16,7 @@ from patchkiln_sandbox.api import Sandbox
 from patchkiln_sandbox.archive import archive
 
 MASK = "***"
-TELLING = 6  # characters; anything shorter may well be in a file by chance
+MIN_SECRET = 6  # characters; anything shorter may be in a file by chance
 _URL_LOGIN = re.compile(r"://([^/@\s]+)@")
 _FILES_AT_ONCE, _SMALL_FILE = 256, 256 << 10
 
@@ -36,7 +36,7 @@ class Credentials:
         """Mask a whole log. The cut in a long one may have left half a secret at the end or start of a line."""
         log = self._pattern.sub(MASK, log)
         for secret in self._spellings:
-            for size in range(len(secret) - 1, TELLING - 1, -1):
+            for size in range(len(secret) - 1, MIN_SECRET - 1, -1):
                 log = log.replace(f"{secret[:size]}\n", f"{MASK}\n").replace(f"\n{secret[-size:]}", f"\n{MASK}")
         return log
 
@@ -52,7 +52,7 @@ class Credentials:
         if not self._spellings:
             return
         paths = sorted(set(files_below(sandbox, sandbox.changed())) - spare)
-        if any(len(secret) >= TELLING for path in paths for secret in self.found_in(os.fsencode(path))):
+        if any(len(secret) >= MIN_SECRET for path in paths for secret in self.found_in(os.fsencode(path))):
             raise Fault("setup put one of the setup_secrets in a file's name, so its work is not kept", lasting=True)
         for start in range(0, len(paths), _FILES_AT_ONCE):
             blanked = {}
@@ -60,11 +60,11 @@ class Credentials:
                 if len(data) > _SMALL_FILE:
                     _, data = sandbox.read([path], largest)[path]
                 for secret in self.found_in(data):
-                    if len(secret) < TELLING:
+                    if len(secret) < MIN_SECRET:
                         problem = (
                             f"{self.mask(path)} holds one of the setup_secrets, which is too short to blank safely"
                         )
-                        raise Fault(f"{problem}: use one of at least {TELLING} characters", lasting=True)
+                        raise Fault(f"{problem}: use one of at least {MIN_SECRET} characters", lasting=True)
                     data = data.replace(secret, b"x" * len(secret))
                     blanked[path] = File(LINK if stat.S_ISLNK(mode) else mode, data)
             if blanked:

@@ -25,7 +25,7 @@ from patchkiln_sandbox.storage import digest
 T = TypeVar("T")
 _REFUSALS_READ = 64 << 10
 _STAND_INS = "written-by-setup"
-_LAST_WORDS = 8000  # characters of a log
+_LOG_END = 8000  # characters of a log
 _PACKAGES = ("node_modules", "site-packages")
 _CACHES = ("__pycache__", "_cache", ".cache", ".git")
 _INIT = "init=/usr/local/bin/patchkiln-env-init; [ ! -x $init ] || $init"
@@ -38,13 +38,13 @@ _UNREACHABLE = re.compile(
     r"|bad gateway|service unavailable|gateway time-?out|too many requests|(error|got|response|many):? (429|50[234])\b",
     re.IGNORECASE,
 )
-# pip, cargo, npm and pnpm announce that they will try again. That try, or an error, has the last word.
+# pip, cargo, npm and pnpm announce that they will try again. Such a line does not mean that they gave up.
 _WILL_RETRY = re.compile(r"Retry\(total=[1-9]|tr(y|ies) remaining|will retry|retries left|retrying in", re.IGNORECASE)
 _PROGRESS = re.compile(r"\s*(Collecting|Download(ing|ed)|Using cached|Successfully|Requirement already)\b")
 
 
 class Environment(NamedTuple):
-    key: str  # names all that went into it, even when there is nothing to set up
+    key: str  # a digest of the image and all that `setup` sees, even when there is no `setup`
     spec: Spec  # with its layer, if it has one
     files: list[str]  # the setup files
 
@@ -77,7 +77,7 @@ class Environments:
         return Environment(key, Spec(image, (key,) if has_layer else (), limits, policy.runtime), files)
 
     def build(self, request: CheckRequest, environment: Environment) -> None:
-        """Build it unless it is there. Its key covers all that setup sees, so one from an unlanded commit is shared."""
+        """Build it unless it is there. Its key covers all that `setup` sees, so any job with that key may share it."""
         if not environment.spec.layers or self._backend.has_layer(environment.key):
             return
         setup = request.policy.setup
@@ -156,7 +156,7 @@ def run_online(workspace: Workspace, name: str, scripts: list[str]) -> None:
 
 def ends_unanswered(log: str) -> bool:
     """Whether an installer gave up for want of an answer. Trouble that it got past does not count."""
-    for line in reversed(log[-_LAST_WORDS:].splitlines()):
+    for line in reversed(log[-_LOG_END:].splitlines()):
         if _PROGRESS.match(line):
             break
         if _UNREACHABLE.search(line) and not _WILL_RETRY.search(line):
@@ -177,7 +177,7 @@ def build_layer(
     """Build a layer, or wait for whoever is building it, until the request is interrupted."""
 
     def until_interrupted(sandbox: Sandbox) -> None:
-        with request.interrupt.ending(sandbox.kill):
+        with request.interrupt.cancelling(sandbox.kill):
             build(sandbox)
 
     waiting(request.interrupt, lambda: backend.build_layer(key, spec, until_interrupted))
@@ -195,7 +195,7 @@ def waiting(interrupt: Interrupt, work: Callable[[], T]) -> T:
             future.set_exception(error)
         over.set()
 
-    with interrupt.ending(over.set):
+    with interrupt.cancelling(over.set):
         threading.Thread(target=run, name="patchkiln-layer", daemon=True).start()
         over.wait()
     return future.result()

@@ -1,4 +1,4 @@
-"""Finding files in a commit at a cost that follows the change: one full search, then differences alone."""
+"""Finding files in a commit without searching it whole each time: the last answer is updated from the diff."""
 
 import os
 import subprocess

@@ -27,6 +27,8 @@ from patchkiln_sandbox.storage import digest, load, save
 
 
 class Snapshot(Model):
+    """A stack of layers. This is stored as a note in the data folder, where every process can read it."""
+
     family: str  # snapshots of one family have the same environment, `prepare` and `warm`
     commit: str
     layers: tuple[str, ...]  # the source; then perhaps what `prepare` made, warm caches, and what has changed since
@@ -39,7 +41,7 @@ class Snapshot(Model):
     caught_up: bool = False  # its top layer only brings the snapshot below it up to `commit`
 
 
-class Index:
+class SnapshotIndex:
     def __init__(self, backend: Backend, data_dir: Path) -> None:
         self._backend, self._folder = backend, data_dir / "snapshots" / backend.name
 
@@ -101,10 +103,10 @@ def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:
     return replace(environment.spec, layers=environment.spec.layers + layers)
 
 
-class Builder:
+class SnapshotBuilder:
     """Every snapshot is of the request's tip, so nothing that an unlanded batch wrote gets into one."""
 
-    def __init__(self, backend: Backend, index: Index) -> None:
+    def __init__(self, backend: Backend, index: SnapshotIndex) -> None:
         self._backend, self._index = backend, index
 
     def source(self, request: CheckRequest, environment: Environment) -> Snapshot:
@@ -222,13 +224,14 @@ def _bytecode(workspace: Workspace, below: Snapshot) -> frozenset[str]:
 
 
 def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> None:
+    """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     change = delta(request.repository, snapshot.commit, request.parent, request.candidate, newer_than=snapshot.finished)
     emptied, removed = _stale_bytecode(request, snapshot)
     sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
 
 
 def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:
-    """Python would notice that it is stale, but `grep -r` would find the old text in it."""
+    """The .pyc files of changed modules, to empty or remove. Python would ignore them, but `grep -r` would not."""
     emptied, removed = {}, []
     tree = request.repository.tree(request.candidate)
     differences = request.since(snapshot.commit) if snapshot.bytecode else {}

@@ -21,6 +21,8 @@ class _Evicted(SandboxError):
 
 
 class Provisioner:
+    """Opens workspaces, building the environment and the snapshot that each needs. Safe across threads."""
+
     def __init__(self, backend: Backend, finder: Finder, data_dir: Path, background: bool) -> None:
         self.backend = backend
         self.environments = Environments(backend, finder)
@@ -38,7 +40,7 @@ class Provisioner:
         except _Evicted:
             self._set_up(request, environment)
             sandbox, snapshot = self._start(request, environment)
-        with closing(sandbox), request.interrupt.ending(sandbox.kill):
+        with closing(sandbox), request.interrupt.cancelling(sandbox.kill):
             try:
                 send(request, sandbox, snapshot, dict(extra))
             except DiskFull:
@@ -47,7 +49,7 @@ class Provisioner:
             if request.policy.prepare and not snapshot.prepared:
                 self._prepare(workspace)
             yield workspace
-        if self._background and self.renewer.is_due(request, snapshot) and self._is_published(request, environment):
+        if self._background and self.renewer.is_due(request, snapshot) and self._tip_has(request, environment):
             self.renewer.start(request, environment, snapshot)
 
     def _start(self, request: CheckRequest, environment: Environment) -> tuple[Sandbox, Snapshot]:
@@ -57,7 +59,7 @@ class Provisioner:
             self._set_up(request, environment)
             snapshot = snapshots.builder.source(request, environment)
             snapshots.drop_superseded(request, snapshot)
-        if snapshots.can_improve(request, snapshot) and self._is_published(request, environment):
+        if snapshots.can_improve(request, snapshot) and self._tip_has(request, environment):
             snapshot = snapshots.improve(request, environment, snapshot)
         spec = snapshots.spec(request, environment, snapshot)
         try:
@@ -96,8 +98,8 @@ class Provisioner:
                 pass
             raise
 
-    def _is_published(self, request: CheckRequest, environment: Environment) -> bool:
-        """Whether the tip has this environment too."""
+    def _tip_has(self, request: CheckRequest, environment: Environment) -> bool:
+        """Whether the tip has this environment too, so that the batch has changed no setup file."""
         if not environment.spec.layers:
             return True
         return self.environments.describe(request.of_tip()).key == environment.key

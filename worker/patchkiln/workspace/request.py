@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
-from patchkiln.gate.diff import Diff
+from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.verdict import Gate
 from patchkiln.interrupt import Interrupt
 from patchkiln.results import Event
@@ -55,7 +55,9 @@ class CheckRequest:
     @cached_property
     def gate(self) -> Gate:
         repository = self.repository
-        diff = Diff(repository.tree(self.parent), repository.tree(self.candidate), self.differences, repository.hunks)
+        diff = BatchDiff(
+            repository.tree(self.parent), repository.tree(self.candidate), self.differences, repository.hunks
+        )
         return Gate(self.policy, diff, self.must_pass, self.require_approval)
 
     @property

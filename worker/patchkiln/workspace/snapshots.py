@@ -1,10 +1,10 @@
-"""Choosing the snapshot that serves a job, and making one when there is none.
+"""Choosing the snapshot that serves a job, making one when there is none, and renewing it between jobs.
 
-There are two sorts. A prepared one holds what `prepare` made, and serves while all that `prepare` read is unchanged.
-Any other job gets one that is not prepared, and runs `prepare` in its own sandbox.
+A snapshot is a read-only copy of a branch's commit, on which a job needs to write only the files that differ. A
+prepared one also holds what `prepare` made, and serves while all that `prepare` read is unchanged. Any other job gets
+one that is not prepared, and runs `prepare` in its own sandbox.
 """
 
-import logging
 import threading
 import time
 from collections import OrderedDict
@@ -13,10 +13,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import structlog
+
 from patchkiln.git.repository import Repository
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.workspace.environment import Environment
-from patchkiln.workspace.layers import Builder, Index, Snapshot, family_of, stacked
+from patchkiln.workspace.layers import Snapshot, SnapshotBuilder, SnapshotIndex, family_of, stacked
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import Backend, Spec
 
@@ -26,13 +28,21 @@ INLINE_WARMING = 2.0  # seconds of built-in warming that a job may have to wait 
 SLOW_PREPARE = 3.0  # seconds, from which a job does better to keep what `prepare` made for the next one
 BRANCHES_KEPT = 3  # snapshots of each sort in a family, for branches that have drifted apart
 SPECS_REMEMBERED = 16  # for each repository
+WARMING = 30.0  # seconds, for the built-in warming
+REST = 3  # times as long as a renewal took, so that renewals use a bounded share of the machine
+LONGEST_REST = 5.0  # seconds
+REST_AFTER_FAILURE = 300.0
+
+log = structlog.get_logger()
 
 
 class Snapshots:
+    """With `background`, a Renewer does between jobs what a job would otherwise have to wait for."""
+
     def __init__(self, backend: Backend, data_dir: Path, background: bool) -> None:
         self._backend, self._background = backend, background
-        self._index = Index(backend, data_dir)
-        self.builder = Builder(backend, self._index)
+        self._index = SnapshotIndex(backend, data_dir)
+        self.builder = SnapshotBuilder(backend, self._index)
         self._lock = threading.Lock()
         self._specs: dict[str, OrderedDict[Spec, None]] = {}
         self._failed: set[tuple[str, str]] = set()  # what could not be built, and for which commit or layer
@@ -41,7 +51,7 @@ class Snapshots:
         """The best snapshot that can serve the request, if there is one."""
         for prepared in (True, False) if request.policy.prepare else (False,):
             nearest = _nearest(request, self._usable(request, environment, prepared))
-            # With no background, nothing else would ever renew one that is far.
+            # With no Renewer, one that is far from the tip has to be replaced now.
             if nearest and (self._background or drift(request, nearest) <= FAR):
                 return nearest
         return None
@@ -53,11 +63,11 @@ class Snapshots:
         """Do what is worth waiting for before the job starts. The tip must have this environment."""
         at_tip = request.of_tip()
         if self._prepares_first(request, snapshot):
-            prepared = self.base(at_tip, environment, prepared=True)
+            prepared = self.to_build_on(at_tip, environment, prepared=True)
             snapshot = prepared if serves(request, prepared) else snapshot
         if not self._background and self.is_cold(request, snapshot):
-            base = self.base(at_tip, environment, prepared=bool(snapshot.prepared))
-            warm = self.warmed(at_tip, environment, base, INLINE_WARMING)
+            below = self.to_build_on(at_tip, environment, prepared=bool(snapshot.prepared))
+            warm = self.warmed(at_tip, environment, below, INLINE_WARMING)
             snapshot = warm if serves(request, warm) else snapshot
         return snapshot
 
@@ -70,7 +80,7 @@ class Snapshots:
             return True
         return not last.prepared.changed_by(request.since(request.tip), tree(request.tip), tree(request.candidate))
 
-    def base(self, at_tip: CheckRequest, environment: Environment, *, prepared: bool) -> Snapshot:
+    def to_build_on(self, at_tip: CheckRequest, environment: Environment, *, prepared: bool) -> Snapshot:
         """A snapshot for the tip to add layers to, made if there is none. Preparing it may fail."""
         usable = (one for one in self._usable(at_tip, environment, prepared) if not one.caught_up)
         if (nearest := _nearest(at_tip, usable)) and drift(at_tip, nearest) <= FAR:
@@ -97,7 +107,7 @@ class Snapshots:
         return snapshot
 
     def spec(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
-        """The spec to open. The first use of a new one retires the repository's other pools; demand refills any."""
+        """The spec to open. If it is new, the sandboxes started ahead for the repository's other specs go."""
         spec = stacked(environment, snapshot.layers)
         with self._lock:
             seen = self._specs.setdefault(request.config.name, OrderedDict())
@@ -184,17 +194,12 @@ def best_effort(what: str, request: CheckRequest) -> Iterator[None]:
     except Interrupted:
         pass  # a job notices at its next step
     except Exception as error:
-        fields = {"repo": request.config.name, "error": str(error)}
-        logging.getLogger(__name__).warning("snapshot %s failed", what, extra=fields)
-
-
-WARMING = 30.0  # seconds, for the built-in warming
-REST = 3  # times as long as a renewal took, so that renewals use a bounded share of the machine
-LONGEST_REST = 5.0  # seconds
-REST_AFTER_FAILURE = 300.0
+        log.warning("snapshot step failed", step=what, repo=request.config.name, error=str(error))
 
 
 class Renewer:
+    """Prepares and warms a worker's snapshots, and keeps them close to their branches, on a thread of its own."""
+
     def __init__(self, backend: Backend, snapshots: Snapshots) -> None:
         self._backend, self._snapshots = backend, snapshots
         self._lock = threading.Lock()
@@ -238,20 +243,20 @@ class Renewer:
     def _renew(self, request: CheckRequest, environment: Environment, family: str, prepared: bool) -> None:
         snapshots, started, rest = self._snapshots, time.monotonic(), REST_AFTER_FAILURE
         with best_effort("renewal", request):
-            snapshot = snapshots.base(request, environment, prepared=prepared)
+            snapshot = snapshots.to_build_on(request, environment, prepared=prepared)
             if not serves(request, snapshot):  # what `prepare` made has turned out not to be reusable
-                snapshot = snapshots.base(request, environment, prepared=False)
+                snapshot = snapshots.to_build_on(request, environment, prepared=False)
             snapshot = snapshots.warmed(request, environment, snapshot, WARMING)
             if _has_drifted(request, snapshot):
                 snapshot = snapshots.builder.catch_up(request, environment, snapshot)
-            self._backend.open(snapshots.spec(request, environment, snapshot)).close()  # the demand starts its pool
+            self._backend.open(snapshots.spec(request, environment, snapshot)).close()  # fills the pool
             snapshots.drop_superseded(request, snapshot)
             rest = min(REST * (time.monotonic() - started), LONGEST_REST)
         self._rest_until[family] = time.monotonic() + rest
 
 
 def _has_drifted(request: CheckRequest, snapshot: Snapshot) -> bool:
-    """Each job sends the files and the commits that its snapshot lacks."""
+    """Whether the tip is more than NEAR files or commits away. Each job has to send those."""
     repository, commit = request.repository, request.tip
     if drift(request, snapshot) > NEAR:
         return True

@@ -78,7 +78,7 @@ class _Checkout:
                 is_whole = found and len(found.data) <= _SHOWN_BYTES
                 if found and is_whole and entry == (found.mode, new_object("blob", found.data, like=self._commit).oid):
                     continue
-                # A folder is expected to read as nothing, which fails if a file or a link has taken its place.
+                # Both sides are None for a folder, unless a file or a link has taken its place.
                 expected = checked_out(self._repository, self._commit, path)
                 if expected and len(expected.data) > _SHOWN_BYTES:
                     found = read_copy(sandbox, [name], len(expected.data)).get(name)

@@ -2,7 +2,7 @@
 
 import re
 
-from patchkiln.gate.report import NOT_CHECKED, Place, Report, apply_golangci_limits, gist
+from patchkiln.gate.report import NOT_CHECKED, Report, WorkingFolder, apply_golangci_limits, gist
 from patchkiln.results import Failure
 from patchkiln.text import lines_of
 
@@ -33,7 +33,7 @@ _LONGEST_LINE = 2000
 _MOST_LINES = 8  # that are read below a finding
 
 
-def parse(text: str, place: Place, command: str) -> Report:
+def parse(text: str, folder: WorkingFolder, command: str) -> Report:
     report = Report(kind="log")
     lines = [line[:_LONGEST_LINE] for line in lines_of(text)]
     linters = 0
@@ -64,7 +64,7 @@ def parse(text: str, place: Place, command: str) -> Report:
             Failure(
                 id=rule[rule.lastindex or 0] if rule else "finding",
                 message=gist(message.removeprefix("error: ")),
-                file=place.locate(file),
+                file=folder.locate(file),
                 line=int(found["line"]),
             )
         )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from patchkiln.errors import explain
-from patchkiln.gate.report import Place, Report, Unreadable, apply_golangci_limits, gist
+from patchkiln.gate.report import Report, Unreadable, WorkingFolder, apply_golangci_limits, gist
 from patchkiln.results import Failure
 from patchkiln.text import clip, plain
 
@@ -88,7 +88,7 @@ class _Log(_Object):
     runs: Many[_Run]
 
 
-def parse(files: Mapping[str, str], place: Place, command: str) -> Report:
+def parse(files: Mapping[str, str], folder: WorkingFolder, command: str) -> Report:
     # A folder may hold other JSON too.
     texts = [text for name, text in files.items() if not name or name.endswith(".sarif") or _SARIF.search(text)]
     if not texts:
@@ -105,18 +105,18 @@ def parse(files: Mapping[str, str], place: Place, command: str) -> Report:
     report = Report(
         kind="sarif",
         problem=None if finished else "its report says that the tool did not finish",
-        failures=[_finding(result, place) for run in runs for result in run.results or () if result.stands],
+        failures=[_finding(result, folder) for run in runs for result in run.results or () if result.stands],
     )
     if any(run.tool.driver.name == "golangci-lint" for run in runs):
         apply_golangci_limits(report, command)
     return report
 
 
-def _finding(result: _Result, place: Place) -> Failure:
+def _finding(result: _Result, folder: WorkingFolder) -> Failure:
     finding = Failure(id=plain(result.rule_id or result.rule.id), message=gist(result.message.text))
     if result.locations:
         where = result.locations[0].physical_location
         path = plain(unquote(where.artifact_location.uri.removeprefix("file://")))
-        finding.file = place.locate(path) if path else None
+        finding.file = folder.locate(path) if path else None
         finding.line = where.region.start_line if where.region else None
     return finding

@@ -17,7 +17,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import ElementTree
 
-from patchkiln.gate.report import NOT_LOADED, Place, Report, Unreadable, gist
+from patchkiln.gate.report import NOT_LOADED, Report, Unreadable, WorkingFolder, gist
 from patchkiln.results import Failure
 from patchkiln.text import clip, lines_of, plain
 
@@ -103,7 +103,7 @@ class _Test:
     stands_for_suite: bool = False  # no test, but the failure of a suite whose tests ran
 
 
-def parse(files: Mapping[str, str], place: Place, log: str, command: str) -> Report:
+def parse(files: Mapping[str, str], folder: WorkingFolder, log: str, command: str) -> Report:
     roots = list(filter(None, (_document(name, text) for name, text in files.items())))
     if not roots:
         raise Unreadable("a folder with no JUnit XML in it")
@@ -120,24 +120,24 @@ def parse(files: Mapping[str, str], place: Place, log: str, command: str) -> Rep
         cases = list(_cases(root, ()))
         runner = "node" if from_node else _runner(root, cases, hint)
         by_runner[runner].append(cases)
-        tests += _failed_suites(root, place, trust_counts=runner != "go")[0]
+        tests += _failed_suites(root, folder, trust_counts=runner != "go")[0]
 
     for runner, documents in by_runner.items():
         cases = [case for document in documents for case in document]
         if runner == "pytest":
-            tests += _pytest_tests(documents, place, lines)
+            tests += _pytest_tests(documents, folder, lines)
         elif runner == "unittest":
-            tests += _unittest_tests(cases, place)
+            tests += _unittest_tests(cases, folder)
         elif runner == "go":
-            tests += _go_tests(cases, place, "--rerun-fails" in command or any(map(_GO_RERUN.match, lines)))
+            tests += _go_tests(cases, folder, "--rerun-fails" in command or any(map(_GO_RERUN.match, lines)))
         elif runner == "node":
-            tests += _node_tests(cases, place, lines)
+            tests += _node_tests(cases, folder, lines)
         elif runner == "jest":
-            tests += _jest_tests(cases, place, lines)
+            tests += _jest_tests(cases, folder, lines)
         else:
             # The name of a lone <testsuite> is that of the whole run, and tells no tests apart.
             lone = "" in files and roots[0][0].tag == "testsuite"
-            tests += (_other_test(case, place, case.suites[1:] if lone else case.suites) for case in cases)
+            tests += (_other_test(case, folder, case.suites[1:] if lone else case.suites) for case in cases)
 
     report = _report(_charge_suite_failures(tests))
     if by_runner.keys() == {"pytest"}:
@@ -230,7 +230,7 @@ def _runner(root: Element, cases: list[_Case], hint: _Runner | None) -> _Runner:
     return "jest" if root.get("name") == "jest tests" or (hint == "jest" and root.tag == "testsuites") else "other"
 
 
-def _failed_suites(suite: Element, place: Place, trust_counts: bool) -> tuple[list[_Test], Counter[str]]:
+def _failed_suites(suite: Element, folder: WorkingFolder, trust_counts: bool) -> tuple[list[_Test], Counter[str]]:
     """The suites that failed outside any test case, and how many errors and failures are written out in this one.
 
     gotestsum's `errors` cannot be trusted, since it counts the lines that `go test` wrote to stderr.
@@ -239,7 +239,7 @@ def _failed_suites(suite: Element, place: Place, trust_counts: bool) -> tuple[li
     written: Counter[str] = Counter()
     for child in suite:
         if child.tag in _SUITES:
-            inner, counts = _failed_suites(child, place, trust_counts)
+            inner, counts = _failed_suites(child, folder, trust_counts)
             failed += inner
             written += counts
         elif child.tag == "testcase":  # Surefire's totals include <flakyError>, <rerunFailure> and the like
@@ -251,8 +251,8 @@ def _failed_suites(suite: Element, place: Place, trust_counts: bool) -> tuple[li
     if fault is None and trust_counts and errors > explained:
         fault = Element("error", message="The report counts an error that belongs to no test")
     if fault is not None:
-        failure = _failure(fault, place, suite.get("file"))
-        failed.append(_Test(_suite_name(suite, place) or "(suite)", failures=[failure], problem=NOT_LOADED))
+        failure = _failure(fault, folder, suite.get("file"))
+        failed.append(_Test(_suite_name(suite, folder) or "(suite)", failures=[failure], problem=NOT_LOADED))
         written["error"] += max(1, errors - explained)
     return failed, written
 
@@ -265,7 +265,7 @@ def _number(element: Element, attribute: str) -> int:
 # What all runners share
 
 
-def _test(test_id: str, case: _Case, place: Place) -> _Test:
+def _test(test_id: str, case: _Case, folder: WorkingFolder) -> _Test:
     element, faults = case.element, case.faults
     skip = element.find("skipped")
     status = element.get("status")
@@ -277,7 +277,7 @@ def _test(test_id: str, case: _Case, place: Place) -> _Test:
         faults = [Element("failure")]
     # CTest gives the cause only as the test's output.
     output = element.findtext("system-out", "") if status == "fail" and len(faults) == 1 else ""
-    failures = [_failure(fault, place, element.get("file"), case.group, output) for fault in faults]
+    failures = [_failure(fault, folder, element.get("file"), case.group, output) for fault in faults]
     problem = _incomplete(case, faults[0]) if faults else None
     return _Test(test_id, _outcome(element), _numbered(failures), problem)
 
@@ -323,7 +323,13 @@ def _incomplete(case: _Case, fault: Element) -> str | None:
 
 
 def _failure(
-    fault: Element, place: Place, file: str | None, group: str = "", output: str = "", *, from_pytest: bool = False
+    fault: Element,
+    folder: WorkingFolder,
+    file: str | None,
+    group: str = "",
+    output: str = "",
+    *,
+    from_pytest: bool = False,
 ) -> Failure:
     """A failure, placed at its innermost frame in the repository, or else in `file`. `_report` fills in its id."""
     message, text = fault.get("message", ""), (fault.text or output)[:100_000]
@@ -340,22 +346,22 @@ def _failure(
         bare = "/" not in path and path.endswith((".go", ".java"))
         if bare and path.endswith(".java") and path != f"{source}.java":  # it may be one of JUnit's own
             continue
-        if (found := place.locate(path)) and not _INSTALLED.search(found):
+        if (found := folder.locate(path)) and not _INSTALLED.search(found):
             message = message.removeprefix(f"{path}:{line}: ").removeprefix(f"{path}:{line}\n")
             return Failure(id="", message=gist(message), file=clip(path, 1000) if bare else found, line=int(line))
-    return Failure(id="", message=gist(message), file=place.locate(file[:1000]) if file else None)
+    return Failure(id="", message=gist(message), file=folder.locate(file[:1000]) if file else None)
 
 
-def _id(case: _Case, place: Place, suites: Sequence[Element]) -> str:
+def _id(case: _Case, folder: WorkingFolder, suites: Sequence[Element]) -> str:
     """`classname::name`, behind the file or else the suites, unless the class name says as much."""
-    group, name = _relative(case.group, place), _relative(case.name, place)
-    names = [_suite_name(suite, place) for suite in suites]
-    if file := _file(case, place):
+    group, name = _relative(case.group, folder), _relative(case.name, folder)
+    names = [_suite_name(suite, folder) for suite in suites]
+    if file := _file(case, folder):
         stem = re.sub(r"\.\w+$", "", file).replace("/", ".")
         outer = [] if f"{group.removeprefix('./').replace('/', '.')}.".startswith(f"{stem}.") else [file]
         outer += [] if group else [suite for suite in names[-1:] if suite != file]
     elif not group:
-        outer = names or [_suite_name(suite, place) for suite in case.suites[-1:]]
+        outer = names or [_suite_name(suite, folder) for suite in case.suites[-1:]]
     else:
         # Surefire files a class under whichever suite ran it, and a package tells classes apart anyway.
         is_qualified = _QUALIFIED.fullmatch(group[:300])
@@ -363,25 +369,25 @@ def _id(case: _Case, place: Place, suites: Sequence[Element]) -> str:
     return "::".join(filter(None, [clip("::".join(filter(None, outer)), 300), group, name]))
 
 
-def _file(case: _Case, place: Place) -> str:
+def _file(case: _Case, folder: WorkingFolder) -> str:
     """The test's file as its runner names it, but never as an absolute path. Empty if the report does not say."""
     elements = (case.element, *reversed(case.suites))
     file = next(filter(None, (element.get("file") for element in elements)), "")[:1000]
-    return (place.locate(file) or "") if file.startswith("/") else file.removeprefix("./")
+    return (folder.locate(file) or "") if file.startswith("/") else file.removeprefix("./")
 
 
-def _suite_name(suite: Element, place: Place) -> str:
-    return _steady(suite.get("name", "")[:300], place)
+def _suite_name(suite: Element, folder: WorkingFolder) -> str:
+    return _steady(suite.get("name", "")[:300], folder)
 
 
 @functools.lru_cache(maxsize=2 * _MAX_DEPTH)
-def _steady(name: str, place: Place) -> str:
+def _steady(name: str, folder: WorkingFolder) -> str:
     """A suite's name without what differs from run to run."""
-    return _relative(_TIMESTAMP.sub("", name), place)
+    return _relative(_TIMESTAMP.sub("", name), folder)
 
 
-def _relative(name: str, place: Place) -> str:
-    return name.replace(f"{place.root}/", "")
+def _relative(name: str, folder: WorkingFolder) -> str:
+    return name.replace(f"{folder.root}/", "")
 
 
 def _bounded(test_id: str) -> str:
@@ -391,12 +397,12 @@ def _bounded(test_id: str) -> str:
     return f"{test_id[: _LONGEST_ID - 100]}...{hashlib.sha256(test_id.encode()).hexdigest()[:16]}...{test_id[-50:]}"
 
 
-def _other_test(case: _Case, place: Place, suites: Sequence[Element]) -> _Test:
+def _other_test(case: _Case, folder: WorkingFolder, suites: Sequence[Element]) -> _Test:
     """A test of Mocha, CTest, GoogleTest, nextest, Surefire or a runner that we do not know. Each is listed once."""
     if not (case.name or case.faults):
         return _Test("", problem="its run was cut short")
-    test = _test(_id(case, place, suites) or "(suite)", case, place)
-    test.suite = f"{_file(case, place)}::{case.group}"
+    test = _test(_id(case, folder, suites) or "(suite)", case, folder)
+    test.suite = f"{_file(case, folder)}::{case.group}"
     if test.failures and case.name.startswith('"after all" hook'):
         _make_teardown(test)
     return test
@@ -411,7 +417,7 @@ def _make_teardown(test: _Test) -> None:
 # pytest
 
 
-def _pytest_tests(documents: list[list[_Case]], place: Place, log: list[str]) -> Iterator[_Test]:
+def _pytest_tests(documents: list[list[_Case]], folder: WorkingFolder, log: list[str]) -> Iterator[_Test]:
     """pytest lists a test again for each retry, and for an error in teardown after a failure."""
     groups: list[tuple[str, list[_Case]]] = []
     for cases in documents:
@@ -442,7 +448,7 @@ def _pytest_tests(documents: list[list[_Case]], place: Place, log: list[str]) ->
         for case, fault in faults:
             label = next(labels, None) if fault.tag == "failure" else _TEARDOWN if _in_teardown(fault) else None
             if not (test.failures and _PYTEST_SUBTEST_TOTAL.fullmatch(fault.get("message", ""))):
-                test.failures.append(_failure(fault, place, file, from_pytest=True))
+                test.failures.append(_failure(fault, folder, file, from_pytest=True))
                 test.failures[-1].subtest = label
                 test.problem = test.problem or _incomplete(case, fault)
         _numbered(test.failures)
@@ -489,7 +495,7 @@ def _pytest_id(group: str, name: str, file: str) -> str:
 # unittest, through xmlrunner
 
 
-def _unittest_tests(cases: list[_Case], place: Place) -> Iterable[_Test]:
+def _unittest_tests(cases: list[_Case], folder: WorkingFolder) -> Iterable[_Test]:
     """xmlrunner lists a test again for each subtest that failed or was skipped, and for an error in teardown."""
     tests: dict[str, _Test] = {}
     for case in cases:
@@ -499,7 +505,7 @@ def _unittest_tests(cases: list[_Case], place: Place) -> Iterable[_Test]:
         elif subtest := _UNITTEST_SUBTEST.fullmatch(name):
             name, label = subtest[1], clip(subtest[2], 500)
         # A dotted class name has the module in it. The `file` of an inherited or decorated test is another one.
-        entry = _test(f"{group}::{name}" if fixture or "." in group else _plain_id(case, place, name), case, place)
+        entry = _test(f"{group}::{name}" if fixture or "." in group else _plain_id(case, folder, name), case, folder)
         entry.suite = group
         for failure, fault in zip(entry.failures, case.faults, strict=False):
             failure.subtest = label or (_TEARDOWN if _UNITTEST_TEARDOWN.search(fault.text or "") else None)
@@ -517,21 +523,21 @@ def _unittest_tests(cases: list[_Case], place: Place) -> Iterable[_Test]:
     return tests.values()
 
 
-def _plain_id(case: _Case, place: Place, name: str) -> str:
-    return _id(case._replace(element=Element("testcase", case.element.attrib, name=name)), place, case.suites)
+def _plain_id(case: _Case, folder: WorkingFolder, name: str) -> str:
+    return _id(case._replace(element=Element("testcase", case.element.attrib, name=name)), folder, case.suites)
 
 
 # Go
 
 
-def _go_tests(cases: list[_Case], place: Place, reran: bool) -> Iterator[_Test]:
+def _go_tests(cases: list[_Case], folder: WorkingFolder, reran: bool) -> Iterator[_Test]:
     """Go gives no two tests of a package one name, so a repeat comes from `--rerun-fails` or from `-count`.
 
     gotestsum sorts the attempts by outcome. A pass ends the reruns, but under `-count` every attempt has to pass.
     """
     attempts: dict[str, list[_Test]] = defaultdict(list)
     for case in cases:
-        test = _test(_id(case, place, case.suites), case, place)
+        test = _test(_id(case, folder, case.suites), case, folder)
         attempts[test.id].append(test)
     passed = {name for name, tries in attempts.items() if any(t.outcome == "passed" and not t.failures for t in tries)}
     # A parent passes in the rerun of one subtest, even if another one fails for good.
@@ -553,18 +559,18 @@ def _go_tests(cases: list[_Case], place: Place, reran: bool) -> Iterator[_Test]:
 # Node's own runner
 
 
-def _node_tests(cases: list[_Case], place: Place, log: list[str]) -> Iterator[_Test]:
+def _node_tests(cases: list[_Case], folder: WorkingFolder, log: list[str]) -> Iterator[_Test]:
     """The report shows neither an expected failure nor the failure of a suite or parent test. `spec` prints both."""
     results = [_NODE_RESULT.fullmatch(line[:500]) for line in log]
     expected = {found[2] for found in results if found and found[3]}
     listed: Counter[tuple[str, str]] = Counter()
     suites: dict[tuple[str, str], str] = {}  # by file and name: the id of the first test in it that ran
     for case in cases:
-        name = _relative(case.name, place)
-        file = _relative(case.element.get("file", "")[:1000], place)  # older versions of Node give none
+        name = _relative(case.name, folder)
+        file = _relative(case.element.get("file", "")[:1000], folder)  # older versions of Node give none
         names = [clip(suite.get("name", ""), 200) for suite in case.suites]
         around = " > ".join(level for level in (file, *names) if level and level != name)
-        test = _test(f"{clip(around, 300)} > {name}" if around else name, case, place)
+        test = _test(f"{clip(around, 300)} > {name}" if around else name, case, folder)
         test.suite = test.id
         if test.failures:
             listed[file, name] += 1
@@ -578,7 +584,7 @@ def _node_tests(cases: list[_Case], place: Place, log: list[str]) -> Iterator[_T
 
     for line, result, message in zip(log, results[1:], log[2:], strict=False):
         if result and result[1] == "✖" and (where := _NODE_LOCATION.fullmatch(line)):
-            file, name = place.locate(where[1]) or "", result[2]
+            file, name = folder.locate(where[1]) or "", result[2]
             key = (file, name) if (file, name) in suites else ("", name)
             if listed[key]:
                 listed[key] -= 1
@@ -600,13 +606,13 @@ def _node_problem(name: str, fault: Element) -> str | None:
 # Jest, through jest-junit
 
 
-def _jest_tests(cases: list[_Case], place: Place, log: list[str]) -> Iterator[_Test]:
+def _jest_tests(cases: list[_Case], folder: WorkingFolder, log: list[str]) -> Iterator[_Test]:
     by_file: dict[tuple[Element, ...], list[_Case]] = defaultdict(list)
     for case in cases:
         by_file[case.suites].append(case)
     for number, (suites, in_file) in enumerate(by_file.items()):
         if in_file[0].group == _JEST_NOT_LOADED:  # which is listed twice
-            yield _test(in_file[0].name, in_file[0], place)
+            yield _test(in_file[0].name, in_file[0], folder)
             continue
         # By default a suite is named after its file's first `describe`, which changes when one is put before it.
         named = [suite for suite in suites if _JS_FILE.search(suite.get("name", "")[-10:])]
@@ -614,7 +620,7 @@ def _jest_tests(cases: list[_Case], place: Place, log: list[str]) -> Iterator[_T
         for case in in_file:
             if _JEST_HOOK in case.name:
                 _unwrap_json(case.faults)
-            test = _test(_id(case._replace(suites=tuple(named)), place, named), case, place)
+            test = _test(_id(case._replace(suites=tuple(named)), folder, named), case, folder)
             test.suite = f"jest {number}"
             if _JEST_HOOK in case.name:
                 _make_teardown(test)
@@ -632,7 +638,7 @@ def _jest_tests(cases: list[_Case], place: Place, log: list[str]) -> Iterator[_T
                 file = re.sub(r" \([\d.]+ m?s\)$", "", heading).split()[-1].removeprefix("./")
                 if file not in reported:
                     reported.add(file)
-                    failure = Failure(id="", message=gist(message), file=place.locate(file))
+                    failure = Failure(id="", message=gist(message), file=folder.locate(file))
                     yield _Test(file, failures=[failure], problem=NOT_LOADED)
 
 

@@ -1,11 +1,15 @@
-"""Read a check's report. It comes from the sandbox, so nothing about it is trusted."""
+"""Read a check's report. It comes from the sandbox, so nothing about it is trusted.
+
+To add a format: name it in `ReportKind` (config/policy.py), write a module here that turns its text into a Report, and
+call that from `parse_report`. Reports of the kind "junit" hold tests, and all others hold findings.
+"""
 
 from collections.abc import Mapping
 
 from patchkiln.config.policy import ReportKind
-from patchkiln.gate.report import Place, Report, Unreadable
-
-__all__ = ["MAX_REPORT_BYTES", "Report", "parse_report"]
+from patchkiln.gate.formats import junit, sarif
+from patchkiln.gate.formats.log import parse as parse_log
+from patchkiln.gate.report import Report, Unreadable, WorkingFolder
 
 MAX_REPORT_BYTES = 32 << 20
 _MAX_PARTS = 500_000  # XML tags, JSON objects or lines: each costs far more memory than its few bytes
@@ -27,15 +31,11 @@ def parse_report(
         return Report(kind=kind, problem=f"its report is larger than {MAX_REPORT_BYTES >> 20} MiB")
     if sum(data.count(_PART_MARKS[kind]) for data in contents) > _MAX_PARTS:
         return Report(kind=kind, problem=f"its report has more than {_MAX_PARTS:,} parts")
-    # Imported here, so that a job with no report does not load the parsers.
-    from patchkiln.gate import junit, sarif
-    from patchkiln.gate.log import parse as parse_log
-
-    place = Place(root, cwd)
+    folder = WorkingFolder(root, cwd)
     texts = {name: files[name].decode("utf-8-sig", errors="replace") for name in sorted(files)}
     try:
         if kind == "junit":
-            return junit.parse(texts, place, log, command)
-        return sarif.parse(texts, place, command) if kind == "sarif" else parse_log(log, place, command)
+            return junit.parse(texts, folder, log, command)
+        return sarif.parse(texts, folder, command) if kind == "sarif" else parse_log(log, folder, command)
     except Unreadable as error:
         return Report(kind=kind, problem=f"its report is {error}")
