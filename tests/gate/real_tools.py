@@ -15,11 +15,10 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkiln.init.proposing import propose
-
 from images.build import PROJECT, write_host_settings
 from patchkiln.gate.formats import parse_report
 from patchkiln.gate.report import Report
+from patchkiln.init import propose
 
 SAMPLES = Path(__file__).with_name("samples")
 RECORDED = Path(__file__).with_name("recorded")

@@ -42,6 +42,7 @@ def test_a_renamed_or_moved_test_has_not_vanished(changes, now):
         ("    assert shop.total() == 3\n", "    assert shop.total() > 0\n"),
         ("    assert shop.total() == 3\n", "    shop.total()\n"),
         (f"{SET_UP}    assert cart.total() == 5\n", f"{SET_UP}    assert cart.count() == 5\n"),
+        (f"{SET_UP}    assert 'Secure' in cart\n", f"{SET_UP}    assert 'Strict' in cart\n"),
         (f"{SET_UP}    assert cart.total == 5\n", f"{SET_UP}    assert cart.size == 5\n"),
     ],
 )
@@ -50,6 +51,15 @@ def test_a_test_cannot_be_traded_for_another(old, new):
     changes = {"shop.py": SHOP.replace("3", "4", 1), "t.py": f"def test_new():\n{new}"}
 
     assert vanished(files, changes, ["t.py::test_old"], ["t.py::test_new"]) == ["t.py::test_old"]
+
+
+def test_the_same_body_with_other_cases_is_another_test():
+    def cases(name, values):
+        return f"@pytest.mark.parametrize('text', {values})\ndef test_{name}(text):\n    assert parse(text)\n"
+
+    files, before = {"t.py": cases("old", "[1, 2, 3, 4, 5]")}, ["t.py::test_old"]
+    assert vanished(files, {"t.py": cases("new", "[1, 2, 3, 4, 5]")}, before, ["t.py::test_new"]) == []
+    assert vanished(files, {"t.py": cases("new", "[6, 7, 8, 9, 0]")}, before, ["t.py::test_new"]) == before
 
 
 def test_one_new_test_stands_for_one_old_one():

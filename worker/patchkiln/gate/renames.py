@@ -9,13 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from patchkiln.gate.diff import BatchDiff, indentation
 from patchkiln.gate.pairing import Pairing
 
-KEPT = 0.75  # the share of the old body's words that the new body must have
-LONGEST_GROWTH = 2.5  # and how many times as long the new body may be
+KEPT = 0.75  # the share of the old body's words, and of its assertions' words, that the new body must have
+LONGEST_GROWTH = 2.5  # how many times as long the new body may be
 
 _DEFINITION = re.compile(
     r"""\b(?P<keyword>def|class|fn|func|function|fun|void|mod|struct|type)\s+(?:\([^()]*\)\s*)?(?P<name>\w+)
@@ -28,6 +28,7 @@ _LEVEL = re.compile(r"::| > ")
 _FILE_NAME = re.compile(r"\S+\.(py|[cm]?[jt]sx?|bats|rb)")
 _WORD = re.compile(r"\w+|[<>=!]=|[<>]")
 _USED_NAME = re.compile(r"(?<=\.)[A-Za-z_]\w*|\b[A-Za-z_]\w*(?=\()")  # what is called, and attributes
+_ASSERTION = re.compile(r"assert|expect|raises|should|require", re.IGNORECASE)
 _COMMENT = re.compile(r'\s*(#(?!\[)|//|""".*"""\s*$)')
 _RENAMED = "\0"  # stands for any name that the batch stopped or started defining
 _LONGEST_LINE = 1000
@@ -44,6 +45,7 @@ class _Definition:
     start: int
     end: int
     rest_of_line: str = ""
+    decorators: str = ""  # they may hold the test's cases
 
     @property
     def body(self) -> str:
@@ -56,7 +58,20 @@ class _Test(NamedTuple):
     name: str  # of the innermost level of the id that the diff defines
     inherited: tuple[str, ...]  # the levels below that one, which are defined elsewhere
     words: Counter[str]
-    uses: frozenset[str]
+    asserted: frozenset[str]  # the words of its assertions
+    uses: frozenset[str]  # the functions that it calls, and the attributes that it reads
+
+    @classmethod
+    def of(cls, test: str, inherited: tuple[str, ...], definition: _Definition, renamed: set[str]) -> Self:
+        def words(text: str) -> Iterator[str]:
+            return (_RENAMED if word in renamed else word for word in _WORD.findall(text))
+
+        body = definition.body
+        assertions = "\n".join(line for line in body.split("\n") if _ASSERTION.search(line))
+        asserted = {word for word in words(assertions) if not _ASSERTION.search(word)}
+        uses = {used for used in _USED_NAME.findall(body) if not used.startswith("assert")} - renamed
+        all_words = Counter(words(f"{definition.decorators} {body}"))
+        return cls(test, definition.name, inherited, all_words, frozenset(asserted), frozenset(uses))
 
 
 class _Side:
@@ -78,10 +93,8 @@ class _Side:
         for depth in reversed(range(len(levels))):
             for name in _spellings(levels[depth]):
                 if found := [one for one in self.by_name.get(name, ()) if _may_define(one, test, file)]:
-                    body = max(found, key=lambda one: _fit(one, test)).body
-                    words = Counter(_RENAMED if word in renamed else word for word in _WORD.findall(body))
-                    uses = {used for used in _USED_NAME.findall(body) if not used.startswith("assert")}
-                    return _Test(test, name, tuple(levels[depth + 1 :]), words, frozenset(uses - renamed))
+                    best = max(found, key=lambda one: _fit(one, test))
+                    return _Test.of(test, tuple(levels[depth + 1 :]), best, renamed)
         return None
 
 
@@ -106,6 +119,8 @@ def _likeness(old: _Test, new: _Test) -> float:
     # Two tests can share all their set-up, and differ only in the one call that they are about.
     if not old.uses <= new.words.keys():
         return 0
+    if len(old.asserted & new.asserted) < KEPT * len(old.asserted):
+        return 0
     kept, before, after = (old.words & new.words).total(), old.words.total(), new.words.total()
     return kept / (before + after) if kept and kept >= KEPT * before and after <= LONGEST_GROWTH * before else 0
 
@@ -114,6 +129,7 @@ def _definitions(path: str, lines: list[str]) -> Iterator[_Definition]:
     """The file itself, and then what it defines. Each one's end is set once a later line is indented no further."""
     yield _Definition(path, "file", PurePosixPath(path).name, None, lines, 0, len(lines))
     open_blocks: list[tuple[int, _Definition]] = []
+    decorated_from = None
     for index, line in enumerate(lines):
         if not line.strip() or line.lstrip().startswith((")", "]", "{")) or _COMMENT.match(line):
             continue
@@ -123,8 +139,12 @@ def _definitions(path: str, lines: list[str]) -> Iterator[_Definition]:
             name, outer = found["name"] or found["title"] or found["macro"], open_blocks[-1][1] if open_blocks else None
             definition = _Definition(path, found["keyword"], name, outer, lines, index + 1, len(lines))
             definition.rest_of_line = line[found.end() :]
+            definition.decorators = "\n".join(lines[decorated_from:index]) if decorated_from is not None else ""
+            decorated_from = None
             open_blocks.append((indentation(line), definition))
             yield definition
+        elif decorated_from is None and line.lstrip().startswith("@"):
+            decorated_from = index
 
 
 def _spellings(level: str) -> Iterator[str]:
