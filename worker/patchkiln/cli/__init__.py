@@ -1,24 +1,27 @@
-"""The command line. Each command is loaded only when it is called, so none pays for another's imports."""
+"""The command line.
 
-import atexit
-import gc
+A command's module is loaded only when it is needed. `--help` loads all of them, so a command imports slow or optional
+libraries inside its function.
+"""
+
 import os
 import sys
 import traceback
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import click
 
-from patchkiln.cli.exits import EXIT_BAD_REQUEST, EXIT_FAULT, Failure
+from patchkiln.cli.display import EXIT_BAD_REQUEST, EXIT_FAULT
 from patchkiln.errors import BadRequest, PatchkilnError
+from patchkiln.text import plain
 
+# The module that defines each command. They are listed in this order.
 _MODULES = {
-    "run": "run",
-    "init": "init",
-    "doctor": "doctor",
-    "worker": "worker",
+    "run": "local",
+    "init": "local",
+    "doctor": "local",
+    "worker": "services",
     "submit": "jobs",
     "status": "jobs",
     "logs": "jobs",
@@ -26,21 +29,17 @@ _MODULES = {
     "retry": "jobs",
     "approve": "jobs",
     "deny": "jobs",
-    "up": "server",
-    "serve": "server",
-    "token": "server",
-    "mcp": "mcp",
+    "up": "services",
+    "serve": "services",
+    "token": "services",
+    "mcp": "jobs",
 }
 
 
-def _load(module: str) -> ModuleType:
-    """Imports make objects that last as long as the process, so it is a waste to search them for garbage."""
-    gc.disable()
-    try:
-        return import_module(f"{__name__}.{module}")
-    finally:
-        gc.freeze()
-        gc.enable()
+class _CommandFailed(click.ClickException):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(plain(message))
+        self.exit_code = exit_code  # type: ignore[misc]
 
 
 class _Commands(click.Group):
@@ -49,17 +48,18 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULES.get(cmd_name)
-        return getattr(_load(module), cmd_name) if module else None
+        return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except PatchkilnError as error:
-            raise Failure(str(error), EXIT_BAD_REQUEST if isinstance(error, BadRequest) else EXIT_FAULT) from None
+            status = EXIT_BAD_REQUEST if isinstance(error, BadRequest) else EXIT_FAULT
+            raise _CommandFailed(str(error), status) from None
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception:  # Python's own status for a crash is 1, which would read as "rejected"
-            raise Failure(f"an unexpected fault\n{traceback.format_exc()}", EXIT_FAULT) from None
+            raise _CommandFailed(f"an unexpected fault\n{traceback.format_exc()}", EXIT_FAULT) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -70,8 +70,7 @@ def main() -> None:
     Exit status: 0 committed, verified or unchanged; 1 rejected or cancelled; 2 bad request; 3 Patchkiln's own fault.
     """
     if sys.getfilesystemencoding() != "utf-8":
-        # Paths and commands reach git and the sandbox in this encoding, which Python fixes as it starts.
+        # Paths and commands reach git and the sandbox in this encoding, which Python chooses as it starts.
         os.environ["PYTHONUTF8"] = "1"  # for a worker's children
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
-    atexit.register(gc.freeze)  # else Python takes every module apart on its way out

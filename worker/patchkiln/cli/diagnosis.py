@@ -20,7 +20,7 @@ from patchkiln.workspace.backends import any_backend, make_backend
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import SandboxError
 
-# What was tested, whether it is well, and what was found or how to mend it.
+# What was tested, whether it passed, and what was found or how to fix it.
 Finding = tuple[str, bool, str]
 
 _REDIS_NEEDS = {
@@ -101,7 +101,7 @@ def _repository(config: RepoConfig, repository: Repository, checks: CheckService
         )
         request = replace(request, only=list(policy.checks))
         verdict = request.gate.decide(checks.check(request))
-        warning = "" if verdict.passed else f"as {branch} stands, they reject every batch that does not mend this:\n"
+        warning = "" if verdict.passed else f"as {branch} stands, they reject every batch that does not fix this:\n"
         yield f"{config.name}: checks", verdict.passed, warning + verdict.summary
     elif verdict.checks and verdict.checks[0].name == "exec":
         advice = "Install the project in `prepare` (`pip install --no-deps -e .`), or set PYTHONPATH in `env`."

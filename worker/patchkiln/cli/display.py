@@ -1,4 +1,4 @@
-"""Show jobs to a person. Whatever came from a patch or a check is shown as text, and cannot drive the terminal."""
+"""Show jobs to a person, and turn a result into an exit status."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,9 +7,12 @@ from typing import NoReturn
 
 import click
 
-from patchkiln.cli.exits import exit_status
 from patchkiln.results import Event, JobResult
-from patchkiln.text import plain
+from patchkiln.text import clip, plain
+
+EXIT_REJECTED = 1
+EXIT_BAD_REQUEST = 2
+EXIT_FAULT = 3
 
 MAX_ROWS = 30
 _STAGES = {"fetch": "Fetching", "resolve": "Applying the calls", "check": "Starting the checks", "land": "Landing"}
@@ -19,7 +22,16 @@ _COLOURS = {
 }
 
 
+def exit_status(result: JobResult) -> int:
+    if result.ok or not result.final:
+        return 0
+    if result.status == "error":
+        return EXIT_FAULT
+    return EXIT_BAD_REQUEST if result.reason == "invalid_request" else EXIT_REJECTED
+
+
 def safe(text: str) -> str:
+    """Text from a patch or a check, without the codes that could move the cursor or overwrite a line."""
     return plain(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -29,7 +41,7 @@ def progress() -> Iterator[Callable[[Event], None]]:
 
     def show(text: str) -> None:
         if sys.stderr.isatty():
-            click.echo(f"\r\x1b[K{' '.join(safe(text).split())[:78]}", nl=False, err=True)
+            click.echo(f"\r\x1b[K{_one_line(text, 78)}", nl=False, err=True)
 
     def on_event(event: Event) -> None:
         data = event.data
@@ -56,7 +68,7 @@ def finish(result: JobResult, as_json: bool) -> NoReturn:
 
 
 def _describe(result: JobResult) -> None:
-    # Of a long batch, the calls at fault are the ones to see.
+    # A long batch is cut short, so its failed calls go first.
     calls = result.calls if len(result.calls) <= MAX_ROWS else sorted(result.calls, key=lambda c: c.state != "failed")
     _table(("CALL", "STATE", "PATHS"), [(call.call_id, call.state, ", ".join(call.paths)) for call in calls])
     _table(("CHECK", "STATUS", "TIME"), [(c.name, c.status, f"{c.duration_ms / 1000:.2f} s") for c in result.checks])
@@ -69,12 +81,16 @@ def _describe(result: JobResult) -> None:
 def _table(header: tuple[str, str, str], rows: list[tuple[str, str, str]]) -> None:
     if not rows:
         return
-    shown = [tuple(" ".join(safe(cell).split())[:200] for cell in row) for row in rows[:MAX_ROWS]]
+    shown = [tuple(_one_line(cell, 200) for cell in row) for row in rows[:MAX_ROWS]]
     first, second = (max(len(row[column]) for row in [header, *shown]) for column in (0, 1))
     click.secho(f"{header[0]:{first}}  {header[1]:{second}}  {header[2]}", dim=True)
     for name, state, detail in shown:
         click.echo(f"{name:{first}}  {_coloured(state)}{' ' * (second - len(state))}  {detail}")
     click.echo(f"and {len(rows) - MAX_ROWS} more\n" if len(rows) > MAX_ROWS else "")
+
+
+def _one_line(text: str, limit: int) -> str:
+    return clip(" ".join(plain(text).split()), limit)
 
 
 def _coloured(word: str, bold: bool | None = None) -> str:

@@ -7,8 +7,10 @@ import click
 from patchkiln.cli.display import finish, progress, safe
 from patchkiln.cli.options import as_json, batch_options, read_input
 from patchkiln.client.client import Client
+from patchkiln.client.draft import Draft
 from patchkiln.client.job import Job
-from patchkiln.errors import WrongState
+from patchkiln.errors import BadRequest, WrongState
+from patchkiln.jobs.request import JobRequest
 
 job_argument = click.argument("job", callback=lambda _context, _parameter, job_id: Client().job(job_id))
 wait_option = click.option("--wait", is_flag=True, help="Wait for the final result.")
@@ -84,7 +86,7 @@ def retry(job: Job, wait: bool, as_json: bool) -> None:
 @as_json
 def approve(job: Job, candidate: str | None, note: str, wait: bool, as_json: bool) -> None:
     """Approve a job that waits for it."""
-    asked = _asked_about(job)
+    asked = _candidate_to_approve(job)
     if candidate is None:
         click.echo(safe(f"{job.diff()}\n{job.status().summary}"), err=True)
         click.confirm("Approve this change?", abort=True, err=True)
@@ -99,11 +101,11 @@ def approve(job: Job, candidate: str | None, note: str, wait: bool, as_json: boo
 @as_json
 def deny(job: Job, note: str, as_json: bool) -> None:
     """End a job that waits for approval."""
-    job.deny(_asked_about(job), note=note)
+    job.deny(_candidate_to_approve(job), note=note)
     _show(job, False, as_json)
 
 
-def _asked_about(job: Job) -> str:
+def _candidate_to_approve(job: Job) -> str:
     current = job.status()
     if current.status != "awaiting_approval" or not current.approval:
         raise WrongState(f"job {job.id} is {current.status}, not awaiting approval")
@@ -124,3 +126,38 @@ def _show(job: Job, wait: bool, as_json: bool) -> NoReturn:
                 if event.data.get("status") == "awaiting_approval" == job.status().status:
                     click.echo(f"\nJob {job.id} asked for approval: patchkiln approve {job.id}", err=True)
     finish(job.status(), as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--branch", metavar="B", help="Where `land` commits.  [default: a new branch, patchkiln/<draft id>]")
+@click.option("--base", metavar="REV", help="Where the draft starts.  [default: the branch's tip]")
+@click.option("--draft", "draft_id", metavar="ID", help="Go on with this draft.")
+@click.option("--exec", "offer_exec", is_flag=True, help="Offer the exec tool, which the operator must allow too.")
+def mcp(name: str, branch: str | None, base: str | None, draft_id: str | None, offer_exec: bool) -> None:
+    """Serve a draft of the repository NAME to an MCP client, over standard input and output."""
+    import asyncio
+
+    # Refuse bad options now, not at the model's first call.
+    JobRequest.of(repo=name, branch=branch, base=base, draft=draft_id, step={"action": "land" if draft_id else "open"})
+    try:
+        from patchkiln.adapters.mcp import make_server, serve_stdio
+    except ModuleNotFoundError as missing:
+        raise BadRequest(f"this command needs the `mcp` extra: pip install 'patchkiln[mcp]' ({missing})") from None
+
+    with Client() as kiln:
+        draft = kiln.resume_draft(draft_id) if draft_id else _open_draft(kiln, name, branch, base)
+        if draft.repo != name:
+            raise BadRequest(f"draft {draft.id} is of {draft.repo}, not of {name}")
+        branch = branch or f"patchkiln/{draft.id}"
+        click.echo(f"Serving draft {draft.id} of {name}, to land on {branch}.", err=True)
+        asyncio.run(serve_stdio(make_server(kiln, draft.id, branch, offer_exec=offer_exec)))
+
+
+def _open_draft(kiln: Client, name: str, branch: str | None, base: str | None) -> Draft:
+    if base or not branch:
+        return kiln.draft(name, base)
+    try:
+        return kiln.draft(name, f"refs/heads/{branch.removeprefix('refs/heads/')}")
+    except BadRequest:  # the branch is new; if there was another cause, the next call raises it too
+        return kiln.draft(name)

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import click
 
+from patchkiln.config.operator import OperatorConfig, load_config
 from patchkiln.errors import BadRequest
 from patchkiln.intake import MAX_REQUEST_BYTES
 
@@ -37,7 +38,11 @@ def batch_options(command: Command) -> Command:
     return command
 
 
+def operator_config(path: Path | None) -> OperatorConfig:
+    return load_config(path) if path else OperatorConfig()
+
+
 def read_input(file: BinaryIO) -> bytes:
     if file.isatty():
         raise BadRequest("no batch was given: name a file, or pipe one in")
-    return file.read(MAX_REQUEST_BYTES + 1)  # enough for intake to refuse it
+    return file.read(MAX_REQUEST_BYTES + 1)  # one byte past the limit, so that intake refuses a larger batch

@@ -1,7 +1,8 @@
-"""`patchkiln run`: one job on a local repository, with no server."""
+"""The commands that need no server: `run`, `init` and `doctor`."""
 
-import gc
+import logging
 import signal
+import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,12 @@ from typing import Any, BinaryIO
 import click
 
 from patchkiln.cli.display import finish, progress, safe
-from patchkiln.cli.options import batch_options, operator_file, read_input
-from patchkiln.config.operator import OperatorConfig, load_config, local_repo
+from patchkiln.cli.options import batch_options, operator_config, operator_file, read_input
+from patchkiln.config.operator import local_repo
 from patchkiln.intake import read_batch
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs.fields import user_name
 from patchkiln.jobs.request import JobRequest
-from patchkiln.logs import log_warnings
-from patchkiln.pipeline.embedded import run_embedded
 from patchkiln.results import Approval
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -46,9 +45,11 @@ def run(
 
     FILE holds a response, tool calls, operations, an envelope or a unified diff. It is standard input by default.
     """
-    log_warnings()
-    gc.set_threshold(50_000)  # one job makes little garbage, and has more to import
-    operator = load_config(config_path) if config_path else OperatorConfig()
+    from patchkiln.logs import configure_logging
+    from patchkiln.pipeline.embedded import run_embedded
+
+    configure_logging(logging.WARNING)
+    operator = operator_config(config_path)
     checks = {f"check-{number}": {"run": command} for number, command in enumerate(commands, 1)}
     entry = {"checks": checks, "allow_no_checks": no_checks, "image": image}
     config = local_repo(repo, {name: value for name, value in entry.items() if value}, operator)
@@ -56,7 +57,7 @@ def run(
 
     interrupt = Interrupt()
     for number in _STOP_SIGNALS:
-        # On a thread, because the signal may arrive while this one holds a lock that stopping needs.
+        # On a thread, because the signal may arrive while the main thread holds a lock that `interrupt.set` needs.
         signal.signal(number, lambda *_: threading.Thread(target=interrupt.set).start())
     with progress() as on_event:
         decide = partial(_decide, approve)
@@ -87,3 +88,39 @@ def _ask_at_terminal(asked: Approval, diff: str) -> bool:
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path), default=".")
+@click.option("--force", is_flag=True, help="Replace an existing file.")
+def init(folder: Path, force: bool) -> None:
+    """Write a patchkiln.toml for a Python, Node, Go or Rust project."""
+    from patchkiln.init import write_policy
+    from patchkiln.logs import configure_logging
+
+    configure_logging(logging.WARNING)
+    path = write_policy(folder, force=force)
+    click.echo(
+        safe(f"{path.read_text(encoding='utf-8')}\nWrote {path}. Commit it, then try it with `patchkiln doctor`.")
+    )
+
+
+@click.command()
+@click.argument("repos", metavar="[REPO]...", nargs=-1)
+@operator_file
+def doctor(repos: tuple[str, ...], config_path: Path | None) -> None:
+    """Test the sandbox, Redis and repositories, and say how to fix what is wrong.
+
+    A REPO is a name from the operator's file, or a folder. The default is all of the file's, or else this folder.
+    """
+    from patchkiln.cli.diagnosis import diagnose
+    from patchkiln.logs import configure_logging
+
+    configure_logging(logging.WARNING)
+    operator = operator_config(config_path)
+    healthy = True
+    for what, ok, detail in diagnose(operator, repos):
+        mark = click.style("ok  ", fg="green") if ok else click.style("FAIL", fg="red", bold=True)
+        click.echo(f"{mark}  " + safe(f"{what}: {detail}").replace("\n", "\n      "))
+        healthy &= ok
+    sys.exit(not healthy)

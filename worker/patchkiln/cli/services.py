@@ -1,7 +1,11 @@
-"""`patchkiln serve`, `token` and `up`. They import late, because --help loads this module."""
+"""The commands that start or manage a service: `worker`, `serve`, `up` and `token`."""
 
 import logging
+import os
 import shlex
+import signal
+import sys
+import threading
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -10,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from patchkiln.cli.options import operator_file
+from patchkiln.cli.options import operator_config, operator_file
 from patchkiln.errors import BadRequest
 
 if TYPE_CHECKING:
@@ -18,6 +22,15 @@ if TYPE_CHECKING:
     from patchkiln.server.tokens import Tokens
 
 _port = click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any free one.")
+
+
+@click.command()
+@click.option("--config", type=click.Path(path_type=Path), metavar="FILE", required=True, help="The operator's file.")
+def worker(config: Path) -> None:
+    """Take jobs from Redis until SIGTERM, which lets running jobs finish."""
+    from patchkiln.worker.app import run_worker
+
+    sys.exit(run_worker(config))
 
 
 @click.command()
@@ -33,7 +46,7 @@ def serve(config_path: Path | None, host: str, port: int) -> None:
     from patchkiln.server.app import listen, make_server, url_of
 
     configure_logging()
-    server, listener = make_server(_redis_url(config_path)), listen(host, port)
+    server, listener = make_server(operator_config(config_path).redis_url), listen(host, port)
     structlog.get_logger().info("serving", url=url_of(listener))
     with suppress(KeyboardInterrupt):
         server.run([listener])
@@ -51,9 +64,7 @@ def up(repo: Path | None, config_path: Path | None, port: int, sandbox: str | No
     if config_path and (repo or sandbox):
         raise click.UsageError("--config names the repositories and the sandbox, so give it alone")
     _need_extra()
-    from patchkiln.server.lifeline import fork_with_lifeline
-
-    stop = fork_with_lifeline()
+    stop = _fork_watchdog()  # before the imports, so that the watchdog stays small
     from patchkiln.logs import configure_logging
     from patchkiln.server.stack import config_for, run_stack
 
@@ -135,19 +146,47 @@ def _announce(ready: "Ready") -> None:
     )
 
 
-def _redis_url(config_path: Path | None) -> str:
-    from patchkiln.config.operator import OperatorConfig, load_config
-
-    return (load_config(config_path) if config_path else OperatorConfig()).redis_url
-
-
 def _tokens(config_path: Path | None) -> "Tokens":
     from patchkiln.queue.store import Store
     from patchkiln.server.tokens import Tokens
 
-    return Tokens(Store(_redis_url(config_path)))
+    return Tokens(Store(operator_config(config_path).redis_url))
 
 
 def _need_extra() -> None:
     if not all(map(find_spec, ("fastapi", "httptools", "jinja2", "prometheus_client", "uvicorn", "uvloop"))):
         raise BadRequest("this command needs the `serve` extra: pip install 'patchkiln[serve]'")
+
+
+def _fork_watchdog() -> threading.Event:
+    """Fork, so that the services are stopped however either process ends, even by kill -9.
+
+    Only the child returns, in a session of its own. Its event is set when the parent is told to stop, or dies.
+    The parent is the watchdog: it waits, kills whatever the child left in its group, and exits as the child did.
+    """
+    reading, writing = os.pipe()
+    child = os.fork()
+    if child:
+
+        def pass_on(*_: object) -> None:
+            os.write(writing, b".")
+            with suppress(OSError):  # the terminal may be gone
+                os.write(sys.stderr.fileno(), b"\nStopping...\n")
+
+        for how in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(how, pass_on)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)
+        sys.exit(status if status >= 0 else 128 - status)
+    os.setsid()
+    os.close(writing)
+    stop = threading.Event()
+
+    def watch() -> None:
+        os.read(reading, 1)
+        stop.set()
+
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    threading.Thread(target=watch, daemon=True).start()
+    return stop
