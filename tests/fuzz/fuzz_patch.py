@@ -1,13 +1,11 @@
 """Fuzz the patch parser and engine. With atheris installed: python -m tests.fuzz.fuzz_patch -max_total_time=600"""
 
 import sys
-from unittest import mock
 
 import atheris
 
 with atheris.instrument_imports(include=["patchkiln"]):
     from patchkiln.errors import BadRequest
-    from patchkiln.patch import search
     from tests.patch.support import create, envelope, run, update
 
 # Bytes from 0x80 up stand for these, so that short inputs reach deep into the grammar.
@@ -25,13 +23,11 @@ def check(data):
     files = {"f": content.encode(errors="surrogateescape"), "d/e": b"a\n"}
     for batch in (update("f", diff), create(content, diff), envelope("*** Update File: f\n", diff)):
         try:
-            scanned = run(files, batch)
+            resolution = run(files, batch)
         except BadRequest:
             continue
-        with mock.patch.object(search, "_FEW", 0):
-            assert run(files, batch) == scanned
-        assert scanned.ok or not scanned.changes
-        assert 0 < len(scanned.reports[0].text.encode()) < 50_000
+        assert resolution.ok or not resolution.changes
+        assert 0 < len(resolution.reports[0].text.encode()) < 50_000
 
 
 if __name__ == "__main__":

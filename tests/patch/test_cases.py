@@ -1,4 +1,7 @@
-"""The patch rules as data. The cases in cases.jsonl are model-labelled."""
+"""The patch rules as data. The cases in cases.jsonl are model-labelled.
+
+A case that expects a refusal has a `cause`: words that the one failed call's text must hold.
+"""
 
 import base64
 import json
@@ -6,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from patchkiln.patch import search, sieve
 from patchkiln.tree import LINK, File
 from tests.patch.support import MemoryTree, run
 
@@ -25,12 +27,8 @@ def files_of(described):
     return files
 
 
-@pytest.mark.parametrize("indexed", [False, True], ids=["scanned", "indexed"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_case(case, indexed, monkeypatch):
-    if indexed:
-        monkeypatch.setattr(search, "_FEW", 0)
-        monkeypatch.setattr(sieve, "_MAX_CLUES", 0)
+def test_case(case):
     before = files_of(case["before"])
     batch = case.get("operations") or {"type": "envelope", "patch": case["patch"]}
 
@@ -39,3 +37,6 @@ def test_case(case, indexed, monkeypatch):
     assert resolution.ok == (case["expect"] == "applied"), resolution.reports
     assert MemoryTree(before).after(resolution.changes) == files_of(case.get("after", case["before"]))
     assert all(report.text for report in resolution.reports)
+    if not resolution.ok:
+        (refusal,) = [report.text for report in resolution.reports if report.state == "failed"]
+        assert case["cause"] in refusal

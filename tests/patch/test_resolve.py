@@ -1,6 +1,5 @@
 import pytest
 
-from patchkiln.patch import files
 from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, File
 from tests.patch.support import create, delete, envelope, run, update
 
@@ -142,9 +141,3 @@ def test_error_texts_are_bounded():
     (report,) = run({str(n): "x" * 5000 + "\n" for n in range(100)}, patch).reports
     assert len(report.text) < 10_000
     assert report.text.endswith("and 90 more files.")
-
-
-def test_the_searched_text_is_limited(monkeypatch):
-    monkeypatch.setattr(files, "MAX_SEARCHED_BYTES", 5)
-    reports = run({"f": "abc\n"}, [update("f", " abc")] * 2).reports
-    assert [report.state for report in reports] == ["applied", "failed"]

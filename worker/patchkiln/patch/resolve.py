@@ -7,14 +7,15 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from patchkiln.calls import Call, CreateFile, DeleteFile, Envelope, Malformed, Operation, UnifiedDiff, WriteFile
-from patchkiln.patch.envelope import Section, parse_envelope, parse_operation
 from patchkiln.patch.errors import PatchError, abridged, printable
-from patchkiln.patch.files import ApplyUnified, Editor
+from patchkiln.patch.hunks import FileSection, parse_envelope, parse_operation
 from patchkiln.patch.paths import clean_path, parents
-from patchkiln.patch.placing import Ambiguous
+from patchkiln.patch.place import Ambiguous
+from patchkiln.patch.update import TreeEditor
 from patchkiln.tree import Changes, Tree
 
 State = Literal["applied", "failed", "skipped"]
+ApplyUnified = Callable[[bytes, Tree], Changes]  # it runs git, so the caller supplies it
 
 
 @dataclass(frozen=True)
@@ -40,50 +41,54 @@ def resolve(
     may_overwrite: bool = False,
     apply_unified: ApplyUnified,
 ) -> Resolution:
-    editor = Editor(tree, ambiguous=ambiguous, may_overwrite=may_overwrite)
+    editor = TreeEditor(tree, ambiguous=ambiguous, may_overwrite=may_overwrite)
     batch = _Batch(editor, apply_unified)
     reports = [batch.run(call) for call in calls]
     ok = all(report.state == "applied" for report in reports)
-    return Resolution(editor.staging.changes() if ok else {}, reports, ok)
+    return Resolution(editor.staged.changes() if ok else {}, reports, ok)
 
 
-class _Outcome(NamedTuple):
+class _FileReport(NamedTuple):
+    """What became of one part of a call. An envelope has a part for each file, and other calls have one."""
+
     state: State
     paths: list[str]
     lines: list[str]
 
 
 class _Batch:
-    def __init__(self, editor: Editor, apply_unified: ApplyUnified) -> None:
+    def __init__(self, editor: TreeEditor, apply_unified: ApplyUnified) -> None:
         self._editor, self._apply_unified = editor, apply_unified
-        # Paths that are not as the model expects, and the folders that hold them, with the call to blame.
-        self._spoiled: dict[str, str] = {}
-        self._above_spoiled: dict[str, str] = {}
+        # After a call fails, its paths are not as the model expects, so later calls on them are skipped. These map
+        # such paths, and the folders that hold them, to that call's id.
+        self._blocked_paths: dict[str, str] = {}
+        self._blocked_folders: dict[str, str] = {}
 
     def run(self, call: Call) -> CallReport:
-        outcomes = []
-        for outcome in self._outcomes(call.operation):
-            outcomes.append(outcome)
-            if outcome.state != "applied":
-                self._spoil(outcome.paths, call.call_id)
-        states = {outcome.state for outcome in outcomes}
+        reports = []
+        for report in self._apply(call.operation):
+            reports.append(report)
+            if report.state != "applied":
+                self._block(report.paths, call.call_id)
+        states = {report.state for report in reports}
         state: State = "failed" if "failed" in states else "skipped" if "skipped" in states else "applied"
-        paths = list(dict.fromkeys(path for outcome in outcomes for path in outcome.paths))
+        paths = list(dict.fromkeys(path for report in reports for path in report.paths))
         if state != "applied":
-            self._spoil(paths, call.call_id)
-        lines = [line for outcome in outcomes if outcome.state == state for line in outcome.lines]
-        lines.sort(key=lambda text: "\n" not in text)  # a file with notes or details must not be the one cut
+            self._block(paths, call.call_id)
+        lines = [line for report in reports if report.state == state for line in report.lines]
+        # A long list is cut short, so files with notes or details go first.
+        lines.sort(key=lambda text: "\n" not in text)
         return CallReport(call.call_id, state, paths, "\n".join(abridged(lines, "files")))
 
-    def _outcomes(self, operation: Operation) -> Iterable[_Outcome]:
+    def _apply(self, operation: Operation) -> Iterable[_FileReport]:
         if isinstance(operation, Malformed):
-            yield _Outcome("failed", _valid(operation.paths), [operation.problem])
+            yield _FileReport("failed", _valid(operation.paths), [operation.problem])
         elif isinstance(operation, UnifiedDiff):
             yield self._unified(operation.data)
         elif isinstance(operation, WriteFile):
-            yield self._attempt(partial(self._editor.write, operation), operation.path)
+            yield self._attempt(partial(self._editor.write_file, operation), operation.path)
         elif isinstance(operation, DeleteFile):
-            yield self._section(Section("Delete", operation.path), in_envelope=False)
+            yield self._section(FileSection("Delete", operation.path), in_envelope=False)
         else:
             try:
                 if isinstance(operation, Envelope):
@@ -94,46 +99,47 @@ class _Batch:
                     sections = [parse_operation("Update", operation.path, operation.diff, operation.move_to)]
             except PatchError as error:
                 named = error.paths if isinstance(operation, Envelope) else [operation.path]
-                yield _Outcome("failed", _valid(named), [str(error)])
+                yield _FileReport("failed", _valid(named), [str(error)])
                 return
             for section in sections:
                 yield self._section(section, in_envelope=isinstance(operation, Envelope))
 
-    def _section(self, section: Section, *, in_envelope: bool) -> _Outcome:
-        apply = partial(self._editor.section, section, in_envelope=in_envelope)
+    def _section(self, section: FileSection, *, in_envelope: bool) -> _FileReport:
+        apply = partial(self._editor.apply_section, section, in_envelope=in_envelope)
         return self._attempt(apply, section.path, *filter(None, [section.move_to]))
 
-    def _attempt(self, apply: Callable[[], str], *named: str) -> _Outcome:
+    def _attempt(self, apply: Callable[[], str], *named: str) -> _FileReport:
         paths = _valid(named)
         if skipped := self._skipped(paths):
             return skipped
         try:
-            return _Outcome("applied", paths, [apply()])
+            return _FileReport("applied", paths, [apply()])
         except PatchError as error:
             prefix = f"{printable(paths[0])}: " if len(paths) == len(named) else ""
-            return _Outcome("failed", paths, [f"{prefix}{error}"])
+            return _FileReport("failed", paths, [f"{prefix}{error}"])
 
-    def _unified(self, diff: bytes) -> _Outcome:
+    def _unified(self, diff: bytes) -> _FileReport:
         try:
-            changes = self._apply_unified(diff, self._editor.staging)
-            return self._skipped(list(changes)) or _Outcome("applied", list(changes), self._editor.take(changes))
+            changes = self._apply_unified(diff, self._editor.staged)
+            paths = list(changes)
+            return self._skipped(paths) or _FileReport("applied", paths, self._editor.apply_changes(changes))
         except PatchError as error:
             paths = _valid(error.paths)
-            return self._skipped(paths) or _Outcome("failed", paths, [str(error)])
+            return self._skipped(paths) or _FileReport("failed", paths, [str(error)])
 
-    def _skipped(self, paths: list[str]) -> _Outcome | None:
-        for path in paths if self._spoiled else ():
-            blamed = [self._above_spoiled.get(path), *map(self._spoiled.get, (path, *parents(path)))]
+    def _skipped(self, paths: list[str]) -> _FileReport | None:
+        for path in paths if self._blocked_paths else ():
+            blamed = [self._blocked_folders.get(path), *map(self._blocked_paths.get, (path, *parents(path)))]
             if call_id := next(filter(None, blamed), None):
                 text = f"{printable(path)}: Not tried, because it depends on {printable(call_id)}, which did not apply."
-                return _Outcome("skipped", paths, [text])
+                return _FileReport("skipped", paths, [text])
         return None
 
-    def _spoil(self, paths: list[str], call_id: str) -> None:
+    def _block(self, paths: list[str], call_id: str) -> None:
         for path in paths:
-            self._spoiled.setdefault(path, call_id)
+            self._blocked_paths.setdefault(path, call_id)
             for parent in parents(path):
-                self._above_spoiled.setdefault(parent, call_id)
+                self._blocked_folders.setdefault(parent, call_id)
 
 
 def _valid(paths: Sequence[str]) -> list[str]:

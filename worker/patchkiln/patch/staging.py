@@ -8,13 +8,13 @@ from patchkiln.patch.errors import PatchError, quote
 from patchkiln.patch.paths import parents
 from patchkiln.tree import FOLDER, LINK, SUBMODULE, Changes, Entry, File, Tree
 
-# Near names are a courtesy, so their cost is capped: for each missing file, and for the batch.
+# Suggesting names for a missing file is slow, so it is capped for each file and for the whole batch.
 _NAMES_COMPARED = 500
 _SUGGESTIONS = 20
 
 
-class Staging:
-    """A `Tree` that can be changed. What was staged has no object id."""
+class StagedTree:
+    """A `Tree` with the batch's changes so far laid over it. What was staged has no object id."""
 
     def __init__(self, base: Tree) -> None:
         self._base = base
@@ -41,7 +41,8 @@ class Staging:
     def mode(self, path: str) -> int | None:
         """The mode of the file or link at `path`, or None if the name is free. Anything else is refused."""
         for parent in parents(path):
-            if (above := self.entry(parent)) is None:
+            above = self.entry(parent)
+            if above is None:
                 return None
             if above.mode == LINK:
                 raise PatchError(f"The path goes through {quote(parent)}, a link to {quote(self.read(parent))}.")
@@ -57,7 +58,8 @@ class Staging:
 
     def existing(self, path: str) -> int:
         """The mode of a file or link that must be there."""
-        if (mode := self.mode(path)) is not None:
+        mode = self.mode(path)
+        if mode is not None:
             return mode
         if path in self._files:
             raise PatchError("An earlier operation of this batch deleted or moved it.")
@@ -95,7 +97,7 @@ class Staging:
         return file is None or file.mode != before.mode or file.data != self._original(path)
 
     def _near_names(self, path: str) -> str:
-        """Suggest other spellings of the first missing name in the path, and the usual slips about the root."""
+        """Suggest other spellings of the first missing name in the path, and the path with a wrong prefix fixed."""
         self._suggestions += 1
         if self._suggestions > _SUGGESTIONS:
             return ""

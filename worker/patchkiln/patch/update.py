@@ -1,47 +1,151 @@
-"""Apply an update's hunks to a file's bytes. Bytes outside the edits never change."""
+"""Apply one operation to the staged tree, and an update's hunks to a file's bytes."""
 
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
-from operator import add, itemgetter
+from operator import itemgetter
 from typing import NamedTuple
 
-from patchkiln.patch.errors import PatchError, abridged
-from patchkiln.patch.hunks import Hunk
-from patchkiln.patch.lines import Lines
-from patchkiln.patch.placing import Ambiguous, Place, Placer
-from patchkiln.patch.search import Search
+from patchkiln.calls import WriteFile
+from patchkiln.patch.errors import PatchError, abridged, printable, quote
+from patchkiln.patch.hunks import FileSection, Hunk, parse_hunks, parse_new_file
+from patchkiln.patch.match import Matcher, SearchBudget
+from patchkiln.patch.paths import clean_path
+from patchkiln.patch.place import Ambiguous, Placement, Placer
+from patchkiln.patch.staging import StagedTree
+from patchkiln.tree import EXECUTABLE, LINK, REGULAR, Changes, File, Tree
 
 
-class Updated(NamedTuple):
+class TreeEditor:
+    """Each method stages one kind of operation, and returns what the call's output says about it."""
+
+    def __init__(self, tree: Tree, *, ambiguous: Ambiguous, may_overwrite: bool) -> None:
+        self.staged = StagedTree(tree)
+        self._ambiguous, self._may_overwrite = ambiguous, may_overwrite
+        self._budget = SearchBudget()
+
+    def apply_section(self, section: FileSection, *, in_envelope: bool) -> str:
+        path = clean_path(section.path)
+        if section.action == "Update":
+            return self._update(path, section, append=in_envelope)
+        if section.action == "Add":
+            data = parse_new_file(section.body)
+            if self.staged.mode(path) is not None:
+                raise PatchError("It already exists. Update it, or delete it first.")
+            self.staged.put(path, File(REGULAR, data))
+            return f"Created {printable(path)}."
+        if stray := section.body.strip().partition(b"\n")[0]:
+            raise PatchError(f"A delete takes no lines, but {quote(stray)} follows it.")
+        self.staged.existing(path)
+        self.staged.remove(path)
+        return f"Deleted {printable(path)}."
+
+    def write_file(self, operation: WriteFile) -> str:
+        path = clean_path(operation.path)
+        mode = self.staged.mode(path)
+        self._refuse_link(path, mode)
+        wanted = operation.mode and (EXECUTABLE if operation.mode.endswith("755") else REGULAR)
+        file = File(wanted or mode or REGULAR, operation.data)
+        if mode is not None and file == File(mode, self.staged.read(path)):
+            return f"{printable(path)} already has this content."
+        if mode is not None and not self._may_overwrite:
+            raise PatchError(
+                "It already exists. To overwrite it, give `base`: the commit that the content was made from."
+            )
+        self.staged.put(path, file)
+        return f"Wrote {printable(path)}."
+
+    def apply_changes(self, changes: Changes) -> list[str]:
+        """Stage what a unified diff did. Deletions go first, since they may free a name."""
+        done = []
+        for path, file in sorted(changes.items(), key=lambda change: change[1] is not None):
+            try:
+                existed = self.staged.mode(clean_path(path)) is not None
+            except PatchError as error:
+                raise PatchError(f"{printable(path)}: {error}", list(changes)) from None
+            if file is None:
+                self.staged.remove(path)
+            else:
+                self.staged.put(path, file)
+            done.append(f"{'Deleted' if file is None else 'Updated' if existed else 'Created'} {printable(path)}.")
+        return done or ["The diff changes nothing."]
+
+    def _update(self, path: str, section: FileSection, *, append: bool) -> str:
+        target = path if section.move_to is None else clean_path(section.move_to)
+        hunks = parse_hunks(section.body)
+        if not hunks and section.move_to is None:
+            raise PatchError("The update has no hunks. Send `@@`, then lines that start with a space, `-` or `+`.")
+        mode = self.staged.existing(path)
+        self._refuse_link(path, mode)
+        before = self.staged.read(path)
+        after, notes = before, list[str]()
+        if hunks:
+            after, notes = apply_hunks(before, hunks, ambiguous=self._ambiguous, append=append, budget=self._budget)
+        if target != path:
+            self._remove_for_move(path, target, File(mode, before))
+            summary = f"{'Moved' if after == before else 'Updated and moved'} {printable(path)} to {printable(target)}."
+        elif after == before:
+            summary = f"The update changes nothing in {printable(path)}."
+        else:
+            summary = f"Updated {printable(path)}."
+        self.staged.put(target, File(mode, after))
+        return "\n".join([summary, *notes])
+
+    def _remove_for_move(self, path: str, target: str, file: File) -> None:
+        # The file is removed before its new name is checked, so that `mod` can move to `mod/core`.
+        self.staged.remove(path)
+        try:
+            if self.staged.mode(target) is not None:
+                raise PatchError(f"It cannot move to {quote(target)}, which already exists. Delete that first.")
+        except PatchError:
+            self.staged.put(path, file)
+            raise
+
+    def _refuse_link(self, path: str, mode: int | None) -> None:
+        if mode == LINK:
+            raise PatchError(f"It is a link to {quote(self.staged.read(path))}. Change that file instead.")
+
+
+class UpdatedFile(NamedTuple):
     data: bytes
     notes: list[str]  # what the model should know about where its hunks went
 
 
 def apply_hunks(
-    data: bytes, hunks: Sequence[Hunk], *, ambiguous: Ambiguous = "refuse", append: bool = False
-) -> Updated:
-    """With `append`, additions that nothing places go to the end of the file rather than to the cursor."""
+    data: bytes,
+    hunks: Sequence[Hunk],
+    *,
+    ambiguous: Ambiguous = "refuse",
+    append: bool = False,
+    budget: SearchBudget | None = None,
+) -> UpdatedFile:
+    """Bytes outside the edits never change.
+
+    With `append`, a hunk that only adds lines and has no anchor goes to the end of the file, not to the cursor.
+    """
+    budget = budget or SearchBudget()
+    budget.spend(len(data), "Send all the hunks for one file in one update.")
     _check_editable(data, hunks)
     text = data.removeprefix(BOM_UTF8)
-    lent_end = _missing_line_end(text)
-    raw = Lines(b"".join((b"\n", text, lent_end)))
-    exact = Lines(raw.data.replace(b"\r\n", b"\n")) if b"\r" in raw.data else raw
-    placer = Placer(Search(exact, hunks), ambiguous=ambiguous, append=append)
-    places = placer.place_all(hunks)
+    temporary_end = _missing_line_end(text)
+    # Hunks are matched against the lines without the CR of a CRLF. The result is made from the lines with it.
+    lines = (text + temporary_end).split(b"\n")[:-1]
+    has_cr = b"\r" in text
+    matcher = Matcher([line.removesuffix(b"\r") for line in lines] if has_cr else lines, hunks, budget)
+    placer = Placer(matcher, ambiguous=ambiguous, append=append)
 
-    whole, position = memoryview(raw.data), 0
-    pieces: list[memoryview | bytes | bytearray] = []
-    for start, stop, added in sorted(_splices(places, exact, raw), key=itemgetter(0, 1)):
-        pieces += whole[position + 1 : start + 1], added if exact is raw else _with_line_ends(added, raw, start, stop)
+    edited, position = [], 0
+    for start, stop, added in sorted(_splices(placer.place_all(hunks)), key=itemgetter(0, 1)):
+        edited += lines[position:start]
+        edited += _with_line_ends(added, lines, start, stop)
         position = stop
-    result = b"".join([*pieces, whole[position + 1 :]])
-    if lent_end:
-        result = result[: -2 if exact is not raw and result.endswith(b"\r\n") else -1]
-    # A model that was shown the BOM sends it back with a new first line.
+    result = b"\n".join([*edited, *lines[position:], b""])
+    if temporary_end:
+        result = result[: -2 if has_cr and result.endswith(b"\r\n") else -1]
+    # Put the BOM back, unless the model has: one that was shown the BOM sends it with a new first line.
     if result and len(text) < len(data) and (text.startswith(BOM_UTF8) or not result.startswith(BOM_UTF8)):
         result = BOM_UTF8 + result
-    return Updated(result, abridged(placer.notes, "notes of this kind"))
+    return UpdatedFile(result, abridged(placer.notes, "notes of this kind"))
 
 
 def _check_editable(data: bytes, hunks: Sequence[Hunk]) -> None:
@@ -58,29 +162,26 @@ def _check_editable(data: bytes, hunks: Sequence[Hunk]) -> None:
 
 
 def _missing_line_end(text: bytes) -> bytes:
-    """The end that a last line without one is lent during the edit: that of the line before it."""
+    """If the last line has no line end, the one to give it during the edit: that of the line before it."""
     if not text or text.endswith(b"\n"):
         return b""
-    # A lone CR is content, and must not be taken for half of the lent end.
+    # A lone CR is content, and must not be taken for the first half of a CRLF.
     return b"\r\n" if text.endswith(b"\r") or text.endswith(b"\r\n", 0, text.rfind(b"\n") + 1) else b"\n"
 
 
-def _splices(places: Sequence[Place], exact: Lines, raw: Lines) -> Iterator[tuple[int, int, bytearray]]:
+def _splices(places: Sequence[Placement]) -> Iterator[tuple[int, int, list[bytes]]]:
+    """For each edit, the range of lines that it replaces and the lines that it puts there."""
     for place in places:
-        stop = exact.carry(place.position, raw)
+        stop = place.position
         for edit in place.hunk.edits:
             if edit.removed or edit.added:
-                start = raw.after(stop, edit.kept)
-                stop = raw.after(start, edit.removed)
-                yield start, stop, edit.added
+                start = stop + edit.kept
+                stop = start + edit.removed
+                yield start, stop, bytes(edit.added).split(b"\n")[:-1]
 
 
-def _with_line_ends(added: bytearray, raw: Lines, start: int, stop: int) -> bytes:
-    """Added lines end like those they replace, else the one before, else the one after."""
-    if start < stop:
-        models = raw.between(start, stop).split(b"\n")[:-1]
-    else:
-        line_end = start or raw.after(start)
-        models = [raw.data[line_end - 1 : line_end]]
-    ends = [b"\r\n" if line.endswith(b"\r") else b"\n" for line in models]
-    return b"".join(map(add, added.split(b"\n")[:-1], chain(ends, repeat(ends[-1]))))
+def _with_line_ends(added: list[bytes], lines: list[bytes], start: int, stop: int) -> list[bytes]:
+    """Give an added line a CR if the line that it replaces has one. With none to replace, follow a neighbour."""
+    neighbour = lines[max(start - 1, 0)] if lines else b""
+    ends = [b"\r" if line.endswith(b"\r") else b"" for line in lines[start:stop] or [neighbour]]
+    return [line + end for line, end in zip(added, chain(ends, repeat(ends[-1])), strict=False)]
