@@ -1,4 +1,4 @@
-"""The data dir is a cache, and git's processes are mortal."""
+"""The data dir is a cache, and git's processes may be killed."""
 
 import errno
 import os
@@ -12,11 +12,11 @@ from contextlib import closing
 import pytest
 
 from patchkiln.errors import Fault
-from patchkiln.git import cache, janitor, objects, upkeep
+from patchkiln.git import cache, janitor, local, objects, remote
 from patchkiln.git.cache import USED, Busy, locked
 from patchkiln.git.janitor import sweep_repositories
-from patchkiln.git.landing import Landed
 from patchkiln.git.process import Coprocess, Git, read_line
+from patchkiln.git.refs import Landed
 from tests.git.helpers import FILES, assert_sound, propose
 from tests.git_servers import HttpsRemote
 from tests.support import git, make_repo, until
@@ -110,7 +110,7 @@ def test_killed_git_processes_are_replaced_and_closing_ends_them(shop, started):
         old, commit = propose(shop, {"n": str(number)})
         assert shop.diffstat(old, commit).files == 1
         assert shop.land("main", old, commit) == Landed()
-    assert sum(process.poll() is None for process in started) == 3
+    assert sum(process.poll() is None for process in started) == 4
     shop.close()
     assert all(process.returncode is not None for process in started)
 
@@ -135,7 +135,8 @@ def test_old_candidates_go_unless_a_recent_one_needs_them(either):
 
 
 def test_the_janitor_packs_what_landings_leave(bare, either, tmp_path, monkeypatch):
-    monkeypatch.setattr(upkeep, "LOOSE_LIMIT", 100)
+    for module in (local, remote):
+        monkeypatch.setattr(module, "LOOSE_LIMIT", 100)
     old, commit = propose(either, {f"many/{number}": str(number) for number in range(700)})
     assert either.land("main", old, commit) == Landed()
     sweep_repositories(tmp_path / "data", cache_bytes=0)

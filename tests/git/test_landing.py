@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from patchkiln.git.landing import Landed, Moved, Refused
+from patchkiln.git.refs import Landed, Moved, Refused
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source
 from tests.git.helpers import FILES, assert_sound, candidate, propose

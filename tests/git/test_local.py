@@ -11,8 +11,8 @@ import pytest
 
 from patchkiln.errors import Fault
 from patchkiln.git import local, refs
-from patchkiln.git.landing import Landed
-from patchkiln.git.loose import TEMPORARY
+from patchkiln.git.objects import TEMPORARY
+from patchkiln.git.refs import Landed
 from tests.git.helpers import FILES, assert_sound, propose, script
 from tests.support import GIT_ENV, commit_files, git, make_repo, until
 

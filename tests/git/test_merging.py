@@ -29,6 +29,7 @@ def merge(bare, shop):
 def test_changes_to_different_files_need_no_new_process(bare, shop, monkeypatch):
     base, commit = propose(shop, {"lib/a.py": "ours\n", "new/x": "1", "README.md": None})
     onto = commit_files(bare, {"lib/b.py": "theirs\n", "new/y": "2"})
+    shop.compare(*propose(shop))  # starts the long-lived `git diff-tree`
     monkeypatch.delattr(subprocess, "Popen")
     assert shop.merge(base, commit, onto) == shop.changes(base, commit)
 

@@ -10,7 +10,7 @@ import pytest
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git import remote as remote_module
-from patchkiln.git.landing import Landed
+from patchkiln.git.refs import Landed
 from patchkiln.git.transport import Source
 from tests.git.helpers import contents, propose, script
 from tests.git_servers import HttpsRemote, SshRemote

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from patchkiln.git.landing import Landed, Refused
+from patchkiln.git.refs import Landed, Refused
 from patchkiln.tree import EXECUTABLE, File
 from tests.git.helpers import FILES, assert_sound, contents, propose, script
 from tests.support import git, make_repo

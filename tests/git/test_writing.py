@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.commit import Candidate, Signature
-from patchkiln.git.folder import EMPTY
-from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, Entry, File
+from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, File
 from tests.git.helpers import FILES, candidate, contents, propose
 from tests.support import commit_files, git
 
@@ -67,16 +66,30 @@ def test_a_harmful_or_impossible_tree_is_refused(shop, files):
         propose(shop, files)
 
 
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(before=st.dictionaries(st.integers(0, 200), st.integers(1, 2), max_size=9), gaps=st.sets(st.integers(0, 200)))
-def test_wide_folders_compare_exactly(before, gaps):
-    def entries(versions):
-        return {f"f{name}": Entry(REGULAR, str(version) * 40) for name, version in versions.items()}
-
+def test_wide_folders_compare_exactly(shop, before, gaps):
     plain = dict.fromkeys(range(200), 1)
-    old = entries(plain | before)
-    new = entries({name: 1 for name in plain if name not in gaps})
-    gone, come = EMPTY.edited(old).compare(EMPTY.edited(new))
-    assert (gone.items(), come.items()) == (old.items() - new.items(), new.items() - old.items())
+    old = {f"f{name}": File(SUBMODULE, b"%d" % version * 40) for name, version in (plain | before).items()}
+    new = {f"f{name}": File(SUBMODULE, b"1" * 40) for name in plain if name not in gaps}
+    _, first = propose(shop, old)
+    _, second = propose(shop, dict.fromkeys(old) | new, first)
+    assert shop.changes(first, second) == {path: new.get(path) for path in old | new if old.get(path) != new.get(path)}
+
+
+def test_no_path_is_taken_for_the_end_of_gits_answer(shop):
+    paths = ["a\nend\nb", "end", "end\n", "end\nend\n"]
+    assert list(shop.compare(*propose(shop, dict.fromkeys(paths, "x")))) == paths
+
+
+def test_a_submodule_that_gitmodules_ignores_still_counts_as_changed(bare, shop):
+    commit_files(bare, {".gitmodules": '[submodule "m"]\npath = m\nurl = ../m\nignore = all\n'})
+    assert list(shop.compare(*propose(shop, {"m": File(SUBMODULE, b"1" * 40)}))) == ["m"]
+
+
+def test_a_candidates_id_never_changes(shop):
+    """Stored jobs and drafts name it."""
+    assert propose(shop, {"lib/a.py": None, "new/é": "1"})[1] == "40407a76733f2bc533a4aa814142f18bf710a5d9"
 
 
 def test_a_very_deep_path_needs_no_recursion(shop):

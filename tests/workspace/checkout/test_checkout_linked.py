@@ -15,7 +15,7 @@ from patchkiln.errors import Fault
 from patchkiln.git.transport import Source
 from patchkiln.tree import REGULAR, SUBMODULE, File
 from patchkiln.workspace.checkout import checked_in, checked_out, delta, write_snapshot
-from patchkiln.workspace.checkout.addresses import beside
+from patchkiln.workspace.checkout.external import allowed_url
 from tests.support import git, make_repo
 from tests.workspace.checkout.copies import Copy, candidate, contents
 
@@ -154,7 +154,7 @@ def test_a_remote_submodule_is_fetched_with_the_credentials(tmp_path, open_repos
     ],
 )
 def test_addresses_that_may_be_followed(repository, url, expected):
-    assert beside(Source(repository), url) == expected
+    assert allowed_url(Source(repository), url) == expected
 
 
 def test_lfs_content_of_a_local_repository(tmp_path, open_repository):

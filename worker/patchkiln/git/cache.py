@@ -1,6 +1,5 @@
 """Our private git dir for one repository. It may be deleted or damaged at any moment, and is then built again."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -12,70 +11,29 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from filelock import lock_descriptor
+
 from patchkiln.errors import Fault
 from patchkiln.git.process import Coprocess, Git, GitFailed, os_errors_as_faults
 
 ROOT = "git"  # under the data dir
 MARKER = "patchkiln-source"  # holds the repository's address; written last, so it also says "complete"
-USED = "patchkiln-used"
+USED = "patchkiln-used"  # its time says when a job last used the cache
+PRUNED = "patchkiln-pruned"  # its time says when old candidates were last dropped
+CANDIDATE_LIFE = 3600  # seconds; a candidate that is needed later is written again from the job's record
+LOOSE_LIMIT = 1000  # more loose objects than this are packed
+MAINTENANCE_TIMEOUT = 3600.0
 LOCK_TIMEOUT = 600.0
-FROZEN_AFTER = 20.0  # seconds for which a lock's holder may give no sign of life
+FROZEN_AFTER = 20.0  # seconds without a heartbeat from the lock's holder
 DAMAGE = re.compile(
     r"^(error|fatal): .*(is corrupt|is empty|not a git repository|unable to read|bad tree|bad object refs/)", re.M
 )
 SMALL_MEMORY = {"core.packedGitWindowSize": "1m", "core.packedGitLimit": "16m", "core.deltaBaseCacheLimit": "8m"}
 
 
-class Busy(Fault):
-    """Another process kept the cache's lock."""
+class GitCache:
+    """Call `ready` before each use. It builds the git dir if that is missing or was discarded."""
 
-
-@contextmanager
-def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
-    """The sole right, among threads and processes, to build or remove the cache at `path` and to write its refs."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("a") as lock:
-        _acquire(lock, timeout)
-        released = threading.Event()
-        pulse = threading.Thread(target=_show_life, args=(lock, released), name="git-lock", daemon=True)
-        pulse.start()
-        try:
-            yield
-        finally:
-            released.set()
-            pulse.join()
-
-
-def _acquire(lock: IO[str], timeout: float) -> None:
-    """Wait long for a holder that is at work, since a fetch may take minutes, but not for one that is frozen."""
-    began = heard = time.monotonic()
-    last_sign = None
-    while True:
-        with suppress(BlockingIOError):
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        now = time.monotonic()
-        if (sign := os.fstat(lock.fileno()).st_mtime_ns) != last_sign:
-            last_sign, heard = sign, now
-        if now - began >= timeout:
-            raise Busy(f"another process holds {lock.name}")
-        if now - heard >= FROZEN_AFTER:
-            raise Busy(f"a process that seems to be frozen holds {lock.name}")
-        time.sleep(0.005)
-
-
-def _show_life(lock: IO[str], released: threading.Event) -> None:
-    while not released.wait(FROZEN_AFTER / 10):
-        with suppress(OSError):
-            os.utime(lock.fileno())
-
-
-def remove(path: Path) -> None:
-    (path / MARKER).unlink(missing_ok=True)
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path)
-
-
-class Cache:
     def __init__(self, data_dir: Path, address: str, fill: Callable[[], None], variant: str = "") -> None:
         """`fill` calls `init` and adds the objects. It runs with the lock held."""
         self.path = data_dir.absolute() / ROOT / hashlib.sha256(os.fsencode(f"{address} {variant}")).hexdigest()[:24]
@@ -92,7 +50,7 @@ class Cache:
         (self.path / "info/attributes").write_text("* !diff !merge\n")
 
     def ready(self) -> Git:
-        """Git on a complete cache."""
+        """Build the cache if need be, and return a way to run git in it."""
         build = self._current_build()
         if build is None:
             with os_errors_as_faults(), locked(self.path):
@@ -103,7 +61,7 @@ class Cache:
                     self._marker.write_bytes(os.fsencode(self._address))
             build = self._current_build()
         if build != self._build:
-            self.close()  # they hold the last build's packs open
+            self.close()  # the long-lived processes still have the last build's packs open
             self._build = build
         return self._git
 
@@ -137,9 +95,76 @@ class Cache:
         for coprocess in self._coprocesses:
             coprocess.close()
 
+    def prune_candidates(self) -> None:
+        """Drop old candidates. Git walks the whole history for this, so it runs at most once in CANDIDATE_LIFE."""
+        git, stamp = self.ready(), self.path / PRUNED
+        with suppress(FileNotFoundError):
+            if time.time() < stamp.stat().st_mtime + CANDIDATE_LIFE:
+                return
+        stamp.touch()
+        if any(self.path.glob("objects/??/*")):
+            run_maintenance(git, "prune", f"--expire={CANDIDATE_LIFE}.seconds.ago")
+
     def _current_build(self) -> tuple[int, int] | None:
+        """Tells one build of the cache from the next. None if there is no complete one."""
         try:
             status = self._marker.stat()
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns
+
+
+def run_maintenance(git: Git, *args: str) -> None:
+    done = git.run_with_watchdog(*args, timeout=MAINTENANCE_TIMEOUT)
+    if done.returncode:
+        raise GitFailed(args[0], done.stderr)
+
+
+class Busy(Fault):
+    """Another process kept the cache's lock."""
+
+
+@contextmanager
+def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
+    """The sole right, among threads and processes, to build or remove the cache at `path` and to write its refs.
+
+    The holder keeps touching the lock file as a heartbeat. A fetch may take minutes, so others wait long for a holder
+    that is at work, but they soon give up on one that is frozen.
+    """
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as lock:
+        _acquire(lock, timeout)
+        released = threading.Event()
+        heartbeat = threading.Thread(target=_beat, args=(lock, released), name="git-lock", daemon=True)
+        heartbeat.start()
+        try:
+            yield
+        finally:
+            released.set()
+            heartbeat.join()
+
+
+def _acquire(lock: IO[str], timeout: float) -> None:
+    began = last_beat = time.monotonic()
+    last_mtime = None
+    while not lock_descriptor(lock.fileno(), blocking=False):
+        now, mtime = time.monotonic(), os.fstat(lock.fileno()).st_mtime_ns
+        if mtime != last_mtime:
+            last_mtime, last_beat = mtime, now
+        if now - began >= timeout:
+            raise Busy(f"another process holds {lock.name}")
+        if now - last_beat >= FROZEN_AFTER:
+            raise Busy(f"a process that seems to be frozen holds {lock.name}")
+        time.sleep(0.005)
+
+
+def _beat(lock: IO[str], released: threading.Event) -> None:
+    while not released.wait(FROZEN_AFTER / 10):
+        with suppress(OSError):
+            os.utime(lock.fileno())
+
+
+def remove(path: Path) -> None:
+    (path / MARKER).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""Commits: a candidate as a value, from which any machine rebuilds the same id, and the text of a commit object."""
+"""A candidate as a value, from which any machine rebuilds the same commit id, and the text of a commit object."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from patchkiln.tree import Changes, File
 
 COMMITTER = ("Patchkiln", "patchkiln@localhost")
 TRAILER = "Patchkiln-Job"
-FORMAT = 1
+FORMAT = 1  # of a stored candidate
 
 
 class Signature(NamedTuple):
@@ -54,6 +54,23 @@ class Candidate:
         return cls(head["parent"], changes, head["message"], Signature(*head["author"]), Signature(*head["committer"]))
 
 
+def format_commit(tree: str, parent: str | None, author: Signature, committer: Signature, message: str) -> bytes:
+    """These bytes decide a candidate's id, which stored jobs and drafts name, so they must never change.
+
+    `git commit-tree` would tidy names and messages by rules that differ between versions of git.
+    """
+    head = [f"tree {tree}", *([f"parent {parent}"] if parent else [])]
+    head += [f"author {_identity(author)}", f"committer {_identity(committer)}"]
+    body = message.replace("\0", "").removesuffix("\n")
+    return "\n".join([*head, "", body, ""]).encode(errors="replace")
+
+
+def _identity(who: Signature) -> str:
+    """Drops the characters that would end the field or begin another header."""
+    name, email = (re.sub(r"[<>\x00-\x1f]", "", text).strip() for text in (who.name, who.email))
+    return f"{name or COMMITTER[0]} <{email}> {max(who.time, 0)} +0000"
+
+
 class Commit(NamedTuple):
     tree: str
     parents: tuple[str, ...]
@@ -72,16 +89,3 @@ def commit_time(data: bytes) -> int:
 def is_by_patchkiln(data: bytes) -> bool:
     head, _, message = data.decode(errors="replace").partition("\n\n")
     return "\ncommitter {} <{}> ".format(*COMMITTER) in head and f"\n{TRAILER}: " in f"\n{message}"
-
-
-def format_commit(tree: str, parent: str | None, author: Signature, committer: Signature, message: str) -> bytes:
-    head = [f"tree {tree}", *([f"parent {parent}"] if parent else [])]
-    head += [f"author {_identity(author)}", f"committer {_identity(committer)}"]
-    body = message.replace("\0", "").removesuffix("\n")
-    return "\n".join([*head, "", body, ""]).encode(errors="replace")
-
-
-def _identity(who: Signature) -> str:
-    """Drop what would end a field or begin another header."""
-    name, email = (re.sub(r"[<>\x00-\x1f]", "", text).strip() for text in (who.name, who.email))
-    return f"{name or COMMITTER[0]} <{email}> {max(who.time, 0)} +0000"

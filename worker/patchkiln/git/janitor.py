@@ -1,9 +1,10 @@
-"""Upkeep for every repository that a data dir has served. It needs no credentials and no network."""
+"""Maintaining and evicting the git caches in a data dir. This needs no credentials and no network."""
 
-import logging
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+
+import structlog
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.cache import MARKER, ROOT, USED, Busy, locked, remove
@@ -13,7 +14,7 @@ from patchkiln.git.transport import Source
 
 IDLE = 900.0  # seconds without a job before a cache may be evicted
 
-log = logging.getLogger(__name__)
+log = structlog.get_logger()
 
 
 def sweep_repositories(data_dir: Path, cache_bytes: int) -> None:
@@ -22,7 +23,7 @@ def sweep_repositories(data_dir: Path, cache_bytes: int) -> None:
         try:
             _maintain(path, data_dir)
         except (Fault, OSError) as error:
-            log.warning("git upkeep failed", extra={"cache": str(path), "error": str(error)})
+            log.warning("git upkeep failed", cache=str(path), error=str(error))
 
     sizes = {path: _size(path) for path in _caches(data_dir)}
     for path in sorted(sizes, key=_last_used):

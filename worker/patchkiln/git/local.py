@@ -1,42 +1,79 @@
-"""A repository on this machine. Its objects are borrowed, and nothing is written to it before a landing."""
+"""A repository on this machine, and its work trees.
+
+Our cache borrows its objects, and nothing is written to it before a landing. A branch that is checked out moves only
+for `patchkiln run`, which moves the work tree's files along with it.
+"""
 
 import errno
 import os
+import signal
+import threading
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
-from pathlib import Path
-from typing import IO, Any
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple
 
 from patchkiln.errors import BadRequest
-from patchkiln.git import worktrees
-from patchkiln.git.cache import Cache
-from patchkiln.git.folder import is_folder
-from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, landed_or_moved
-from patchkiln.git.loose import GitObject, is_loose, remove_loose, remove_unfinished, sync, write_loose
-from patchkiln.git.objects import Objects
+from patchkiln.git.cache import LOOSE_LIMIT, GitCache, run_maintenance
+from patchkiln.git.formats import GitObject
+from patchkiln.git.objects import Objects, is_loose, remove_loose, remove_unfinished, sync, write_loose
 from patchkiln.git.process import Coprocess, Git, GitFailed, read_line
-from patchkiln.git.refs import HEADS, Refs, clear_stale_locks, noted, read_text, ref_locks
-from patchkiln.git.trees import compare, differences
-from patchkiln.git.upkeep import pack_loose_objects
-from patchkiln.git.worktrees import WorkTree
-from patchkiln.tree import SUBMODULE
+from patchkiln.git.refs import (
+    HEADS,
+    IMPOSSIBLE_NAME,
+    Landed,
+    LandResult,
+    Refs,
+    Refused,
+    clear_stale_locks,
+    landed_or_moved,
+    noted,
+    read_text,
+    ref_locks,
+)
+from patchkiln.git.trees import Differences, added_objects, compare, is_storable
 
 UPDATE_REF = ("update-ref", "--no-deref", "--create-reflog", "-m", "patchkiln: land", "--stdin")
 LOCK_WAIT = 3.0  # seconds that one attempt waits for a ref lock
-LOCK_ABANDONED = 120.0  # the age at which someone else's lock is taken as their answer
+LOCK_ABANDONED = 120.0  # seconds after which someone else's ref lock refuses the landing
+# These name the branch that a rebase or a bisection will come back to.
+RETURNS_TO = ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")
+UNFINISHED = (*RETURNS_TO, "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-apply")
+PATHS_AT_ONCE = 200
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class WorkTree(NamedTuple):
+    git_dir: Path
+    folder: Path | None  # None when git keeps no record of it
+
+    def git(self, account: dict[str, Any]) -> Git:
+        """With the user's own configuration, which says how line ends and filters shape their files."""
+        env = {"GIT_WORK_TREE": str(self.folder), "GIT_LITERAL_PATHSPECS": "1"}
+        return Git(self.git_dir, env=env, user_config="user" not in account, cwd=self.folder, **account)
+
+    def holds(self, refs: Refs, branch: str) -> bool:
+        """Whether the branch is checked out here, or is being rebased or bisected.
+
+        On some disks, names that differ only in case are one file, so they count as one branch.
+        """
+        names = [refs.follow("HEAD", self.git_dir)[0], *(read_text(self.git_dir / file) for file in RETURNS_TO)]
+        return any(name and _folded(name.removeprefix(HEADS)) == _folded(branch) for name in names)
 
 
 class Local:
     def __init__(self, path: Path, data_dir: Path, *, owns_work_tree: bool) -> None:
         path = path.resolve()
-        # Never by search: a plain folder inside some repository is not that repository.
+        # Git must not search upwards: a plain folder inside some repository is not that repository.
         named = path / ".git" if (path / ".git").exists() else path
         try:
             self.git_dir, self._common_dir, self._object_format, bare = _describe(named)
         except GitFailed as error:
             raise BadRequest(f"{path} is not the top of a git repository: {error.detail}") from None
         self._owns_work_tree = owns_work_tree
+        # `path` may be a linked work tree. Then the main work tree, if there is one, is somewhere else.
         self._named_tree = WorkTree(self.git_dir, path) if named != path and not bare else None
         self._main_tree = self._named_tree
         if self.git_dir != self._common_dir or not self._named_tree:
@@ -47,7 +84,7 @@ class Local:
         self.address = str(path)
         self.refs = Refs(self._common_dir)
         self.git = Git(self.git_dir)
-        self.cache = Cache(data_dir, str(self._common_dir), self._fill, variant=self._object_format)
+        self.cache = GitCache(data_dir, str(self._common_dir), self._fill, variant=self._object_format)
         self.objects = Objects(self.cache)
         self._account = _account_for(self._common_dir)
         self._writer = Git(self._common_dir, **self._account)
@@ -58,12 +95,12 @@ class Local:
         self._copy_shallow()
 
     def checked_out(self, branch: str) -> bool:
-        return bool(self._holders(self.refs.follow(HEADS + branch)[0].removeprefix(HEADS)))
+        return bool(self._work_trees_on(self.refs.follow(HEADS + branch)[0].removeprefix(HEADS)))
 
     def uncommitted(self, paths: Sequence[str]) -> list[str]:
-        return worktrees.uncommitted(self._named_tree.git(self._account), paths) if self._named_tree else []
+        return _uncommitted(self._named_tree.git(self._account), paths) if self._named_tree else []
 
-    def land(self, branch: str, old: str | None, commit: str) -> Landing:
+    def land(self, branch: str, old: str | None, commit: str) -> LandResult:
         ref = HEADS + branch
         deadline = time.monotonic() + LOCK_WAIT
         failure: GitFailed | None = None
@@ -71,14 +108,15 @@ class Local:
             target, tip = self.refs.follow(ref)
             if target != ref:
                 return Refused(f"{branch} is a symbolic ref to {target}; name that branch instead")
-            if self._once_held(ref, commit):
+            if self._landed_before(ref, commit):
                 return Landed()
             if tip != old:
                 return landed_or_moved(self.objects, commit, tip)
-            if failure and (refusal := self._weigh(failure, ref, commit, deadline)):
+            refusal = self._refusal_for(failure, ref, commit, deadline) if failure else None
+            if refusal:
                 return refusal
             try:
-                with worktrees.signals_held() if self._owns_work_tree else nullcontext():
+                with _signals_held() if self._owns_work_tree else nullcontext():
                     return self._move(branch, old, commit)
             except GitFailed as error:
                 failure = error
@@ -91,7 +129,10 @@ class Local:
         clear_stale_locks(self._common_dir)
         remove_unfinished(self._common_dir)
         self._copy_shallow()
-        pack_loose_objects(self._writer, self._common_dir)
+        loose_objects = 16 * len(list(self._common_dir.glob("objects/0?/*")))  # an estimate from 16 of 256 folders
+        if loose_objects > LOOSE_LIMIT:
+            # Unlike `git gc`, this drops no object and locks no ref, so it suits a repository that is not ours.
+            run_maintenance(self._writer, "repack", "-d", "-l", "-n", "-q", "--geometric=2", "--no-write-bitmap-index")
 
     def close(self) -> None:
         self._updater.close()
@@ -103,7 +144,7 @@ class Local:
         self._copy_shallow()
 
     def _copy_shallow(self) -> None:
-        """A copy and not a link, because `git prune` rewrites it."""
+        """The cache gets a copy of the repository's `shallow` file, not a link, because `git prune` rewrites it."""
         theirs, ours = read_text(self._common_dir / "shallow"), self.cache.path / "shallow"
         if not theirs:
             ours.unlink(missing_ok=True)
@@ -112,17 +153,17 @@ class Local:
             temporary.write_text(theirs + "\n")
             temporary.replace(ours)
 
-    def _once_held(self, ref: str, commit: str) -> bool:
-        """Whether the branch has moved away from the commit, as when a person drops it before we record it."""
+    def _landed_before(self, ref: str, commit: str) -> bool:
+        """Whether the reflog shows that the branch was at the commit. A person may have dropped it since."""
         log = is_loose(self._common_dir, commit) and read_text(self._common_dir / "logs" / ref)
         return f"\n{commit} " in f"\n{log or ''}"
 
-    def _holders(self, branch: str) -> list[WorkTree]:
-        trees = [self._main_tree, *worktrees.linked_work_trees(self._common_dir)]
+    def _work_trees_on(self, branch: str) -> list[WorkTree]:
+        trees = [self._main_tree, *_linked_work_trees(self._common_dir)]
         return [tree for tree in trees if tree and tree.holds(self.refs, branch)]
 
-    def _weigh(self, failure: GitFailed, ref: str, commit: str, deadline: float) -> Refused | None:
-        """Git would not move a branch that is where it should be. Returns None if another try may do."""
+    def _refusal_for(self, failure: GitFailed, ref: str, commit: str, deadline: float) -> Refused | None:
+        """Why git failed although the branch is where we expected. None means that it is worth trying again."""
         if IMPOSSIBLE_NAME.search(failure.detail) or "Permission denied" in failure.detail:
             return Refused(failure.detail)
         if "user" in self._account and "not a git repository" in failure.detail:
@@ -140,18 +181,20 @@ class Local:
 
     def _move(self, branch: str, old: str | None, commit: str) -> Landed | Refused:
         ref = HEADS + branch
-        holders = self._holders(branch)
-        if holders and not (self._owns_work_tree and old and len(holders) == 1 and self._can_move(holders[0], ref)):
-            return Refused(f"{branch} is checked out in {holders[0].folder or holders[0].git_dir}")
+        work_trees = self._work_trees_on(branch)
+        can_follow = self._owns_work_tree and old and len(work_trees) == 1 and self._can_follow(work_trees[0], ref)
+        if work_trees and not can_follow:
+            return Refused(f"{branch} is checked out in {work_trees[0].folder or work_trees[0].git_dir}")
 
         copied: list[str] = []
-        write_loose(self._common_dir, self._unpublished(old, commit, copied), durable=True)
+        write_loose(self._common_dir, self._objects_to_copy(old, commit, copied), durable=True)
         update = os.fsencode(f"start\nupdate {ref} {commit} {old or '0' * len(commit)}\n")
         with noted(self._common_dir, ref, commit):
-            if not holders or not old:
+            if not work_trees or not old:
                 self._updater.ask(update + b"commit\n", _two_lines)
-            elif problem := self._move_with_files(holders[0], update, old, commit):
-                return Refused(f"{branch} is checked out in {holders[0].folder}, which cannot follow it: {problem}")
+            elif problem := self._move_with_files(work_trees[0], update, old, commit):
+                folder = work_trees[0].folder
+                return Refused(f"{branch} is checked out in {folder}, which cannot follow it: {problem}")
 
         # Git syncs the ref's contents, but not the rename that makes it count.
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -159,7 +202,7 @@ class Local:
         remove_loose(self.cache.path, copied)
         return Landed()
 
-    def _can_move(self, tree: WorkTree, ref: str) -> bool:
+    def _can_follow(self, tree: WorkTree, ref: str) -> bool:
         return bool(tree.folder and tree.folder.is_dir()) and self.refs.follow("HEAD", tree.git_dir)[0] == ref
 
     def _move_with_files(self, tree: WorkTree, update: bytes, old: str, commit: str) -> str | None:
@@ -168,23 +211,19 @@ class Local:
         files = compare(self.objects, self.objects.commit(old).tree, self.objects.commit(commit).tree)
         with closing(Coprocess(git, *UPDATE_REF, lifetime=None)) as transaction:
             transaction.ask(update + b"prepare\n", _two_lines)
-            problem = worktrees.obstacle(git, tree, old, commit, files) or worktrees.switch(
-                git, tree, old, commit, files
-            )
+            problem = _obstacle(git, tree, old, commit, files) or _switch(git, tree, old, commit, files)
             transaction.ask(b"abort\n" if problem else b"commit\n", read_line)
         return problem
 
-    def _unpublished(self, old: str | None, commit: str, copied: list[str]) -> Iterator[GitObject]:
+    def _objects_to_copy(self, old: str | None, commit: str, copied: list[str]) -> Iterator[GitObject]:
         """What the repository needs in order to hold `commit`, each object after those that it names."""
         wanted: list[tuple[str, str]] = []
         while commit != old and is_loose(self.cache.path, commit):
             wanted.append(("commit", commit))
             tree, (commit,) = self.objects.commit(commit)
-            for _, _, entry in differences(self.objects, self.objects.commit(commit).tree, tree):
-                if entry and entry.mode != SUBMODULE:
-                    wanted.append(("tree" if is_folder(entry) else "blob", entry.oid))
+            wanted += added_objects(self.objects, self.objects.commit(commit).tree, tree)
         if commit != old:
-            self.objects.require_commit(commit)  # it is in the repository, and not just gone from the cache
+            self.objects.require_commit(commit)  # not loose in the cache, so the repository must have it
         for kind, oid in reversed(wanted):
             copied.append(oid)
             yield GitObject(kind, self.objects.read(kind, oid), oid)
@@ -197,16 +236,96 @@ def _two_lines(answer: IO[bytes]) -> None:
 
 
 def _describe(git_dir: Path) -> tuple[Path, Path, str, bool]:
+    """The git dir, the dir that its work trees share, the object format, and whether it is bare."""
     facts = ("--git-dir", "--git-common-dir", "--show-object-format", "--is-bare-repository")
     own, common, object_format, bare, _ = Git(git_dir)("rev-parse", "--path-format=absolute", *facts).split(b"\n")
     return Path(os.fsdecode(own)), Path(os.fsdecode(common)), object_format.decode(), bare == b"true"
 
 
 def _account_for(git_dir: Path) -> dict[str, Any]:
-    """How to run git in someone else's repository so that it stays theirs: as them, or else sharing as they do."""
+    """Popen options that keep someone else's repository theirs: run git as them, or else with their permissions."""
     status = git_dir.stat()
     if status.st_uid == os.geteuid():
         return {}
     if os.geteuid() == 0:
         return {"user": status.st_uid, "group": status.st_gid, "extra_groups": []}
     return {"umask": ~status.st_mode & 0o077}
+
+
+def _linked_work_trees(common_dir: Path) -> Iterator[WorkTree]:
+    with suppress(FileNotFoundError):
+        for git_dir in (common_dir / "worktrees").iterdir():
+            if link := read_text(git_dir / "gitdir"):
+                yield WorkTree(git_dir, (git_dir / link).parent)
+
+
+def _uncommitted(git: Git, paths: Sequence[str]) -> list[str]:
+    paths = [path for path in paths if is_storable(path)]
+    status = ("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignored", "--")
+    changed: set[str] = set()
+    for start in range(0, len(paths), PATHS_AT_ONCE):
+        lines = git(*status, *paths[start : start + PATHS_AT_ONCE]).split(b"\0")
+        changed.update(os.fsdecode(line[3:]) for line in lines)
+    return [path for path in paths if path in changed]
+
+
+def _obstacle(git: Git, tree: WorkTree, old: str, new: str, files: Differences) -> str | None:
+    """Why the work tree cannot go from `old` to `new` without losing something, if it cannot."""
+    assert tree.folder
+    if any((tree.git_dir / name).exists() for name in UNFINISHED):
+        return "a merge, rebase or the like is unfinished there"
+    # `read-tree` guards untracked files, but not ignored ones.
+    for path in (path for path, (before, _) in files.items() if before is None):
+        for found in _in_the_way(tree.folder, path):
+            if found not in files or files[found][0] is None:
+                return f"{found} is not tracked and would be overwritten"
+    git.run("update-index", "-q", "--refresh")
+    dry_run = git.run("read-tree", "--dry-run", "-m", "-u", old, new)
+    return dry_run.stderr.decode(errors="replace").strip() if dry_run.returncode else None
+
+
+def _switch(git: Git, tree: WorkTree, old: str, new: str, files: Differences) -> str | None:
+    """Change the index and the files. If that fails part of the way, put them back and say why."""
+    assert tree.folder
+    try:
+        git("read-tree", "-m", "-u", old, new)
+    except GitFailed as error:
+        for path in (path for path, (before, _) in files.items() if before is None):
+            with suppress(OSError):
+                (tree.folder / path).unlink()
+                os.removedirs((tree.folder / path).parent)
+        tracked = b"\0".join(os.fsencode(path) for path, (before, _) in files.items() if before)
+        git.run("checkout-index", "--force", "-u", "-z", "--stdin", input=tracked)
+        return error.detail
+    return None
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Delay the signals that end a program. Masking them would not do, since another thread would receive them."""
+    held: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in held:
+            signal.raise_signal(caught)
+
+
+def _in_the_way(folder: Path, path: str) -> Iterator[str]:
+    """The files that a new file at `path` would replace: at it, under it, or where its folders must go."""
+    for part in map(str, [*reversed(PurePosixPath(path).parents[:-1]), path]):
+        if (folder / part).is_symlink() or not (folder / part).is_dir():
+            if os.path.lexists(folder / part):
+                yield part
+            return
+    for inner in (folder / path).rglob("*"):
+        if inner.is_symlink() or not inner.is_dir():
+            yield inner.relative_to(folder).as_posix()
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()

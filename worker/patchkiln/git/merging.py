@@ -1,14 +1,14 @@
 """Replaying a change on a branch that has moved, with no work tree."""
 
 import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from patchkiln.errors import PatchkilnError
 from patchkiln.git.commit import COMMITTER, Signature, format_commit
-from patchkiln.git.folder import is_folder
-from patchkiln.git.loose import GitObject, new_object
+from patchkiln.git.formats import GitObject, is_folder, new_object
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import GitFailed
 from patchkiln.git.trees import CommitTree, as_changes, compare
@@ -27,6 +27,7 @@ class MergeConflict(PatchkilnError):
 
 
 def merge(objects: Objects, base: str, commit: str, onto: str) -> Changes:
+    """The change from `base` to `commit`, as changes to `onto`. Git merges only where the two sides overlap."""
     before, ours, theirs = (CommitTree(objects, oid) for oid in (base, commit, onto))
     files = compare(objects, before.root.oid, ours.root.oid)
     if not _disjoint(files, before, ours, theirs):
@@ -36,13 +37,15 @@ def merge(objects: Objects, base: str, commit: str, onto: str) -> Changes:
 
 
 def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs: CommitTree) -> bool:
-    """Whether they left our files alone, and neither side took away a folder that the other worked in."""
+    """Whether the branch left the batch's files alone, and neither side removed a folder that the other changed."""
     folders: set[str] = set()
     for path in paths:
         if before.entry(path) != theirs.entry(path):
             return False
-        while (path := path.rpartition("/")[0]) and path not in folders:
-            folders.add(path)
+        folder = posixpath.dirname(path)
+        while folder and folder not in folders:
+            folders.add(folder)
+            folder = posixpath.dirname(folder)
     return all(
         before.entry(folder) == theirs.entry(folder)
         or (is_folder(ours.entry(folder)) and is_folder(theirs.entry(folder)))
@@ -51,9 +54,9 @@ def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs
 
 
 def _merge_trees(objects: Objects, base: str, ours: str, theirs: str) -> str:
-    # Before 2.40, `merge-tree` cannot be told the base. So it gets a history in which there is no other.
-    root = _stand_in(base, None, "base")
-    onto, batch = _stand_in(theirs, root.oid, "branch"), _stand_in(ours, root.oid, "batch")
+    # Before 2.40, `merge-tree` cannot be told the base. So we make up three commits whose only merge base is ours.
+    root = _temporary_commit(base, None, "base")
+    onto, batch = _temporary_commit(theirs, root.oid, "branch"), _temporary_commit(ours, root.oid, "batch")
     objects.write([root, onto, batch])
     with objects.cache.watching():
         done = objects.cache.ready().run("merge-tree", "--write-tree", "-z", onto.oid, batch.oid)
@@ -75,7 +78,8 @@ def _merge_trees(objects: Objects, base: str, ours: str, theirs: str) -> str:
     if len(reasons) > SHOWN_FILES:
         parts.append(f"... and {len(reasons) - SHOWN_FILES} more conflicts")
     for path, blobs in list(stages.items())[:SHOWN_FILES]:
-        if ONTO in blobs and (lines := _current_lines(objects, tree.decode(), path, blobs, onto.oid)):
+        lines = _current_lines(objects, tree.decode(), path, blobs, onto.oid) if ONTO in blobs else ""
+        if lines:
             parts.append(f"\n{path} now reads:\n{lines}")
     text = "\n".join(parts).replace(onto.oid, "the branch").replace(batch.oid, "the batch")
     # Git moves a file that a folder displaces to "NAME~SIDE".
@@ -83,7 +87,7 @@ def _merge_trees(objects: Objects, base: str, ours: str, theirs: str) -> str:
     raise MergeConflict(paths, os.fsencode(text).decode(errors="replace"))
 
 
-def _stand_in(tree: str, parent: str | None, message: str) -> GitObject:
+def _temporary_commit(tree: str, parent: str | None, message: str) -> GitObject:
     nobody = Signature(*COMMITTER, 0)
     return new_object("commit", format_commit(tree, parent, nobody, nobody, message), like=tree)
 

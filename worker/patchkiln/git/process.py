@@ -1,13 +1,16 @@
-"""Running git so that nothing in the environment or a repository changes what it does."""
+"""Running git so that nothing in the environment or in a repository changes what it does.
+
+There are three ways: one command (`Git`), a long-lived process (`Coprocess`), and a throwaway repository.
+"""
 
 import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from patchkiln.errors import Fault
 from patchkiln.git.commit import COMMITTER
@@ -38,8 +41,9 @@ NO_USER_CONFIG = {
     "GIT_ATTR_NOSYSTEM": "1",
     "XDG_CONFIG_HOME": os.devnull,
 }
-# Ends git and all that it started when our end of stdin closes, which even SIGKILL brings about.
-LEASH = """
+# Runs a command, and kills its whole process group when our end of its stdin closes. The kernel closes that end
+# however we die, so git never outlives us.
+WATCHDOG = """
 exec 3<&0
 { read -r _ <&3; kill 0; } >/dev/null 2>&1 &
 "$@" </dev/null 3<&-
@@ -53,7 +57,7 @@ class GitFailed(Fault):
     def __init__(self, command: str, stderr: bytes) -> None:
         self.detail = stderr.decode(errors="replace").strip()[-4000:]
         super().__init__(f"git {command} failed: {self.detail or 'it ended with no message'}")
-        self.killed = "fatal: " not in self.detail  # git says so when it gives up by itself
+        self.killed = "fatal: " not in self.detail  # git prints "fatal: " when it gives up by itself
 
 
 @contextmanager
@@ -65,7 +69,7 @@ def os_errors_as_faults() -> Iterator[None]:
 
 
 class Git:
-    """The git command on one git dir. Naming the dir outright also spares it the `safe.directory` test."""
+    """Runs git on one git dir. Git skips its `safe.directory` test when GIT_DIR names the dir."""
 
     def __init__(
         self,
@@ -104,18 +108,19 @@ class Git:
             stdout, stderr = process.communicate(input)
         return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
 
-    def run_leashed(self, *args: str, timeout: float) -> subprocess.CompletedProcess[bytes]:
-        """For a command that may take long: it ends at the time-out, and with this process."""
+    def run_with_watchdog(self, *args: str, timeout: float) -> subprocess.CompletedProcess[bytes]:
+        """For a command that may take long. It is killed at the time-out, or when this process dies."""
         theirs, ours = os.pipe()
-        with os.fdopen(theirs, "rb") as stdin, os.fdopen(ours, "wb") as leash:
+        with os.fdopen(theirs, "rb") as stdin, os.fdopen(ours, "wb") as keep_alive:
             pipe = subprocess.PIPE
-            with self._spawn(["sh", "-c", LEASH, "sh", "git", *args], stdin=stdin, stdout=pipe, stderr=pipe) as process:
+            command = ["sh", "-c", WATCHDOG, "sh", "git", *args]
+            with self._spawn(command, stdin=stdin, stdout=pipe, stderr=pipe) as process:
                 try:
                     stdout, stderr = process.communicate(timeout=timeout)
                 except subprocess.TimeoutExpired:
                     raise Fault(f"git {args[0]} did not finish within {timeout:g} s") from None
                 finally:
-                    leash.close()
+                    keep_alive.close()
         return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
 
     def start(self, *args: str, **popen: Any) -> subprocess.Popen[bytes]:
@@ -152,11 +157,11 @@ class Coprocess:
             except (EOFError, BrokenPipeError):
                 raise GitFailed(self._args[0], self.close()) from None
             except BaseException:
-                self.close()  # the rest of this answer would pass for the next one
+                self.close()  # or the rest of this answer would be read as the next one
                 raise
 
     def query(self, request: bytes, read: Callable[[IO[bytes]], T]) -> T:
-        """`ask`, for a request that changes nothing and so can be put again to a killed process's successor."""
+        """Like `ask`, but tries once more if git was killed. Only for requests that change nothing."""
         try:
             return self.ask(request, read)
         except GitFailed as error:
@@ -165,7 +170,7 @@ class Coprocess:
         return self.ask(request, read)
 
     def close(self) -> bytes:
-        """End the process, and return its complaints."""
+        """End the process, and return what it wrote to stderr."""
         with self._lock:
             process, self._process = self._process, None
             if not process:
@@ -194,3 +199,48 @@ def read_line(stream: IO[bytes]) -> bytes:
     if not line.endswith(b"\n"):
         raise EOFError
     return line[:-1]
+
+
+class ScratchRepository(NamedTuple):
+    """A throwaway work tree on the host, with a git dir beside it."""
+
+    work_tree: Path
+    git_dir: Path
+
+    def git(self, *args: str, input: bytes | None = None) -> bytes:
+        return Git(self.git_dir, cwd=self.work_tree)(*args, input=input)
+
+
+@contextmanager
+def scratch_repository(
+    object_format: str, *, objects_from: Path | None = None, attributes: str = ""
+) -> Iterator[ScratchRepository]:
+    """An empty repository. It can read the objects of the git dir `objects_from`, but not its refs or settings."""
+    with tempfile.TemporaryDirectory(prefix="patchkiln-scratch-") as folder:
+        work_tree, git_dir = Path(folder, "work"), Path(folder, "git")
+        # This is all that git needs to see a repository, and it saves starting `git init`.
+        for needed in (
+            work_tree,
+            git_dir / "objects/info",
+            git_dir / "objects/pack",
+            git_dir / "refs",
+            git_dir / "info",
+        ):
+            needed.mkdir(parents=True)
+        (git_dir / "HEAD").write_text("ref: refs/heads/unborn\n")
+        (git_dir / "config").write_text(repository_config(object_format))
+        (git_dir / "info/attributes").write_text(attributes)
+        if objects_from:
+            (git_dir / "objects/info/alternates").write_bytes(as_lines([str(objects_from / "objects")]))
+        yield ScratchRepository(work_tree, git_dir)
+
+
+def repository_config(object_format: str) -> str:
+    """The part of a git dir's `config` that says which hash function names its objects."""
+    if object_format == "sha1":
+        return "[core]\nrepositoryFormatVersion = 0\n"
+    return f"[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = {object_format}\n"
+
+
+def as_lines(items: Iterable[str]) -> bytes:
+    return os.fsencode("".join(f"{item}\n" for item in items))

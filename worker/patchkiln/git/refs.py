@@ -1,31 +1,35 @@
-"""Reading one ref, and telling the ref locks that a killed Patchkiln left from those of a user's git."""
+"""Refs: reading one, the results of moving a branch, and clearing the locks that a killed landing left."""
 
 import errno
-import fcntl
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import lock_descriptor
+
+from patchkiln.git.objects import Objects
 from patchkiln.git.process import Git, GitFailed, os_errors_as_faults
 
 HEADS = "refs/heads/"
 SYMBOLIC = "ref: "
-
-
-def read_text(path: Path) -> str | None:
-    """One of git's small files, or None if there is none."""
-    with os_errors_as_faults():
-        try:
-            return os.fsdecode(path.read_bytes()).rstrip("\r\n")
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
-                return None
-            raise
+NOTE = "patchkiln-landing-"  # how the names of the files that `noted` writes begin
+GRACE = 1.0  # seconds that a git whose parent has died gets to finish by itself
+WINDOW = 5.0  # the most seconds between writing a note and git's taking its locks
+# Git's words for a branch `a` beside a branch `a/b`, and for a name too long for the disk.
+IMPOSSIBLE_NAME = re.compile(r"exists; cannot create|non-empty directory|File name too long")
 
 
 class Refs:
+    """Reads one ref from git's files, or through git where the refs are in a reftable.
+
+    A job reads refs many times, and a process for each would cost 2 ms. A long-lived `git cat-file` will not do: it
+    cannot say what a symbolic ref names, and it guesses at other names when the ref does not exist.
+    """
+
     def __init__(self, common_dir: Path) -> None:
         self._common_dir = common_dir
         self.reftable = (common_dir / "reftable").is_dir()
@@ -66,9 +70,42 @@ class Refs:
         return lines[lines.rfind(b"\n", 0, end) + 1 : end].decode() if end > 0 else None
 
 
-NOTE = "patchkiln-landing-"
-GRACE = 1.0  # seconds for a git whose parent died to finish by itself
-WINDOW = 5.0  # the longest time from a note to its locks
+def read_text(path: Path) -> str | None:
+    """One of git's small files, or None if there is none."""
+    with os_errors_as_faults():
+        try:
+            return os.fsdecode(path.read_bytes()).rstrip("\r\n")
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
+                return None
+            raise
+
+
+@dataclass(frozen=True)
+class Landed:
+    """The commit is on the branch."""
+
+
+@dataclass(frozen=True)
+class Moved:
+    """The branch is not where it was expected, and lacks the commit."""
+
+    tip: str | None = None
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The branch may not be moved, and is as it was."""
+
+    message: str
+
+
+LandResult = Landed | Moved | Refused
+
+
+def landed_or_moved(objects: Objects, commit: str, tip: str | None) -> Landed | Moved:
+    """The result when the branch is at `tip` and not where we expected. An earlier attempt may have landed it."""
+    return Landed() if tip and objects.is_ancestor(commit, tip) else Moved(tip)
 
 
 def ref_locks(common_dir: Path, ref: str) -> list[Path]:
@@ -81,10 +118,14 @@ def ref_locks(common_dir: Path, ref: str) -> list[Path]:
 
 @contextmanager
 def noted(common_dir: Path, ref: str, commit: str) -> Iterator[None]:
-    """The note stays if git may have been killed."""
+    """Keep a note of the ref update that is under way, locked for as long as this process lives.
+
+    A git that is killed leaves its ref locks behind. The note then stays too, and tells `clear_stale_locks` that those
+    locks are ours and not a user's.
+    """
     path = common_dir / f"{NOTE}{os.urandom(8).hex()}"
     with path.open("xb", buffering=0) as note:
-        fcntl.flock(note, fcntl.LOCK_EX)
+        lock_descriptor(note.fileno())
         note.write(os.fsencode(f"{ref} {commit}"))
         try:
             yield
@@ -96,16 +137,18 @@ def noted(common_dir: Path, ref: str, commit: str) -> Iterator[None]:
 
 
 def clear_stale_locks(common_dir: Path) -> None:
+    """Remove the notes of landings that were killed, and the ref locks that they left."""
     for path in common_dir.glob(f"{NOTE}*"):
-        with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as note:
+        with suppress(FileNotFoundError), path.open("rb") as note:
             written = path.stat().st_mtime
-            if time.time() < written + GRACE:
+            if time.time() < written + GRACE or not lock_descriptor(note.fileno(), blocking=False):
                 continue
-            fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
             ref, _, commit = os.fsdecode(note.read()).partition(" ")
+            locks = ref_locks(common_dir, ref) if ref.startswith("refs/") and ".." not in ref else []
+            # A lock is ours if it holds our commit, or if it is empty and was made just after the note.
             ours = [
                 lock
-                for lock in (ref_locks(common_dir, ref) if ref.startswith("refs/") and ".." not in ref else [])
+                for lock in locks
                 if read_text(lock) == commit or (not read_text(lock) and 0 <= lock.stat().st_mtime - written < WINDOW)
             ]
             if all(time.time() > lock.stat().st_mtime + GRACE for lock in ours):

@@ -7,13 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.git.cache import Cache, locked
-from patchkiln.git.landing import IMPOSSIBLE_NAME, Landed, Landing, Refused, landed_or_moved
+from patchkiln.git.cache import CANDIDATE_LIFE, LOOSE_LIMIT, Busy, GitCache, locked, run_maintenance
+from patchkiln.git.formats import object_format
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Git, GitFailed
-from patchkiln.git.refs import HEADS, SYMBOLIC, Refs
-from patchkiln.git.transport import Source, Transport
-from patchkiln.git.upkeep import compact_mirror, remove_ref_locks
+from patchkiln.git.refs import HEADS, IMPOSSIBLE_NAME, SYMBOLIC, Landed, LandResult, Refs, Refused, landed_or_moved
+from patchkiln.git.transport import GitTransport, Source
 
 LIST_TIMEOUT = 60.0
 PUSH_TIMEOUT = 600.0
@@ -29,12 +28,12 @@ CONTENDED = re.compile(r"cannot lock ref|failed to lock")
 class Remote:
     def __init__(self, source: Source, data_dir: Path) -> None:
         self.address = source.public_url
-        self.cache = Cache(data_dir, self.address, self._fill)
+        self.cache = GitCache(data_dir, self.address, self._fill)
         self.objects = Objects(self.cache)
         self.git_dir = self.cache.path
         self.git = Git(self.git_dir)
         self.refs = Refs(self.git_dir)
-        self._transport = Transport(source, self.git_dir)
+        self._transport = GitTransport(source, self.git_dir)
 
     def refresh(self) -> None:
         self._sync()
@@ -45,7 +44,7 @@ class Remote:
     def uncommitted(self, paths: Sequence[str]) -> list[str]:
         return []
 
-    def land(self, branch: str, old: str | None, commit: str) -> Landing:
+    def land(self, branch: str, old: str | None, commit: str) -> LandResult:
         ref = HEADS + branch
         options = ("--porcelain", "--no-follow-tags", "--no-signed", f"--force-with-lease={ref}:{old or ''}")
         try:
@@ -56,24 +55,34 @@ class Remote:
             if done.returncode == 0:
                 self._record(ref, old, commit)
                 return Landed()
-            verdicts = re.findall(rb"^!\t\S+\t(.*)$", done.stdout, re.M)
-            failure = GitFailed("push", b"\n".join([*verdicts, re.sub(rb" +\n", b"\n", done.stderr)]))
+            reasons = re.findall(rb"^!\t\S+\t(.*)$", done.stdout, re.M)
+            failure = GitFailed("push", b"\n".join([*reasons, re.sub(rb" +\n", b"\n", done.stderr)]))
             rejected = b"[remote rejected]" in done.stdout
 
-        # Whatever was said, or lost on the way, the branch itself has the truth.
+        # The push may have worked although its reply was lost, so look at the branch itself.
         tip = self._sync().get(ref)
         if tip != old:
             return landed_or_moved(self.objects, commit, tip)
         if isinstance(failure, GitFailed):
             text = failure.detail
-            if IMPOSSIBLE_NAME.search(text) or (
-                not CONTENDED.search(text) if rejected else NO_WRITE_ACCESS.search(text)
-            ):
+            is_final = not CONTENDED.search(text) if rejected else NO_WRITE_ACCESS.search(text)
+            if is_final or IMPOSSIBLE_NAME.search(text):
                 return Refused(text)
         raise failure
 
     def maintain(self) -> None:
-        compact_mirror(self.git_dir)
+        settings = {
+            "gc.auto": str(LOOSE_LIMIT),
+            "gc.cruftPacks": "true",
+            "gc.pruneExpire": f"{CANDIDATE_LIFE}.seconds.ago",
+            # Refs are written only under the cache's lock, which a long collection must not hold.
+            "gc.packRefs": "false",
+            "repack.writeBitmaps": "false",
+        }
+        run_maintenance(Git(self.git_dir, settings=settings), "gc", "--auto", "--quiet")
+        with suppress(Busy), locked(self.git_dir, timeout=0):
+            self._remove_ref_locks()
+            self.git("pack-refs", "--all")
 
     def close(self) -> None:
         self.cache.close()
@@ -87,7 +96,7 @@ class Remote:
             raise
         if not refs:
             raise BadRequest(f"{self.address} has no commits")
-        self.cache.init("sha1" if len(next(iter(refs.values()))) == 40 else "sha256")
+        self.cache.init(object_format(next(iter(refs.values()))))
         self._fetch(head)
         self.git("pack-refs", "--all")
 
@@ -95,18 +104,18 @@ class Remote:
         """Bring the mirror up to date, and return the refs that the remote listed."""
         self.cache.ready()
         with self.cache.watching():
-            head, refs = listed = self._list()
-            if not self._matches(*listed):
+            head, refs = self._list()
+            if not self._matches(head, refs):
                 with locked(self.git_dir):
-                    if not self._matches(*listed):
-                        remove_ref_locks(self.git_dir)
+                    if not self._matches(head, refs):
+                        self._remove_ref_locks()
                         self._fetch(head)
         return refs
 
     def _list(self) -> tuple[str | None, dict[str, str]]:
         """The branch that the remote's HEAD names, and its branches and tags."""
         head, refs = None, {}
-        for line in self._talk("ls-remote", "--symref", "--", self.address, timeout=LIST_TIMEOUT).splitlines():
+        for line in self._run_remote("ls-remote", "--symref", "--", self.address, timeout=LIST_TIMEOUT).splitlines():
             value, name = os.fsdecode(line).split("\t")
             if value.startswith(SYMBOLIC):
                 head = value.removeprefix(SYMBOLIC) if name == "HEAD" else head
@@ -122,16 +131,22 @@ class Remote:
     def _fetch(self, head: str | None) -> None:
         options = ("--quiet", "--prune", "--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--update-shallow")
         refspecs = (f"+{prefix}*:{prefix}*" for prefix in MIRRORED)
-        self._talk("fetch", *options, "--", self.address, *refspecs, timeout=FETCH_TIMEOUT)
+        self._run_remote("fetch", *options, "--", self.address, *refspecs, timeout=FETCH_TIMEOUT)
         if head and head != self.refs.follow("HEAD")[0]:
             self.git("symbolic-ref", "--", "HEAD", head)
 
     def _record(self, ref: str, old: str | None, commit: str) -> None:
-        """Save the next refresh a fetch. The commit has landed whether or not this works."""
+        """Move the mirror's branch too, so that the next refresh need not fetch. A failure here does no harm."""
         with suppress(Fault, OSError), locked(self.git_dir, timeout=5):
             self.git("update-ref", ref, commit, old or "")
 
-    def _talk(self, *args: str, timeout: float) -> bytes:
+    def _remove_ref_locks(self) -> None:
+        """Call with the cache's lock held. Nobody else writes refs then, so any lock of git's is a dead process's."""
+        for pattern in ("*.lock", "packed-refs.new", "refs/**/*.lock"):
+            for lock in self.git_dir.glob(pattern):
+                lock.unlink(missing_ok=True)
+
+    def _run_remote(self, *args: str, timeout: float) -> bytes:
         done = self._transport.run(*args, timeout=timeout)
         if done.returncode:
             raise GitFailed(args[0], done.stderr)

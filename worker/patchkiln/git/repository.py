@@ -11,18 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from patchkiln.errors import BadRequest
-from patchkiln.git import merging, trees
+from patchkiln.git import diffs, merging, trees
 from patchkiln.git.commit import Candidate, commit_time, format_commit, is_by_patchkiln
-from patchkiln.git.landing import Landing, Refused
+from patchkiln.git.formats import new_object
 from patchkiln.git.local import Local
-from patchkiln.git.loose import new_object
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import os_errors_as_faults
-from patchkiln.git.refs import HEADS
+from patchkiln.git.refs import HEADS, LandResult, Refused
 from patchkiln.git.remote import Remote
 from patchkiln.git.transport import Source
-from patchkiln.git.upkeep import prune_candidates
-from patchkiln.git.views import Views
 from patchkiln.results import DiffStat
 from patchkiln.tree import OBJECT_ID, Changes, Hunk, Tree, is_branch_name
 
@@ -40,7 +37,6 @@ class Repository:
         )
         self._cache = self._origin.cache
         self.objects: Objects = self._origin.objects
-        self._views = Views(self.objects)
         self._last_branch = DETACHED
         self.default_branch()
 
@@ -71,7 +67,8 @@ class Repository:
         for branch in ("main", "master", DETACHED):
             if self._tip(branch):
                 return branch
-        if first := self._origin.git("for-each-ref", "--count=1", "--format=%(refname:strip=2)", HEADS):
+        first = self._origin.git("for-each-ref", "--count=1", "--format=%(refname:strip=2)", HEADS)
+        if first:
             return os.fsdecode(first[:-1])
         raise BadRequest(f"{self._origin.address} has no commits on any branch")
 
@@ -105,8 +102,9 @@ class Repository:
         """Whether a branch or tag of the real repository reaches it."""
         if not self.has(commit):
             return False
-        likely = [tip for branch in (self._last_branch, self.default_branch()) if (tip := self._tip(branch))]
-        if commit in likely or any(self.objects.is_ancestor(commit, tip) for tip in likely):
+        # Try the two likeliest branches first, because asking about all of them costs more the more there are.
+        tips = {self._tip(self._last_branch), self._tip(self.default_branch())}
+        if commit in tips or any(self.objects.is_ancestor(commit, tip) for tip in tips if tip):
             return True
         # This fails when only the cache has the commit.
         done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", "--branches", "--tags", "--")
@@ -159,15 +157,15 @@ class Repository:
 
     def diffstat(self, old: str, new: str) -> DiffStat:
         """A move counts as a deletion and an addition."""
-        return self._views.diffstat(old, new)
+        return diffs.diffstat(self.objects, old, new)
 
     def hunks(self, old_blob: str, new_blob: str) -> list[Hunk]:
         """Where two texts differ in more than white space."""
-        return self._views.hunks(old_blob, new_blob)
+        return diffs.hunks(self.objects, old_blob, new_blob)
 
     @os_errors_as_faults()
     def diff(self, old: str, new: str, *, paths: Sequence[str] = (), limit: int) -> str:
-        return self._views.diff(old, new, paths, limit)
+        return diffs.diff(self.objects, old, new, paths, limit)
 
     @os_errors_as_faults()
     def grep(
@@ -181,7 +179,7 @@ class Repository:
         limit: int,
     ) -> str:
         """Lines of `path:line:text` that match a Perl-style regular expression."""
-        return self._views.grep(commit, pattern, paths, fixed, ignore_case, limit)
+        return diffs.grep(self.objects, commit, pattern, paths, fixed, ignore_case, limit)
 
     def uncommitted(self, paths: Iterable[str]) -> list[str]:
         """Those of `paths` that have uncommitted changes in the work tree, if there is one."""
@@ -192,7 +190,7 @@ class Repository:
         return is_branch_name(branch) and self._origin.checked_out(branch)
 
     @os_errors_as_faults()
-    def land(self, branch: str, old: str | None, commit: str, *, parent_is_old: bool = True) -> Landing:
+    def land(self, branch: str, old: str | None, commit: str, *, parent_is_old: bool = True) -> LandResult:
         """Move `branch` from `old` (None: create it) to `commit`, durably. Safe to repeat.
 
         `Landed` also when the commit is on the branch already. Raises `Fault` when the outcome is not known.
@@ -207,7 +205,7 @@ class Repository:
     @os_errors_as_faults()
     def maintain(self) -> None:
         """Drop old candidates and dead processes' locks, and pack what has piled up."""
-        prune_candidates(self.git_dir)
+        self._cache.prune_candidates()
         self._origin.maintain()
 
     def close(self) -> None:

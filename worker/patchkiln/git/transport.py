@@ -14,9 +14,17 @@ from urllib.parse import unquote, urlsplit
 from patchkiln.errors import BadRequest
 from patchkiln.git.process import Git
 
+STALL = 60  # seconds of silence that end a transfer
+# Git shows a credential helper's text on a command line, so the real text is passed in a variable. The shell's
+# error messages could quote that text, so they are dropped.
+HELPER = '!eval 2>/dev/null "$PATCHKILN_HELPER"'
+FROM_URL = 'answer() { printf "username=%s\\npassword=%s\\n" "$PATCHKILN_USER" "$PATCHKILN_PASSWORD"; }; answer'
+
 
 @dataclass(frozen=True)
 class Source:
+    """A repository's address, and what is needed to log in there."""
+
     # The URL and the helper may hold a password, so neither is in the repr.
     url: str = field(repr=False)
     credential_helper: str | None = field(default=None, repr=False)
@@ -40,13 +48,9 @@ class Source:
         return re.sub(r"^(\w+://)[^/]*@", r"\1", self.url)
 
 
-STALL = 60  # seconds of silence that end a transfer
-# Git puts a helper's text on a command line, so the real text waits in a variable. Its complaints could quote it.
-HELPER = '!eval 2>/dev/null "$PATCHKILN_HELPER"'
-FROM_URL = 'answer() { printf "username=%s\\npassword=%s\\n" "$PATCHKILN_USER" "$PATCHKILN_PASSWORD"; }; answer'
+class GitTransport:
+    """Runs git with the credentials and network settings for one remote."""
 
-
-class Transport:
     def __init__(self, source: Source, git_dir: Path) -> None:
         settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL), "fetch.unpackLimit": "100"}
         env = {"GIT_ALLOW_PROTOCOL": "https:http:ssh:git", "GIT_SSH_COMMAND": _ssh(source), "GIT_SSH_VARIANT": "ssh"}
@@ -68,7 +72,7 @@ class Transport:
             if url.password or source.credential_helper:
                 settings["credential.helper"] = ""  # or the user's own helpers would be told the password
             if secret or source.credential_helper:
-                # For this host alone, wherever it redirects to.
+                # The helper is for this host alone, so a redirect to another host gets no credentials.
                 settings[f"credential.{url.scheme}://{url.netloc.rpartition('@')[2]}.helper"] = HELPER
                 helper = None if url.password else source.credential_helper
                 env["PATCHKILN_HELPER"] = _helper_command(helper) if helper else FROM_URL
@@ -78,7 +82,7 @@ class Transport:
         self._git = Git(git_dir, settings=settings, env=env, user_config=True)
 
     def run(self, *args: str, timeout: float) -> CompletedProcess[bytes]:
-        done = self._git.run_leashed(*args, timeout=timeout)
+        done = self._git.run_with_watchdog(*args, timeout=timeout)
         for secret in self._secrets:
             done.stderr = done.stderr.replace(os.fsencode(secret), b"***")
         return done

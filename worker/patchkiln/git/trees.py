@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from patchkiln.errors import BadRequest
-from patchkiln.git.folder import EMPTY, Folder, is_folder
-from patchkiln.git.loose import GitObject, new_object
+from patchkiln.git.formats import EMPTY, Folder, GitObject, is_folder, new_object
 from patchkiln.git.objects import Objects
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Changes, Entry, File
 
@@ -43,26 +42,22 @@ def read_file(objects: Objects, entry: Entry) -> File:
     return File(entry.mode, entry.oid.encode() if entry.mode == SUBMODULE else objects.read("blob", entry.oid))
 
 
-def differences(objects: Objects, old: str, new: str) -> Iterator[tuple[str, Entry | None, Entry | None]]:
-    """Every file and folder that differs between two trees, a folder before its contents."""
-    stack: list[tuple[str, Entry | None, Entry | None]] = [("", Entry(FOLDER, old), Entry(FOLDER, new))]
-    while stack:
-        path, before, after = stack.pop()
-        if before == after:
-            continue
-        yield path, before, after
-        gone, come = children(objects, before).compare(children(objects, after))
-        for name in sorted(gone.keys() | come.keys(), reverse=True):
-            stack.append((f"{path}/{name}" if path else name, gone.get(name), come.get(name)))
-
-
 def compare(objects: Objects, old: str, new: str) -> Differences:
+    """The files that differ between two trees, as they are in each."""
     files: Differences = {}
-    for path, *entries in differences(objects, old, new):
-        before, after = (None if is_folder(entry) else entry for entry in entries)
-        if before or after:
+    for path, before, after in objects.changed_entries(old, new):
+        if not is_folder(before or after):
             files[path] = before, after
-    return files
+    return {path: files[path] for path in sorted(files, key=lambda path: path.split("/"))}
+
+
+def added_objects(objects: Objects, old: str, new: str) -> Iterator[tuple[str, str]]:
+    """The kind and id of each object that the tree `new` has where `old` differs. A tree comes before its contents."""
+    if old != new:
+        yield "tree", new
+    for _, _, entry in objects.changed_entries(old, new):
+        if entry and entry.mode != SUBMODULE:
+            yield "tree" if is_folder(entry) else "blob", entry.oid
 
 
 def as_changes(objects: Objects, files: Differences) -> Changes:
@@ -70,7 +65,7 @@ def as_changes(objects: Objects, files: Differences) -> Changes:
 
 
 def is_storable(path: str) -> bool:
-    """The last guard against a tree that harms a checkout. Callers' paths have met stricter rules already."""
+    """Whether git may check the path out. This is a last guard: a patch's paths have met stricter rules already."""
     return "\0" not in path and {"", ".", "..", ".git", "git~1"}.isdisjoint(path.lower().split("/"))
 
 
@@ -78,8 +73,9 @@ def edit_tree(objects: Objects, root: str, changes: Changes) -> list[GitObject]:
     """The objects that make the changed tree, each after those that it names. The last is its root."""
     made: list[GitObject] = []
     edits: defaultdict[str, dict[str, Entry | None]] = defaultdict(dict)
-    folders = {"": objects.folder(root)}  # each after its parent
+    folders = {"": objects.folder(root)}  # the folders above the changed files, each after its parent
 
+    # Make the blobs, and note each folder's edits.
     for path, file in changes.items():
         if not is_storable(path) or (file and file.mode not in (REGULAR, EXECUTABLE, LINK, SUBMODULE)):
             raise BadRequest(f"{path!r} cannot be stored in git")
@@ -98,24 +94,25 @@ def edit_tree(objects: Objects, root: str, changes: Changes) -> list[GitObject]:
             made.append(new_object("blob", file.data, like=root))
             edits[parent][leaf] = Entry(file.mode, made[-1].oid)
 
+    # Make the trees from the bottom up. Each new tree is an edit to the folder above, and an empty one is removed.
     for path in reversed(folders):
         prefix = f"{path}/" if path else ""
         for name, entry in edits[path].items():
             if entry and is_folder(folders[path].get(name)) and prefix + name not in folders:
-                raise _both(prefix + name)
+                raise _file_and_folder(prefix + name)
         folder = folders[path].edited(edits[path])
         if folder or not path:
             made.append(new_object("tree", folder.to_bytes(), like=root))
             objects.remember_folder(made[-1].oid, folder)
         if path:
             above, _, name = path.rpartition("/")
-            standing = edits[above].get(name, folders[above].get(name))
-            if standing is None or is_folder(standing):
+            existing = edits[above].get(name, folders[above].get(name))
+            if existing is None or is_folder(existing):
                 edits[above][name] = Entry(FOLDER, made[-1].oid) if folder else None
             elif folder:
-                raise _both(path)
+                raise _file_and_folder(path)
     return made
 
 
-def _both(path: str) -> BadRequest:
+def _file_and_folder(path: str) -> BadRequest:
     return BadRequest(f"{path!r} would be both a file and a folder")

@@ -4,19 +4,19 @@ import os
 import re
 import stat
 import subprocess
-import tempfile
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 
 from patchkiln.errors import Fault
+from patchkiln.git.process import ScratchRepository, scratch_repository
 from patchkiln.patch.errors import PatchError, abridged, printable, quote
 from patchkiln.patch.paths import clean_path
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Changes, File, Tree
 
 TIMEOUT = 60
 MAX_MAILS = 1000
-# A few bytes of a binary diff can stand for gigabytes.
+# Git's memory is limited, because a few bytes of a binary diff can stand for gigabytes.
 _MEMORY_KIB = 1 << 20
 _RAW_BYTES = "* -text -filter -ident -working-tree-encoding !eol\n"
 
@@ -33,29 +33,31 @@ def apply_unified(diff: bytes, tree: Tree) -> Changes:
     """What the diff, or the series of mails, changes in `tree`."""
     patches = _patches(diff)
     whole = b"".join(patches)
-    with tempfile.TemporaryDirectory(prefix="patchkiln-diff-") as folder:
-        scratch = _Scratch(Path(folder), whole)
-        paths = scratch.paths(whole)
-        before = {
-            path: File(entry.mode, tree.read(path))
-            for path in paths
-            if (entry := tree.entry(path)) and entry.mode not in (FOLDER, SUBMODULE)
-        }
-        scratch.write(before)
+    # A binary diff is checked against the object ids in its header, so the hash function must match.
+    with scratch_repository("sha256" if _SHA256.search(whole) else "sha1", attributes=_RAW_BYTES) as scratch:
+        applier = _Applier(scratch, whole)
+        paths = applier.paths(whole)
+        before: dict[str, File] = {}
+        for path in paths:
+            entry = tree.entry(path)
+            if entry and entry.mode not in (FOLDER, SUBMODULE):
+                before[path] = File(entry.mode, tree.read(path))
+        applier.write(before)
         try:
             # One at a time: given them all at once, git revives a file that one mail edits and the next deletes.
             for patch in patches:
-                scratch.apply(patch)
+                applier.apply(patch)
         except PatchError as error:
             raise PatchError(f"{error}{_line_end_advice(whole, before)}", paths) from None
-        after = dict(scratch.read())
+        after = dict(applier.read())
     return {path: after.get(path) for path in sorted(before.keys() | after) if after.get(path) != before.get(path)}
 
 
 def _patches(diff: bytes) -> list[bytes]:
     diff = diff.removeprefix(BOM_UTF8)
     # Git and diff end their own headers in LF even for CRLF files, so a CR there was added when the diff was saved.
-    if (header := _FIRST_HEADER.search(diff)) and header[0].endswith(b"\r\n"):
+    header = _FIRST_HEADER.search(diff)
+    if header and header[0].endswith(b"\r\n"):
         diff = diff.replace(b"\r\n", b"\n")
     if not diff.endswith(b"\n"):
         diff += b"\n"
@@ -98,26 +100,17 @@ def _line_end_advice(diff: bytes, files: dict[str, File]) -> str:
     return f"\n{printable(crlf[0])} has CRLF line ends and the diff does not. Save it with `git diff --output=FILE`."
 
 
-class _Scratch:
-    """A work tree, and beside it the least that git takes for a repository."""
+class _Applier:
+    """Runs `git apply` in a scratch repository, and moves files into and out of its work tree."""
 
-    def __init__(self, folder: Path, diff: bytes) -> None:
-        self._work, git_dir = folder / "work", folder / "git"
-        for needed in (self._work, git_dir / "objects", git_dir / "refs", git_dir / "info"):
-            needed.mkdir(parents=True)
-        # A binary diff is checked against the object ids in its header.
-        object_format = "sha256" if _SHA256.search(diff) else "sha1"
-        (git_dir / "config").write_text(
-            f"[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = {object_format}\n"
-        )
-        (git_dir / "HEAD").write_text("ref: refs/heads/main\n")
-        (git_dir / "info/attributes").write_text(_RAW_BYTES)
+    def __init__(self, scratch: ScratchRepository, diff: bytes) -> None:
+        self._work = scratch.work_tree
         self._strip = "-p1" if _has_prefixes(diff) else "-p0"
         self._env = {
             "PATH": os.environ.get("PATH", os.defpath),
             "LC_ALL": "C",
             "GIT_CONFIG_NOSYSTEM": "1",
-            "GIT_DIR": str(git_dir),
+            "GIT_DIR": str(scratch.git_dir),
             "GIT_WORK_TREE": str(self._work),
         }
 

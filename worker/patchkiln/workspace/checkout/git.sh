@@ -1,6 +1,6 @@
 #!/bin/sh
-# Stands in front of git in a sandbox. Its first use stages the batch, which spares every job that
-# never runs git a new index, whose cost grows with the repository.
+# A sandbox runs this in place of git. On its first use it stages the batch, and then it runs the real git.
+# Writing an index costs more the larger the repository is, so only jobs that do run git pay for it.
 own=${0%/*}/..
 dotgit=$own/..
 
@@ -16,20 +16,21 @@ if [ -z "$real" ]; then
     exit 127
 fi
 
-on_draft() {
-    env -i GIT_INDEX_FILE="$draft" "$real" -C "$dotgit/.." --git-dir=.git "$@"
+on_new_index() {
+    env -i GIT_INDEX_FILE="$new_index" "$real" -C "$dotgit/.." --git-dir=.git "$@"
 }
 
-# Commands side by side each make a draft. One wins, so none can undo what another has staged since.
+# Commands that start together each build an index of their own. Only the first to link its file
+# installs it, so a slower one cannot overwrite what has been staged since.
 if { read -r tree <"$own/to-stage"; } 2>/dev/null; then
-    draft=$own/index.$$
-    cp -p "$dotgit/index" "$draft" && on_draft read-tree --reset "$tree" || exit
-    on_draft update-index -q --refresh >/dev/null
-    if ln "$draft" "$own/staged-$tree" 2>/dev/null; then
-        mv "$draft" "$dotgit/index"
+    new_index=$own/index.$$
+    cp -p "$dotgit/index" "$new_index" && on_new_index read-tree --reset "$tree" || exit
+    on_new_index update-index -q --refresh >/dev/null
+    if ln "$new_index" "$own/staged-$tree" 2>/dev/null; then
+        mv "$new_index" "$dotgit/index"
         rm "$own/to-stage"
     else
-        rm "$draft"
+        rm "$new_index"
         while [ -e "$own/to-stage" ] && [ -e "$own/staged-$tree" ]; do :; done
     fi
 fi

@@ -1,19 +1,21 @@
-"""The commits that a copy holds."""
+"""The commits and tags that a sandbox's copy holds.
 
-import heapq
+It gets the history of its HEAD, and only the tags on that history, since the others would give away other branches.
+"""
+
+import time
+from collections.abc import Iterable, Set
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkiln.git.commit import commit_time
-from patchkiln.git.objects import Objects
+from patchkiln.git.process import as_lines
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
 
-
-class Outline(NamedTuple):
-    time: int
-    parents: tuple[str, ...]
+SENT_TAGS = "snapshot-tags"  # a folder in the private git dir
+SENT_TAGS_LIFE = 30 * 86400  # seconds
 
 
 def real_git_dir(repository: Repository) -> Path:
@@ -26,32 +28,89 @@ def shallow_boundary(repository: Repository) -> set[str]:
     return set((read_text(repository.git_dir / "shallow") or "").split())
 
 
-def commits_beyond(objects: Objects, snapshot: str, head: str, boundary: set[str]) -> set[str]:
-    """The history of `head` that the snapshot lacks.
+def commits_beyond(repository: Repository, snapshot: str, head: str) -> set[str]:
+    """The history of `head` that the snapshot lacks."""
+    if head == snapshot:
+        return set()
+    return set(repository.git("rev-list", head, f"^{snapshot}", "--").decode().split())
 
-    Both histories are walked newest first until they meet. Skewed dates can only add a commit that was not needed.
+
+class Tag(NamedTuple):
+    name: str
+    objects: list[str]  # none for a lightweight tag, several for a tag of a tag
+    commit: str
+
+    @property
+    def oid(self) -> str:
+        return self.objects[0] if self.objects else self.commit
+
+
+def all_tags(repository: Repository) -> list[Tag]:
+    """The repository's tags that lead to a commit."""
+    refs, peeled = repository.tags(), _peeled(repository)
+    new = [oid for oid in refs.values() if oid not in peeled]
+    if new:
+        kinds = repository.git("cat-file", "--batch-check=%(objecttype)", input=as_lines(new)).splitlines()
+        peeled.update({oid: _peel(repository, oid, kind) for oid, kind in zip(new, kinds, strict=True)})
+    tags = {name: peeled[oid] for name, oid in refs.items()}
+    return [Tag(name, tag.objects, tag.commit) for name, tag in tags.items() if tag]
+
+
+def _peel(repository: Repository, oid: str, kind: bytes) -> Tag | None:
+    """Follow tag objects to their commit. The result has no name."""
+    chain = []
+    while kind == b"tag":
+        chain.append(oid)
+        _, target, _, kind = repository.objects.read("tag", oid).split(maxsplit=4)[:4]
+        oid = target.decode()
+    return Tag("", chain, oid) if kind == b"commit" else None
+
+
+def tags_on(repository: Repository, snapshot: str, beyond: Set[str] = frozenset()) -> list[Tag]:
+    """The tags on the snapshot's history or on the commits `beyond` it."""
+    tags = all_tags(repository)
+    reached = _reached_from(repository, snapshot)
+    unknown = {tag.commit for tag in tags if tag.commit not in reached}
+    if unknown:
+        outside = set(
+            repository.git("rev-list", "--stdin", input=as_lines([*unknown, f"^{snapshot}"])).decode().split()
+        )
+        reached.update({commit: commit not in outside for commit in unknown})
+    return [tag for tag in tags if reached[tag.commit] or tag.commit in beyond]
+
+
+def tag_objects(tags: Iterable[Tag]) -> set[str]:
+    return {oid for tag in tags for oid in tag.objects}
+
+
+def record_sent_tags(repository: Repository, snapshot: str, oids: Iterable[str]) -> None:
+    """Record the tag objects that a snapshot holds, so that jobs need not send them again.
+
+    One commit may have several snapshots, so each adds a line to the commit's file.
     """
-    held, wanted, beyond = set[str](), set[str](), set[str]()
-    queue: list[tuple[int, int, str]] = []
-
-    def reach(oid: str, side: set[str]) -> None:
-        if oid not in held and oid not in side and (side is held or oid not in beyond):
-            side.add(oid)
-            # Commits of one second take turns, so that neither side runs far past the meeting point.
-            heapq.heappush(queue, (-_outline(objects, oid).time, len(held) + len(beyond), oid))
-
-    reach(snapshot, held)
-    reach(head, wanted)
-    while wanted:
-        oid = heapq.heappop(queue)[-1]
-        wanted.discard(oid)
-        if oid not in held:
-            beyond.add(oid)
-        for parent in () if oid in boundary else _outline(objects, oid).parents:
-            reach(parent, held if oid in held else wanted)
-    return beyond - held
+    folder = repository.git_dir / SENT_TAGS
+    folder.mkdir(exist_ok=True)
+    with (folder / snapshot).open("ab", buffering=0) as record:
+        record.write(as_lines([" ".join(["held", *oids])]))
+    for old in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if old.stat().st_mtime < time.time() - SENT_TAGS_LIFE:
+                old.unlink()
 
 
-@lru_cache(maxsize=8192)
-def _outline(objects: Objects, oid: str) -> Outline:
-    return Outline(commit_time(objects.read("commit", oid)), objects.commit(oid).parents)
+def sent_tags(repository: Repository, snapshot: str) -> set[str]:
+    """The tag objects that every snapshot of this commit is known to hold."""
+    record = read_text(repository.git_dir / SENT_TAGS / snapshot) or ""
+    return set.intersection(*(set(line.split()[1:]) for line in record.split("\n")))
+
+
+@lru_cache(maxsize=64)
+def _peeled(repository: Repository) -> dict[str, Tag | None]:
+    """What each tag's id leads to, filled in as tags are met. An id's meaning never changes."""
+    return {}
+
+
+@lru_cache(maxsize=64)
+def _reached_from(repository: Repository, snapshot: str) -> dict[str, bool]:
+    """Whether each tagged commit is on the snapshot's history, filled in as tags are met."""
+    return {}
