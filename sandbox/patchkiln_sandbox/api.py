@@ -21,7 +21,7 @@ class SandboxError(Exception):
 
 
 class SandboxUnavailable(SandboxError):
-    """The backend, image or runtime is not there, so trying again will not help. The message says how to mend it."""
+    """The backend, image or runtime is not there, so trying again will not help. The message says how to fix it."""
 
 
 class UnknownPackage(Exception):
@@ -37,13 +37,13 @@ class Limits:
     memory_bytes: int = 2 << 30
     cpus: float = 2.0  # capped at what the host has
     processes: int = 1024
-    disk_bytes: int = 2 << 30  # for each writable folder. Files are held in memory, so they count against that too.
+    disk_bytes: int = 2 << 30  # for each writable folder. Files are in memory, so they count as memory too.
     output_bytes: int = 256 << 10  # kept for each command: its head and its tail
 
 
 @dataclass(frozen=True)
 class Egress:
-    """A way out, through a filtering proxy alone."""
+    """Network access, only through a filtering proxy."""
 
     domains: tuple[str, ...] = ()  # empty: any public host
     private: tuple[str, ...] = ()  # loopback, private or link-local addresses, networks or hosts to allow
@@ -59,7 +59,7 @@ class Spec:
     layers: tuple[str, ...] = ()  # keys of built layers, lowest first
     limits: Limits = Limits()
     runtime: str | None = None  # not for a sandbox with an egress, which gets the engine's default
-    egress: Egress | None = None  # None: loopback alone
+    egress: Egress | None = None  # None: only loopback
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,9 @@ class Sandbox(Protocol):
         """Start a command that lives as long as the sandbox. Returns a function that reads its log so far."""
 
     def changed(self, ignoring: str | None = None) -> set[str]:
-        """Paths that may differ from what the layers and `write` put there. Never too few, perhaps too many.
+        """Paths that may differ from what the layers and `write` put there. Unchanged paths may be listed too.
 
-        A path may be a folder that was removed, renamed or replaced: everything below it is then in doubt.
+        A path may be a folder that was removed, renamed or replaced: anything below it may then differ.
         Files that were written are each listed, also in such a folder. The folder `ignoring` is not looked into.
         """
 
@@ -116,7 +116,7 @@ class Sandbox(Protocol):
         """End every process now. Safe from any thread; calls under way raise SandboxError."""
 
     def close(self) -> None:
-        """Kill the sandbox and have it removed, off the caller's path."""
+        """Kill the sandbox. It is removed in the background."""
 
 
 class Backend(Protocol):
@@ -146,10 +146,10 @@ class Backend(Protocol):
         """Remove the sandboxes started ahead for a spec that has been superseded."""
 
     def diagnose(self) -> list[tuple[str, bool, str]]:
-        """What was tested, whether it works, and what was found or how to mend it."""
+        """What was tested, whether it works, and what was found or how to fix it."""
 
     def sweep(self, cache_bytes: int) -> None:
-        """Remove what dead owners of this data folder left, then the least used layers beyond `cache_bytes`."""
+        """Remove what dead processes left, then the least recently used layers beyond `cache_bytes`."""
 
     def close(self) -> None:
         """Remove every sandbox of this process, and wait for that. Layers stay."""

@@ -17,7 +17,7 @@ EMPTY_FOLDER = (stat.S_IFDIR, b"")
 
 @dataclass(frozen=True)
 class Archive:
-    """One folder of a tar under way. `TarFile` is not used because it remembers every member.
+    """Writes tar members below `root`. `TarFile` is not used because it keeps every member in memory.
 
     A mode is an `st_mode`, as git's modes are too. The content of a link is its target.
     """
@@ -58,10 +58,12 @@ class Archive:
         return f"{self.root}/{path}" if self.root else path
 
 
-def archive(files: Mapping[str, tuple[int, bytes]], then: bytes = END, mtime: float | None = None) -> io.BytesIO:
-    """A small tar of `files`, each a mode and a content, and after them the members of the tar `then`."""
+def archive(
+    files: Mapping[str, tuple[int, bytes]], then: bytes = END, mtime: float | None = None, owner: int = UID
+) -> io.BytesIO:
+    """A small tar of `files`, each a mode and a content, followed by the members of the tar `then`."""
     out = io.BytesIO()
-    writer = Archive(out, int(mtime or time.time()))
+    writer = Archive(out, int(time.time() if mtime is None else mtime), owner=owner)
     for path, (mode, content) in files.items():
         writer.file(path, content, mode)
     out.write(then or END)

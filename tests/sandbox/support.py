@@ -36,8 +36,8 @@ def temporary_docker(data_dir, **options):
         with closing(DockerBackend(data_dir, **options)) as backend:
             yield backend
     finally:
-        with closing(DockerBackend(data_dir)) as janitor:
-            janitor.sweep(0)
+        with closing(DockerBackend(data_dir)) as sweeper:
+            sweeper.sweep(0)
 
 
 def tar(files, mtime=MTIME):

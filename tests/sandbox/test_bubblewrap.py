@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from patchkiln_sandbox.api import Egress, Limits, SandboxUnavailable, Spec
-from patchkiln_sandbox.bubblewrap import cgroups, host, syscalls
 from patchkiln_sandbox.bubblewrap.backend import BubblewrapBackend
+from patchkiln_sandbox.bubblewrap.container import architecture, writable_cgroups
+from patchkiln_sandbox.bubblewrap.launcher import SYSTEM
 from tests.sandbox.conftest import temporary_bubblewrap
 from tests.sandbox.support import BASE_FILES, MIB, covers, run, sh, tar
 from tests.support import until
@@ -59,29 +60,29 @@ def bubblewrap(tmp_path_factory):
 
 
 @pytest.fixture
-def jailed(bubblewrap):
+def empty_sandbox(bubblewrap):
     with closing(bubblewrap.open(Spec(bubblewrap.pin(None)))) as sandbox:
         yield sandbox
 
 
-def test_only_system_folders_are_seen(jailed):
-    assert set(sh(jailed, "ls /").split()) <= {*host.SYSTEM, "dev", "etc", "home", "kiln", "proc", "sys", "tmp"}
-    assert sh(jailed, "ls /home; find /tmp /usr/src /usr/local/etc -mindepth 1 2>/dev/null; true") == "kiln"
+def test_only_system_folders_are_seen(empty_sandbox):
+    assert set(sh(empty_sandbox, "ls /").split()) <= {*SYSTEM, "dev", "etc", "home", "kiln", "proc", "sys", "tmp"}
+    assert sh(empty_sandbox, "ls /home; find /tmp /usr/src /usr/local/etc -mindepth 1 2>/dev/null; true") == "kiln"
     for path in ("/etc/shadow", "/etc/ssh", "/etc/ssl/private", "/etc/environment", "/etc/resolv.conf"):
-        assert not run(jailed, f"test -e {path}").ok
-    assert sh(jailed, "cut -d: -f1 /etc/passwd").split() == ["root", "kiln"]
+        assert not run(empty_sandbox, f"test -e {path}").ok
+    assert sh(empty_sandbox, "cut -d: -f1 /etc/passwd").split() == ["root", "kiln"]
 
 
-def test_the_upper_layer_cannot_be_tidied_from_inside(jailed):
-    run(jailed, "echo >new; rm /.patchkiln/scratch/upper/repo/new")
-    assert covers(jailed.changed(), "repo/new")
+def test_the_upper_layer_cannot_be_tidied_from_inside(empty_sandbox):
+    run(empty_sandbox, "echo >new; rm /.patchkiln/scratch/upper/repo/new")
+    assert covers(empty_sandbox.changed(), "repo/new")
 
 
-def test_keyrings_and_vsock_are_refused(jailed):
-    keyctl = syscalls.architecture().refused[2]
+def test_keyrings_and_vsock_are_refused(empty_sandbox):
+    keyctl = architecture().refused[2]
     no_such_operation = f"import ctypes; ctypes.CDLL(None, use_errno=True).syscall({keyctl}, -1)"
-    assert sh(jailed, f"python3 -c '{no_such_operation}; print(ctypes.get_errno())'") == "1"
-    assert "PermissionError" in run(jailed, "python3 -c 'import socket; socket.socket(socket.AF_VSOCK)'").log
+    assert sh(empty_sandbox, f"python3 -c '{no_such_operation}; print(ctypes.get_errno())'") == "1"
+    assert "PermissionError" in run(empty_sandbox, "python3 -c 'import socket; socket.socket(socket.AF_VSOCK)'").log
 
 
 def test_a_plain_copy_serves_where_there_is_no_overlay(tmp_path):
@@ -114,16 +115,16 @@ def test_sandboxes_die_with_their_owner_and_a_sweep_removes_the_rest(bubblewrap,
 
     def leftovers():
         name = f"patchkiln-{(tmp_path / 'installation').read_text()}-*"
-        return [path for parent in cgroups.writable_parents().values() for path in parent.glob(name)]
+        return [path for parent in writable_cgroups().values() for path in parent.glob(name)]
 
     with subprocess.Popen([sys.executable, "-c", OWNER, tmp_path], stdout=subprocess.PIPE, text=True) as owner:
         namespace = owner.stdout.readline()
         assert namespace.startswith("pid:") and namespace in namespaces()
         owner.send_signal(signal.SIGKILL)
     until(lambda: namespace not in namespaces())
-    assert bool(leftovers()) == bool(cgroups.writable_parents())
-    with closing(BubblewrapBackend(tmp_path)) as janitor:
-        until(lambda: janitor.sweep(0) or not leftovers())
+    assert bool(leftovers()) == bool(writable_cgroups())
+    with closing(BubblewrapBackend(tmp_path)) as sweeper:
+        until(lambda: sweeper.sweep(0) or not leftovers())
 
 
 def test_what_needs_docker_is_refused_by_name(bubblewrap):
@@ -154,4 +155,4 @@ def test_cgroups_of_version_2_are_made_beside_our_own(tmp_path):
     (parent / "cgroup.subtree_control").write_text("io memory pids\n")
     (tmp_path / "cgroup.controllers").write_text("cpu io memory pids\n")
     (tmp_path / "membership").write_text("0::/user.slice/app.slice/ours.scope\n")
-    assert cgroups.writable_parents(tmp_path, tmp_path / "membership") == {"memory": parent, "pids": parent}
+    assert writable_cgroups(tmp_path, tmp_path / "membership") == {"memory": parent, "pids": parent}

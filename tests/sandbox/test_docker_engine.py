@@ -57,13 +57,13 @@ def test_the_engine_holds_no_secret_log_or_path_of_ours(docker_backend, engine, 
     assert [outcome.ok for outcome in sandbox.run([Command("env", env={"TOKEN": "hunter2"})] * 2)] == [True, True]
     assert sh(sandbox, "cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us 2>/dev/null; true").split()[0] == "50000"
 
-    about = engine.inspect_container(sandbox.enclosure.id)
+    about = engine.inspect_container(sandbox.container.id)
     assert "hunter2" not in json.dumps(about)
     assert not about["LogPath"]
     assert all(mount["Source"].startswith(engine.info()["DockerRootDir"]) for mount in about["Mounts"])
 
     backend.close()
-    assert made(engine, tmp_path / "data") == made(engine, tmp_path / "data", "patchkiln=kit")
+    assert made(engine, tmp_path / "data") == made(engine, tmp_path / "data", "patchkiln=tools")
 
 
 @pytest.mark.parametrize("tools", ["gnu", "busybox"])
@@ -87,7 +87,7 @@ def test_an_image_needs_only_sh_and_tar_and_has_no_say(make_image, docker_backen
             assert "Read-only" in run(sandbox, "echo >/data/x").log
             assert sandbox.changed() == {"repo/a/new", "repo/src", "repo/top.txt"}
             assert sandbox.read(["repo/top.txt"], 9)["repo/top.txt"][1] == b"top\n"
-            assert "Health" not in engine.inspect_container(sandbox.enclosure.id)["State"]
+            assert "Health" not in engine.inspect_container(sandbox.container.id)["State"]
 
 
 def test_what_is_missing_is_named(make_image, docker_backend, monkeypatch, tmp_path):
@@ -116,7 +116,7 @@ def test_a_limit_that_the_engine_drops_is_an_error(docker_backend, engine, monke
 
 def test_an_engine_that_cannot_mount_an_overlay_gets_a_plain_copy(docker_backend, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("patchkiln_sandbox.docker.scratch.OVERLAY_FEATURES", "no-such-feature")
+        patch.setattr("patchkiln_sandbox.docker.launcher.OVERLAY_FEATURES", "no-such-feature")
         first = docker_backend()
         first.build_layer("base", Spec(first.pin(None)), lambda sandbox: sandbox.write(tar(BASE_FILES)))
     later = docker_backend()  # the answer is kept
@@ -158,7 +158,7 @@ def test_a_container_that_is_removed_mid_run_is_a_fault(backends, engine):
         with ThreadPoolExecutor() as threads:
             running = threads.submit(sandbox.run, commands)
             assert begun.wait(30)
-            engine.remove_container(sandbox.enclosure.id, force=True)
+            engine.remove_container(sandbox.container.id, force=True)
             with pytest.raises(SandboxError):
                 running.result(30)
 
@@ -208,12 +208,12 @@ def test_a_cut_stream_or_a_frozen_engine_is_a_fault(relay, docker_backend, monke
     relay.flowing.clear()
     with monkeypatch.context() as patch:
         patch.setattr(backend._engine.api, "timeout", 0.2)
-        patch.setattr("patchkiln_sandbox.docker.engine.PATIENCE", 0.2)
+        patch.setattr("patchkiln_sandbox.docker.engine.TIMEOUT", 0.2)
         try:
             with pytest.raises(SandboxError):
                 run(frozen, "true", timeout=0.1)
             with pytest.raises(OSError, match="timed out"):
-                cut.enclosure.start(":")  # the client gives an attach no time limit of its own
+                cut.container.start(":")  # the client gives an attach no time limit of its own
         finally:
             relay.flowing.set()
     with pytest.raises(SandboxError):

@@ -1,5 +1,6 @@
 """The pool, and that everything made is removed."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def test_the_pool_follows_demand_and_replaces_the_dead(docker_backend, engine, r
     settle(backend)
     used = use(backend, spec)
     assert used.warm
-    until(lambda: used.enclosure.id not in running() and running("patchkiln=sandbox"))
+    until(lambda: used.container.id not in running() and running("patchkiln=sandbox"))
     settle(backend)
 
     for container in running():  # the spare and the keepers
@@ -99,7 +100,7 @@ def test_a_killed_owners_things_are_swept(
             assert sorted(made(engine, data_dir)) == sorted(before)
         finally:
             owner.kill()
-    until(lambda: running() == [live[0].enclosure.id])  # with no help
+    until(lambda: running() == [live[0].container.id])  # with no help
 
     if lose_data_dir:
         shutil.rmtree(data_dir)
@@ -124,3 +125,24 @@ def test_layers_are_evicted_by_use_and_missed_when_removed(docker_backend, engin
         engine.remove_volume(volume)
     assert not backend.has_layer("new")
     use(backend, Spec(image))
+
+
+def test_volumes_that_an_earlier_release_left_are_swept(docker_backend, engine, data_dir):
+    """The labels and the record are spelled out, since they are a stored format."""
+
+    def leave(kind, labels):
+        owner = {"patchkiln": kind, "patchkiln.installation": installation_id(data_dir), "patchkiln.owner": "dead"}
+        return engine.create_volume(labels=owner | labels)["Name"]
+
+    recorded = leave("kit", {"patchkiln.entry": "recorded"})
+    leave("layer", {"patchkiln.entry": "unrecorded"})
+    leave("scratch", {})
+    record = data_dir / "docker/entries/recorded"
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps({"volumes": {"": [recorded, "/somewhere"]}, "size": 10, "below": {}}))
+
+    backend = docker_backend()
+    backend.sweep(10)
+    assert made(engine, data_dir) == [recorded]
+    backend.sweep(9)
+    assert made(engine, data_dir) == []

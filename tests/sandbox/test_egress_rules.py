@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkiln_sandbox.api import Egress, SandboxUnavailable
-from patchkiln_sandbox.docker.egress_rules import NOT_PUBLIC, needs_host_loopback, refused_networks, squid_config
+from patchkiln_sandbox.docker.egress import NOT_PUBLIC, needs_host_loopback, refused_networks, squid_config
 
 
 def within(address, networks):

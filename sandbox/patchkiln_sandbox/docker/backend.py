@@ -1,4 +1,4 @@
-"""The Docker backend."""
+"""The Docker backend: it joins the launcher, the pool and the layer cache, and sweeps up after dead processes."""
 
 import platform
 import threading
@@ -13,20 +13,22 @@ from typing import Literal, TypeVar
 
 from docker.errors import APIError, ImageNotFound
 
-from patchkiln_sandbox.api import Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
-from patchkiln_sandbox.docker.engine import Engine, Volume, connect, engine_errors
-from patchkiln_sandbox.docker.janitor import RENEWAL, remove_leftovers
-from patchkiln_sandbox.docker.kit import BLANK_UPPER
-from patchkiln_sandbox.docker.launcher import Launcher, NoOverlay
+from patchkiln_sandbox.api import Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
+from patchkiln_sandbox.cache import MAIN, CacheEntry, LayerCache
+from patchkiln_sandbox.docker.engine import INSTALLATION, KIND, OWNER, Engine, connect, engine_errors
+from patchkiln_sandbox.docker.launcher import DockerLauncher, NoOverlay
 from patchkiln_sandbox.docker.packages import PackageImages
 from patchkiln_sandbox.docker.pool import Pool
-from patchkiln_sandbox.docker.store import Entry, Store
+from patchkiln_sandbox.docker.store import BLANK_UPPER, ENTRY, DockerVolumes
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest, write_atomically
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 DEFAULT_IMAGE = "patchkiln/python"
 SPARE_SCRATCHES = 4
+RENEWAL = 2.0  # seconds within which a live owner takes its lock again after the data folder is deleted
+CONTROLLERS = {"memory": "MemoryLimit", "swap": "SwapLimit", "cpu": "CpuCfsQuota", "pids": "PidsLimit"}
+PLAIN = "not on this engine, so each sandbox copies the whole tree; a rootful engine on Linux is faster"
 
 T = TypeVar("T")
 
@@ -40,17 +42,19 @@ class DockerBackend:
         api = connect()
         self._data_dir = data_dir
         self._engine = Engine(api, Owner(data_dir))
-        self._store = Store(self._engine, data_dir / "docker")
-        self._launcher = Launcher(self._engine, self._store)
+        self._cache = LayerCache(data_dir / "docker", DockerVolumes(self._engine))
+        self._launcher = DockerLauncher(self._engine, self._cache)
         self._pool = Pool(lambda spec: self._falling_back(spec, partial(self._launch, spec)), pool_size)
         self._packages = PackageImages(self._engine, data_dir / "docker")
-        # Overlays are taken to work until one fails. That is then noted, for this engine version and kernel.
-        self._plain_note = data_dir / "docker" / f"plain-{digest(api.base_url, api.api_version, platform.release())}"
+        # Assume that overlays work. If one fails, a marker file says so for this engine version and kernel.
+        self._plain_marker = data_dir / "docker" / f"plain-{digest(api.base_url, api.api_version, platform.release())}"
         self._may_fall_back = copy_on_write is None
-        self._overlay = not self._plain_note.exists() if copy_on_write is None else copy_on_write
+        self._overlay = not self._plain_marker.exists() if copy_on_write is None else copy_on_write
         self._closed = threading.Event()
-        self._tender = threading.Thread(target=self._tend, args=(pool_idle,), name="sandbox-tend", daemon=True)
-        self._tender.start()
+        self._maintenance = threading.Thread(
+            target=self._maintain, args=(pool_idle,), name="sandbox-maintenance", daemon=True
+        )
+        self._maintenance.start()
 
     def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
         image = image or DEFAULT_IMAGE
@@ -67,81 +71,95 @@ class DockerBackend:
         return self._packages.ensure(image_id, packages, egress or Egress()) if packages else image_id
 
     def open(self, spec: Spec) -> Sandbox:
-        self._layers(spec, self._store.recorded, self._overlay)
+        self._cache.require(_entry_names(spec, self._overlay), verify=False)  # a spare may hold a dropped layer
         return self._pool.take(spec)
 
     def has_layer(self, key: str) -> bool:
-        find = self._store.recorded if self._pool.holds(key) else self._store.get
-        with engine_errors("look for a layer"):
-            return find(_entry_name(key, self._overlay)) is not None
+        return self._cache.find(_entry_name(key, self._overlay), verify=not self._pool.holds(key)) is not None
 
     def build_layer(self, key: str, spec: Spec, build: Callable[[Sandbox], None]) -> None:
-        # The build has the limits of any sandbox. Only what it leaves is copied to disk, by a second one.
-        def fill(overlay: bool, entry: Entry, new_volume: Callable[[], Volume]) -> None:
-            with closing(self._pool.lend(self._launch(spec, overlay))) as builder:
-                build(builder)
-                with engine_errors("keep a layer"):
-                    layers = self._layers(spec, self._store.recorded, overlay)
-                    names = (_entry_name(lower, overlay) for lower in spec.layers)
-                    entry.below = {name: layer.volume.name for name, layer in zip(names, layers, strict=True)}
-                    entry.volumes[""] = new_volume()
-                    entry.size = self._keep(builder, replace(spec, egress=None), layers, overlay, entry.volume)
+        def attempt(overlay: bool) -> None:
+            fill = partial(self._fill_layer, spec, build, overlay)
+            self._cache.ensure(_entry_name(key, overlay), _entry_names(spec, overlay), fill)
 
-        self._falling_back(
-            spec, lambda overlay: self._store.ensure(_entry_name(key, overlay), "layer", partial(fill, overlay))
-        )
+        self._falling_back(spec, attempt)
 
     def drop_layer(self, key: str) -> None:
         self._pool.discard(lambda spare: key in spare.spec.layers)
-        with engine_errors("remove a layer"):
-            self._store.drop(_entry_name(key, self._overlay))
+        self._cache.drop(_entry_name(key, self._overlay))
 
     def retire(self, spec: Spec) -> None:
         self._pool.discard(lambda spare: spare.spec == spec)
 
     def sweep(self, cache_bytes: int) -> None:
         with engine_errors("remove leftovers"):
-            remove_leftovers(self._engine, self._store, self._data_dir)
-            self._store.trim(cache_bytes)
+            _remove_leftovers(self._engine, self._data_dir)
+            self._cache.sweep(cache_bytes)
             self._packages.remove_unused()
 
     def diagnose(self) -> list[tuple[str, bool, str]]:
-        """What was tested, whether it is well, and the detail or how to mend it."""
-        from patchkiln_sandbox.docker.diagnosis import diagnose
+        findings = []
+        step = "Docker engine"
+        try:
+            with engine_errors("describe itself"):
+                info = self._engine.api.info()
+            findings.append((step, True, f"{info['ServerVersion']}, with runtimes {', '.join(info['Runtimes'])}"))
+            missing = ", ".join(name for name, key in CONTROLLERS.items() if not info.get(key))
+            advice = f"turn on these cgroup controllers for the engine: {missing}"
+            findings.append(
+                ("Limits", not missing, advice if missing else "memory, CPU, processes, disk, time and output")
+            )
 
-        return diagnose(self._engine.api, self, lambda: self._overlay)
+            step = "Default image"
+            spec = Spec(self.pin(None))
+            findings.append((step, True, spec.image[:19]))
+
+            step = "Sandbox"
+            with closing(self.open(spec)) as sandbox:
+                [outcome] = sandbox.run([Command("echo >probe && echo >/tmp/probe && echo >~/probe", timeout=30)])
+            findings.append((step, outcome.ok, "runs a command" if outcome.ok else outcome.log or outcome.ending))
+            findings.append(("Copy-on-write", True, "in use" if self._overlay else PLAIN))
+        except SandboxError as error:
+            findings.append((step, False, str(error)))
+        return findings
 
     def close(self) -> None:
         if self._closed.is_set():
             return
         self._closed.set()
-        self._tender.join()
+        self._maintenance.join()
         with self._launcher.scratches.closing():
             self._pool.close()
         self._engine.owner.close()
         self._engine.api.close()
 
     def _launch(self, spec: Spec, overlay: bool) -> SupervisedSandbox:
-        return self._launcher.launch(spec, self._layers(spec, self._store.get, overlay), overlay=overlay)
+        return self._launcher.launch(spec, self._cache.require(_entry_names(spec, overlay)), overlay=overlay)
 
-    def _keep(self, builder: SupervisedSandbox, spec: Spec, layers: list[Entry], overlay: bool, into: Volume) -> int:
-        with self._engine.holding(spec.image, into, "/.patchkiln") as loader:
-            self._engine.api.put_archive(loader, "/.patchkiln", BLANK_UPPER)
-        copier = self._launcher.launch(spec, layers, overlay=overlay, into=into)
-        with ThreadPoolExecutor(1) as thread, closing(copier):
-            size = builder.export(copier)
-            thread.submit(builder.remove)  # along with the copier, so that its keeper can serve the next sandbox
-        return size
+    def _fill_layer(
+        self, spec: Spec, build: Callable[[Sandbox], None], overlay: bool, entry: CacheEntry, layers: list[CacheEntry]
+    ) -> None:
+        """The build runs in an ordinary sandbox, within its limits. A second sandbox copies the result to disk."""
+        with closing(self._pool.lend(self._launcher.launch(spec, layers, overlay=overlay))) as builder:
+            build(builder)
+            with engine_errors("keep a layer"):
+                entry.volumes[MAIN] = self._engine.create_volume("layer", {ENTRY: entry.name})
+                with self._engine.holding(spec.image, entry.volume, "/.patchkiln") as loader:
+                    self._engine.api.put_archive(loader, "/.patchkiln", BLANK_UPPER)
+                copier = self._launcher.launch(replace(spec, egress=None), layers, overlay=overlay, into=entry.volume)
+                with ThreadPoolExecutor(1) as thread, closing(copier):
+                    entry.size = builder.export(copier)
+                    thread.submit(builder.remove)  # now, so that the next sandbox can reuse its scratch volume
 
     def _falling_back(self, spec: Spec, attempt: Callable[[bool], T]) -> T:
-        """Attempt it with an overlay, and with a plain copy if the engine cannot mount even the simplest one."""
+        """Call `attempt(overlay)`. If the engine cannot mount any overlay, use plain copies from now on."""
         try:
             return attempt(self._overlay)
         except NoOverlay:
             if not self._may_fall_back or (spec.layers and self._mounts_overlay(Spec(spec.image))):
                 raise
         self._overlay = False
-        write_atomically(self._plain_note, "")
+        write_atomically(self._plain_marker, "")
         return attempt(False)
 
     def _mounts_overlay(self, spec: Spec) -> bool:
@@ -149,14 +167,6 @@ class DockerBackend:
             self._launch(spec, True).remove()
             return True
         return False
-
-    def _layers(self, spec: Spec, find: Callable[[str], Entry | None], overlay: bool) -> list[Entry]:
-        with engine_errors("look for a layer"):
-            # From the top down, so that a layer never looks less recently used than one that needs it.
-            layers = [layer for key in reversed(spec.layers) if (layer := find(_entry_name(key, overlay)))][::-1]
-        if len(layers) < len(spec.layers):
-            raise SandboxError("A layer that the sandbox needs has been removed, or was never built.")
-        return layers
 
     def _pull(self, image: str) -> None:
         if image.startswith("patchkiln/"):
@@ -168,7 +178,8 @@ class DockerBackend:
                 f"There is no image {image}, and it could not be pulled: {error.explanation}"
             ) from error
 
-    def _tend(self, idle: float) -> None:
+    def _maintain(self, idle: float) -> None:
+        """Renew the owner's lock, and remove the spares that have been idle for too long."""
         while not self._closed.wait(min(RENEWAL, max(idle / 2, 0.05))):
             with suppress(OSError):
                 self._engine.owner.renew()
@@ -178,3 +189,40 @@ class DockerBackend:
 
 def _entry_name(key: str, overlay: bool) -> str:
     return digest("layer", key, overlay)
+
+
+def _entry_names(spec: Spec, overlay: bool) -> list[str]:
+    return [_entry_name(key, overlay) for key in spec.layers]
+
+
+def _remove_leftovers(engine: Engine, data_dir: Path) -> None:
+    """Remove the containers and volumes of this installation's dead owners, except those of the layer cache."""
+    api = engine.api
+    labels = f"{INSTALLATION}={engine.owner.installation}"
+    containers = api.containers(all=True, filters={"label": labels})
+    volumes = api.volumes(filters={"label": labels})["Volumes"] or []
+    with_lock_file = {path.name for path in data_dir.glob("owners/*")}
+    spared = engine.owner.living()
+    if _is_new(data_dir):  # the folder may have been deleted, and a live owner may not have renewed its lock yet
+        spared |= {c["Labels"].get(OWNER) for c in containers if c["State"] == "running"} - with_lock_file
+
+    for container in containers:
+        if container["Labels"].get(OWNER) not in spared and not _inherited(container["Labels"]):
+            with suppress(APIError):
+                engine.remove_container(container["Id"])
+    for volume in volumes:
+        if ENTRY not in volume["Labels"] and volume["Labels"].get(OWNER) not in spared:
+            with suppress(APIError):
+                engine.remove_volume(volume["Name"])
+
+
+def _inherited(labels: dict[str, str]) -> bool:
+    """Whether it is a user's own container, which has our labels only because its image has added packages."""
+    return labels.get(KIND) == "packages" and "patchkiln.packages" in labels
+
+
+def _is_new(data_dir: Path) -> bool:
+    try:
+        return time.time() - (data_dir / "installation").stat().st_mtime < 5 * RENEWAL
+    except FileNotFoundError:
+        return True

@@ -1,10 +1,12 @@
-"""The Docker engine, as one owner uses it."""
+"""The Docker engine: connecting to it, making labelled volumes and containers, and attaching to their streams."""
 
 import re
 import secrets
+import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import docker
 from docker.constants import MINIMUM_DOCKER_API_VERSION
@@ -14,14 +16,17 @@ from requests import PreparedRequest, Response
 from urllib3.exceptions import HTTPError
 
 from patchkiln_sandbox.api import SandboxError, SandboxUnavailable
+from patchkiln_sandbox.cache import Volume
 from patchkiln_sandbox.owner import Owner
+from patchkiln_sandbox.supervised.container import Container
+from patchkiln_sandbox.supervised.shell import BULK_TIMEOUT, Shell, ShellTimeout, StreamEnded
 
 KIND = "patchkiln"
 INSTALLATION = "patchkiln.installation"
 OWNER = "patchkiln.owner"
 
-PATIENCE = 60  # seconds for which the engine may be silent
-HARMLESS = re.compile("platform|IPv4 forwarding")  # any other warning may be of a limit that was dropped
+TIMEOUT = 60  # seconds for which the engine may be silent
+HARMLESS = re.compile("platform|IPv4 forwarding")  # any other warning may mean that a limit was dropped
 ENGINE_ERRORS = (DockerException, HTTPError, OSError)  # those of `requests` are OSErrors
 
 
@@ -37,8 +42,8 @@ def connect() -> docker.APIClient:
     try:
         # The client would ask /version, for which the engine runs several programs. /_ping is ten times as quick.
         with docker.from_env(version=MINIMUM_DOCKER_API_VERSION).api as greeter:
-            version = greeter.get(f"{greeter.base_url}/_ping", timeout=PATIENCE).headers.get("Api-Version")
-        api = docker.from_env(version=version, timeout=PATIENCE).api
+            version = greeter.get(f"{greeter.base_url}/_ping", timeout=TIMEOUT).headers.get("Api-Version")
+        api = docker.from_env(version=version, timeout=TIMEOUT).api
     except ENGINE_ERRORS as error:
         raise SandboxUnavailable(
             f"No Docker engine answers. Start one, or set DOCKER_HOST, and check that this user may use it. ({error})"
@@ -48,19 +53,14 @@ def connect() -> docker.APIClient:
     send = api.send
 
     def send_with_timeout(request: PreparedRequest, **options: Any) -> Response:
-        return send(request, **options | {"timeout": options.get("timeout") or PATIENCE})
+        return send(request, **options | {"timeout": options.get("timeout") or TIMEOUT})
 
     api.send = send_with_timeout  # type: ignore[method-assign]  # attach and pull would wait for ever
     return api
 
 
-class Volume(NamedTuple):
-    name: str
-    path: str  # on the engine's host, which need not be ours
-
-
 class Engine:
-    """Labels all that it makes."""
+    """Labels everything that it makes with its installation and owner, so that a sweep can find it."""
 
     def __init__(self, api: docker.APIClient, owner: Owner) -> None:
         self.api = api
@@ -87,13 +87,13 @@ class Engine:
         return True
 
     def mount(self, volume: Volume, target: str, *, writable: bool = False, fill: bool = False) -> Mount:
-        # The engine makes a missing volume anew, and gives it these labels.
+        # If the volume has been removed, the engine makes an empty one. These labels let a sweep find that.
         return Mount(target, volume.name, read_only=not writable, no_copy=not fill, labels=self.labels("stray"))
 
     def create_container(
         self, kind: str, image: str, entrypoint: Sequence[str], host: dict[str, Any], **config: Any
     ) -> str:
-        """Unless `host` and `config` differ: no privileges or network, and the image has no say in what runs."""
+        """By default it has no privileges or network, and ignores the image's entry point and health check."""
         body = {
             "Image": image,
             "Entrypoint": entrypoint,
@@ -118,7 +118,8 @@ class Engine:
         }
         made = self.api.create_container_from_config(body, _name(kind))  # type: ignore[no-untyped-call]
         container: str = made["Id"]
-        if dropped := [warning for warning in made.get("Warnings") or () if not HARMLESS.search(warning)]:
+        dropped = [warning for warning in made.get("Warnings") or () if not HARMLESS.search(warning)]
+        if dropped:
             self.remove_container(container)
             raise SandboxUnavailable(
                 f"Docker cannot enforce the sandbox's limits: {' '.join(dropped)} "
@@ -133,7 +134,7 @@ class Engine:
             except APIError as error:
                 if error.status_code != 409:
                     raise
-                self.api.wait(container, timeout=PATIENCE, condition="removed")  # someone else is removing it
+                self.api.wait(container, timeout=TIMEOUT, condition="removed")  # someone else is removing it
 
     @contextmanager
     def holding(self, image: str, volume: Volume, target: str) -> Iterator[str]:
@@ -148,3 +149,92 @@ class Engine:
 
 def _name(kind: str) -> str:
     return f"patchkiln-{kind}-{secrets.token_hex(8)}"
+
+
+FRAME = struct.Struct(">BxxxL")  # the channel and the size of what follows
+
+
+class AttachedShell(Shell):
+    """A shell at the other end of one of the engine's attached streams."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(getattr(stream, "_sock", stream))
+        self._stream = stream
+        self._buffer = bytearray()
+
+    def close(self) -> None:
+        self.hang_up()
+        self._stream._response.close()
+        super().close()
+
+    def _receive(self) -> tuple[int, bytes]:
+        self._fill(FRAME.size)
+        channel, size = FRAME.unpack_from(self._buffer)
+        end = FRAME.size + size
+        self._fill(end)
+        data = bytes(self._buffer[FRAME.size : end])
+        del self._buffer[:end]
+        return channel, data
+
+    def _fill(self, size: int) -> None:
+        while len(self._buffer) < size:
+            try:
+                left = self._deadline - time.monotonic()
+                if left <= 0:
+                    raise TimeoutError
+                self._socket.settimeout(left)
+                data = self._socket.recv(1 << 16)
+            except TimeoutError:
+                raise ShellTimeout("The sandbox did not answer in time.") from None
+            except OSError as error:
+                raise StreamEnded(f"The sandbox has gone: {error}") from error
+            if not data:
+                raise StreamEnded("The sandbox has gone: its container was stopped, or the connection to it was cut.")
+            self._buffer += data
+
+
+class DockerContainer(Container[AttachedShell]):
+    def __init__(self, engine: Engine, kind: str, image: str, host: dict[str, Any], **config: Any) -> None:
+        # gVisor neither runs an execute-only file nor hides a process from the others in its container.
+        super().__init__(shielded=not host.get("Runtime"))
+        self._engine = engine
+        self.id = engine.create_container(kind, image, self._supervisor, host, **config)
+
+    def start(self, first_request: str) -> None:
+        streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+        self._shells.append(AttachedShell(self._engine.api.attach_socket(self.id, streams)))
+        self._engine.api.start(self.id)
+        self.shell.start()
+        status, output = self.shell.call(first_request, BULK_TIMEOUT)
+        if status:
+            raise SandboxError(f"The sandbox could not be set up (status {status}). {output.decode(errors='replace')}")
+
+    def _exec(self, command: Sequence[str], env: dict[str, str]) -> tuple[Shell, str]:
+        with engine_errors("start a command"):
+            exec_id: str = self._engine.api.exec_create(self.id, [*command], stdin=True, environment=env)["Id"]
+            shell = AttachedShell(self._engine.api.exec_start(exec_id, socket=True))
+        self._shells.append(shell)
+        return shell, exec_id
+
+    def exit_code(self, exec_id: str) -> int | None:
+        with engine_errors("inspect a command"):
+            state = self._engine.api.exec_inspect(exec_id)
+        return None if state["Running"] else state["ExitCode"]
+
+    def died_of_memory(self) -> bool:
+        if self._killed:
+            return False
+        with suppress(*ENGINE_ERRORS):
+            self._engine.api.wait(self.id, timeout=2)
+            return bool(self._engine.api.inspect_container(self.id)["State"]["OOMKilled"])
+        return False
+
+    def _kill(self) -> None:
+        with suppress(*ENGINE_ERRORS):
+            self._engine.api.kill(self.id)
+
+    def remove(self) -> None:
+        self._killed = True
+        for shell in self._shells:
+            shell.close()
+        self._engine.remove_container(self.id)

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from docker.errors import APIError, ImageNotFound, NotFound
+from filelock import Timeout
 
 from patchkiln_sandbox.api import REFUSALS, Egress, SandboxError, SandboxUnavailable, UnknownPackage
 from patchkiln_sandbox.docker.egress import Route, open_egress
 from patchkiln_sandbox.docker.engine import Engine, engine_errors
-from patchkiln_sandbox.owner import locked
-from patchkiln_sandbox.storage import digest, write_atomically
+from patchkiln_sandbox.storage import digest, locked, write_atomically
 
 REPOSITORY = "patchkiln/packages"
 LABEL = "patchkiln.packages"
@@ -47,11 +47,11 @@ exit $status
 
 
 class PackageImages:
-    """Each has a note in `folder`, dated by its last use."""
+    """Each image has a marker file in `folder`, whose modification time is the image's last use."""
 
     def __init__(self, engine: Engine, folder: Path) -> None:
         self._engine = engine
-        self._notes, self._locks = folder / "packages", folder / "locks"
+        self._markers, self._locks = folder / "packages", folder / "locks"
 
     def ensure(self, image_id: str, packages: Sequence[str], egress: Egress) -> str:
         """The id of an image that is `image_id` with these packages.
@@ -65,7 +65,7 @@ class PackageImages:
 
         tag = digest(image_id, names)
         with engine_errors("add system packages"), locked(self._locks / tag):
-            write_atomically(self._notes / tag, " ".join(names))
+            write_atomically(self._markers / tag, " ".join(names))
             with suppress(ImageNotFound):
                 return str(self._engine.image(f"{REPOSITORY}:{tag}")["Id"])
             with open_egress(self._engine, egress) as route:
@@ -73,12 +73,12 @@ class PackageImages:
 
     def remove_unused(self) -> None:
         """The engine refuses to remove an image that a container has, so that one waits for a later sweep."""
-        for note in self._notes.glob("[!.]*"):
-            with suppress(APIError, BlockingIOError, FileNotFoundError), locked(self._locks / note.name, wait=False):
-                if time.time() - note.stat().st_mtime > UNUSED_SECONDS:
+        for marker in self._markers.glob("[!.]*"):
+            with suppress(APIError, Timeout, FileNotFoundError), locked(self._locks / marker.name, wait=False):
+                if time.time() - marker.stat().st_mtime > UNUSED_SECONDS:
                     with suppress(NotFound):
-                        self._engine.api.remove_image(f"{REPOSITORY}:{note.name}")
-                    note.unlink()
+                        self._engine.api.remove_image(f"{REPOSITORY}:{marker.name}")
+                    marker.unlink()
 
 
 def _build(engine: Engine, image_id: str, names: list[str], tag: str, route: Route) -> str:

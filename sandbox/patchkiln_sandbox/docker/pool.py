@@ -1,4 +1,4 @@
-"""Sandboxes started ahead of need, and removed after it, off the caller's path."""
+"""Starts spare sandboxes before they are needed, and removes used ones, both in the background."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from patchkiln_sandbox.api import SandboxError, Spec
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
 
 SPECS = 4  # the cap over all specs is this many full pools
-# Seconds for which the engine's work is put off, so that it does not take the cores from a short job.
+# Seconds to wait before starting or removing a container, so that the engine does not slow down a short job.
 REFILL_DELAY = 0.06
 REMOVAL_DELAY = 0.04
 UNHURRIED_REFILL_DELAY = 5.0  # with another spare at hand, a refill can wait until a job has ended
@@ -49,7 +49,7 @@ class Pool:
         return self.lend((self._claim(spares[0]) if spares else None) or self._launch(spec))
 
     def lend(self, sandbox: SupervisedSandbox) -> SupervisedSandbox:
-        """Take on the removal of a sandbox."""
+        """Have the pool remove this sandbox once it is closed."""
         with self._lock:
             if not self._closed.is_set():
                 self._in_use.add(sandbox)
@@ -89,7 +89,7 @@ class Pool:
                 raise SandboxError("The sandbox backend is closed.")
             sandbox = self._launch(spec)
             with suppress(SandboxError):  # whoever claims it finds that it has died
-                sandbox.enclosure.shell.expect_files()
+                sandbox.container.shell.expect_files()
             return sandbox
 
         self._spares.append(Spare(spec, self._starters.submit(start), wanted, time.monotonic()))
@@ -98,12 +98,12 @@ class Pool:
             self.discard(lambda spare: spare is oldest)
 
     def _claim(self, spare: Spare) -> SupervisedSandbox | None:
-        """None if it failed to start or has died since, which is not the caller's concern."""
+        """None if the spare failed to start or has died since. The caller then starts a new sandbox."""
         warm = spare.sandbox.done()
         spare.wanted.set()
         with suppress(SandboxError):
             sandbox = spare.sandbox.result()
-            if sandbox.enclosure.shell.answers():
+            if sandbox.container.shell.answers():
                 sandbox.warm = warm
                 return sandbox
             sandbox.remove()

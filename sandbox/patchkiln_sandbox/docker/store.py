@@ -1,114 +1,121 @@
-"""Volumes that outlive their maker: layers and kits. One exists once its record in the data folder does."""
+"""The volumes that outlive the process that made them: cached layers, and a tools volume for each image."""
 
-import json
-import os
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+import io
+import posixpath
+import tarfile
 
 from docker.errors import NotFound
+from docker.types import Mount
 
-from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, Engine, Volume
-from patchkiln_sandbox.owner import locked
-from patchkiln_sandbox.storage import write_atomically
+from patchkiln_sandbox.api import ENV, HOME, REPO, UID, SandboxUnavailable
+from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
+from patchkiln_sandbox.cache import MAIN, CacheEntry, LayerCache
+from patchkiln_sandbox.docker.engine import INSTALLATION, Engine, engine_errors
+from patchkiln_sandbox.storage import digest
+from patchkiln_sandbox.supervised.shell import HOSTS, SUPERVISOR, TOOLS
 
-ENTRY = "patchkiln.entry"
-
-
-@dataclass
-class Entry:
-    volumes: dict[str, Volume] = field(default_factory=dict)  # by what each is for
-    size: int = 0
-    below: dict[str, str] = field(default_factory=dict)  # the entries that it was built on, with their volumes' names
-
-    @property
-    def volume(self) -> Volume:
-        return self.volumes[""]
+ENTRY = "patchkiln.entry"  # the label that names a volume's cache entry
 
 
-class Store:
-    def __init__(self, engine: Engine, folder: Path) -> None:
+class DockerVolumes:
+    """The layer cache's VolumeDriver. The engine itself refuses to remove a volume that a container has."""
+
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._records = folder / "entries"
-        self._locks = folder / "locks"
-        self._dropped: set[str] = set()
 
-    def recorded(self, name: str) -> Entry | None:
-        """Also notes the use. An entry is void once one that it was built on has been dropped or built anew."""
-        entry = self._read(name)
-        if entry is None:
-            return None
-        for lower_name, volume in entry.below.items():
-            if not (lower := self._read(lower_name)) or lower.volume.name != volume:
-                return None
-        with suppress(FileNotFoundError):
-            os.utime(self._records / name)
-        return entry
-
-    def get(self, name: str) -> Entry | None:
-        """As `recorded`, but makes sure that nobody has removed the volume."""
-        entry = self.recorded(name)
-        with suppress(NotFound):
-            if entry and ENTRY in (self._engine.api.inspect_volume(entry.volume.name)["Labels"] or ()):
-                return entry
-        return None
-
-    def ensure(self, name: str, kind: str, fill: Callable[[Entry, Callable[[], Volume]], None]) -> Entry:
-        """Unless it exists, have `fill` make the entry, given a maker of volumes. Callers share one build."""
-        if existing := self.get(name):
-            return existing
-        with locked(self._locks / name):
-            if existing := self.get(name):
-                return existing
-            entry = Entry()
+    def exists(self, volume: str) -> bool:
+        with engine_errors("look for a layer"):
             try:
-                fill(entry, lambda: self._engine.create_volume(kind, {ENTRY: name}))
-                write_atomically(self._records / name, json.dumps(asdict(entry)))
-            except BaseException:
-                with suppress(*ENGINE_ERRORS):
-                    self._remove(entry)
-                raise
-            return entry
+                labels = self._engine.api.inspect_volume(volume)["Labels"] or ()
+            except NotFound:
+                return False
+        return ENTRY in labels  # mounting a removed volume makes an empty one of that name, without this label
 
-    def drop(self, name: str) -> None:
-        if entry := self._read(name):
-            (self._records / name).unlink(missing_ok=True)
-            self._dropped.add(entry.volume.name)
-            self.remove_dropped()
+    def remove(self, volume: str) -> bool:
+        with engine_errors("remove a layer"):
+            return self._engine.remove_volume(volume)
 
-    def remove_dropped(self) -> None:
-        """The engine refuses while a container has the volume, so try again after each has gone."""
-        for volume in self._dropped.copy():
-            if self._engine.remove_volume(volume):
-                self._dropped.discard(volume)
+    def entries_by_volume(self) -> dict[str, str]:
+        labels = [f"{INSTALLATION}={self._engine.owner.installation}", ENTRY]
+        with engine_errors("list its layers"):
+            volumes = self._engine.api.volumes(filters={"label": labels})["Volumes"] or []
+        return {volume["Name"]: volume["Labels"][ENTRY] for volume in volumes}
 
-    def remove_if_unrecorded(self, name: str, volume: str) -> None:
-        with suppress(BlockingIOError), locked(self._locks / name, wait=False):
-            entry = self._read(name)
-            if not entry or all(volume != kept.name for kept in entry.volumes.values()):
-                self._engine.remove_volume(volume)
 
-    def trim(self, limit: int) -> None:
-        """Remove the least recently used entries that are not in use, until the rest fit."""
-        entries = []
-        for path in self._records.glob("[!.]*"):
-            with suppress(FileNotFoundError):
-                if entry := self._read(path.name):
-                    entries.append((path.stat().st_mtime_ns, path, entry))
-        total = sum(entry.size for _, _, entry in entries)
-        for _, path, entry in sorted(entries, key=lambda item: item[:2]):
-            if total > limit and self._remove(entry):
-                path.unlink(missing_ok=True)
-                total -= entry.size
+BLANK_UPPER = archive({"upper": EMPTY_FOLDER, "work": EMPTY_FOLDER}, mtime=0).getvalue()  # what an overlay needs
 
-    def _remove(self, entry: Entry) -> bool:
-        return all(self._engine.remove_volume(volume.name) for volume in entry.volumes.values())
 
-    def _read(self, name: str) -> Entry | None:
+def ensure_tools_volume(engine: Engine, cache: LayerCache, image: str) -> CacheEntry:
+    """The read-only volume that every sandbox on this image mounts at TOOLS.
+
+    It holds the supervisor, execute-only copies of the image's `sh`, `tar` and `head`, three files for /etc, and an
+    empty lowest layer.
+    """
+
+    def fill(entry: CacheEntry, _: list[CacheEntry]) -> None:
+        config = engine.image(image)["Config"] or {}
+        entry.volumes[MAIN] = engine.create_volume("tools", {ENTRY: entry.name})
+        with engine.holding(image, entry.volume, TOOLS) as container:
+            files = _files(engine, container, config.get("Env") or [])
+            folders = dict.fromkeys(("upper", f"upper/{REPO}", f"upper/{ENV}"), EMPTY_FOLDER)
+            owned_by_root = archive(files, mtime=0, owner=0).getvalue()
+            engine.api.put_archive(container, TOOLS, archive(folders, then=owned_by_root, mtime=0))
+        entry.size = sum(len(content) for _, content in files.values())
+        # Docker would make each VOLUME of the image a writable folder with no size limit. We mount a read-only volume
+        # with the same files in its place.
+        for path in config.get("Volumes") or ():
+            mount_point = posixpath.normpath(posixpath.join("/", path))
+            entry.volumes[mount_point] = engine.create_volume("tools", {ENTRY: entry.name})
+
+    return cache.ensure(digest("tools", image, SUPERVISOR), (), fill)
+
+
+def tools_mounts(engine: Engine, tools: CacheEntry, taken: set[str]) -> list[Mount]:
+    """`taken` are the container's other mount points."""
+    files = [
+        Mount(f"/etc/{name}", f"{tools.volume.path}/{name}", "bind", read_only=True)
+        for name in ("passwd", "group", "hosts")
+    ]
+    image_volumes = [
+        engine.mount(volume, path, fill=True) for path, volume in tools.volumes.items() if path not in {MAIN, *taken}
+    ]
+    return [engine.mount(tools.volume, TOOLS), *files, *image_volumes]
+
+
+def _files(engine: Engine, container: str, env: list[str]) -> dict[str, tuple[int, bytes]]:
+    def read(path: str) -> bytes:
         try:
-            record = json.loads((self._records / name).read_bytes())
-        except (FileNotFoundError, ValueError):  # a crash may leave it empty
-            return None
-        volumes = {use: Volume(*volume) for use, volume in record["volumes"].items()}
-        return Entry(volumes, record["size"], record["below"])
+            chunks, about = engine.api.get_archive(container, path)
+        except NotFound:
+            return b""
+        data = b"".join(chunks)
+        if about and about["linkTarget"]:
+            return read(about["linkTarget"])
+        with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+            content = tar.extractfile(tar.getmembers()[0])
+            return content.read() if content else b""
+
+    path = next((setting[5:] for setting in env if setting.startswith("PATH=")), "")
+    folders = dict.fromkeys(["/bin", "/usr/bin", *path.split(":")])
+    programs = {
+        name: next(filter(None, (read(f"{folder}/{name}") for folder in folders)), b"")
+        for name in ("sh", "tar", "head")
+    }
+    if missing := [name for name in ("sh", "tar") if not programs[name]]:
+        raise SandboxUnavailable(f"The image has no {' or '.join(missing)}. A sandbox's image needs `sh` and `tar`.")
+    return {
+        **{f"bin/{name}": (0o111, content) for name, content in programs.items()},
+        "supervisor.sh": (0o444, SUPERVISOR),
+        "blank.tar": (0o444, BLANK_UPPER),
+        "hosts": (0o444, HOSTS),
+        "passwd": (0o444, _with_entry(read("/etc/passwd"), f"kiln:x:{UID}:{UID}::{HOME}:/bin/sh")),
+        "group": (0o444, _with_entry(read("/etc/group"), f"kiln:x:{UID}:")),
+    }
+
+
+def _with_entry(table: bytes, entry: str) -> bytes:
+    """Add a line to /etc/passwd or /etc/group, in place of any line with the same name or id."""
+    others = [
+        line for line in table.splitlines() if not line.startswith(b"kiln:") and line.split(b":")[2:3] != [b"%d" % UID]
+    ]
+    return b"\n".join([*others, entry.encode(), b""])

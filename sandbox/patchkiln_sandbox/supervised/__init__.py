@@ -1,1 +1,1 @@
-"""What the backends share: a sandbox that is driven through supervisor.sh, whatever encloses it."""
+"""The sandbox that both backends share. Its first process is supervisor.sh, which we drive over its stdin."""

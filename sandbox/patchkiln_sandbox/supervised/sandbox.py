@@ -1,4 +1,4 @@
-"""A started enclosure, as a sandbox."""
+"""The `Sandbox` of both backends: moving files in and out of a started container, and finding what changed."""
 
 import io
 import os
@@ -13,24 +13,33 @@ from itertools import accumulate
 from typing import IO, Any, cast
 
 from patchkiln_sandbox.api import ENV, REPO, ROOT, Command, DiskFull, Outcome, SandboxError
-from patchkiln_sandbox.supervised.commands import KILLED, Runner
-from patchkiln_sandbox.supervised.enclosure import Enclosure
-from patchkiln_sandbox.supervised.layout import archive
-from patchkiln_sandbox.supervised.shell import BULK_PATIENCE, Shell, quote
-from patchkiln_sandbox.supervised.survey import changed_paths
+from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
+from patchkiln_sandbox.cache import CacheEntry
+from patchkiln_sandbox.supervised.container import KILLED, CommandRunner, Container
+from patchkiln_sandbox.supervised.shell import BULK_TIMEOUT, Shell, quote
 
 ARGUMENT_BYTES = 100_000
 
 
+def room_for_copy(layers: Sequence[CacheEntry], *, overlay: bool) -> int:
+    """The bytes that a plain copy of the top layer takes, which are added to the sandbox's memory and disk limits.
+
+    A tmpfs rounds each file up to a page, which about doubles a tree of small files.
+    """
+    return 2 * layers[-1].size if layers and not overlay else 0
+
+
 class SupervisedSandbox:
+    """Implements `api.Sandbox`. `room` is its disk limit, and `remove` frees everything that was made for it."""
+
     def __init__(
-        self, enclosure: Enclosure[Any], runner: Runner, *, room: int, overlay: bool, remove: Callable[[], None]
+        self, container: Container[Any], runner: CommandRunner, *, room: int, overlay: bool, remove: Callable[[], None]
     ) -> None:
         self.warm = False
-        self.enclosure = enclosure
+        self.container = container
         self.remove = remove
         self.on_close: Callable[[SupervisedSandbox], None] = lambda _: remove()
-        self._shell: Shell = enclosure.shell
+        self._shell: Shell = container.shell
         self._runner = runner
         self._room = room
         self._overlay = overlay
@@ -38,9 +47,10 @@ class SupervisedSandbox:
 
     def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
         for batch in _batches(posixpath.join(ROOT, path) for path in delete):
-            if self._shell.call(f"remove {batch}", BULK_PATIENCE)[0]:
+            if self._shell.call(f"remove {batch}", BULK_TIMEOUT)[0]:
                 raise SandboxError("Files could not be removed from the sandbox.")
-        if not (size := tar.seek(0, io.SEEK_END)):
+        size = tar.seek(0, io.SEEK_END)
+        if not size:
             return
         status, output = self._shell.unpack(tar, size)
         message = output[-1000:].decode(errors="replace")
@@ -57,7 +67,7 @@ class SupervisedSandbox:
         return self._runner.start(command)
 
     def changed(self, ignoring: str | None = None) -> set[str]:
-        changed = changed_paths(self._shell.call(quote(["changes", ignoring or ""]), BULK_PATIENCE)[1]) - {ignoring}
+        changed = changed_paths(self._shell.call(quote(["changes", ignoring or ""]), BULK_TIMEOUT)[1]) - {ignoring}
         return changed if self._overlay else changed | {REPO, ENV}
 
     def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
@@ -65,7 +75,7 @@ class SupervisedSandbox:
         folders = {folder for path in wanted.values() for folder in _folders(path)}
         found: dict[str, tuple[int, bytes]] = {}
         for batch in _batches({*wanted.values(), *folders}):
-            reply = self._shell.ask(f"pack --no-recursion -C / {batch}", BULK_PATIENCE)
+            reply = self._shell.ask(f"pack --no-recursion -C / {batch}", BULK_TIMEOUT)
             with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], reply), mode="r|") as tar:
                 for member in tar:
                     if member.issym():
@@ -79,7 +89,7 @@ class SupervisedSandbox:
         return {
             name: found[path]
             for name, path in wanted.items()
-            if path in found and found.keys().isdisjoint(_folders(path))  # or it was reached through a link
+            if path in found and found.keys().isdisjoint(_folders(path))  # not if a parent folder is a link
         }
 
     def export(self, target: "SupervisedSandbox") -> int:
@@ -90,9 +100,10 @@ class SupervisedSandbox:
         target.write(io.BytesIO(), changed)
         size = 0
         for batch in _batches(f"./{path}" for path in changed):
-            if not (present := quote(_names(self._shell.call(f"present {batch}")[1]))):
+            present = quote(_names(self._shell.call(f"present {batch}")[1]))
+            if not present:
                 continue
-            reply = self._shell.ask(f"pack ${{gnu:+--format=posix}} {present}", BULK_PATIENCE)
+            reply = self._shell.ask(f"pack ${{gnu:+--format=posix}} {present}", BULK_TIMEOUT)
             with tempfile.TemporaryFile() as tar:
                 while chunk := reply.read(1 << 20):
                     size += tar.write(chunk)
@@ -101,11 +112,11 @@ class SupervisedSandbox:
                 if reply.status():
                     raise SandboxError("A layer could not be kept, because some of its files cannot be read.")
                 target.write(tar)
-        target.write(io.BytesIO(archive((REPO, ENV))))
+        target.write(archive({REPO: EMPTY_FOLDER, ENV: EMPTY_FOLDER}, mtime=0))
         return size
 
     def kill(self) -> None:
-        self.enclosure.kill()
+        self.container.kill()
 
     def close(self) -> None:
         if not self._closed:
@@ -129,8 +140,36 @@ def _batches(paths: Iterable[str]) -> Iterator[str]:
     size = 0
     for path in paths:
         batch.append(path)
-        if (size := size + len(path) + 9) > ARGUMENT_BYTES:
+        size += len(path) + 9  # with its NUL and its pointer in argv
+        if size > ARGUMENT_BYTES:
             yield quote(batch)
             batch, size = [], 0
     if batch:
         yield quote(batch)
+
+
+INODE = (1 << 48) - 1  # the overlay puts a lower layer's number in the bits above
+
+
+def changed_paths(scan: bytes) -> set[str]:
+    """The changed paths, from the supervisor's scan of the overlay's upper layer.
+
+    Every name there is a change, except a folder that is only there because something in it was written. The overlay
+    marks a replaced or renamed folder with attributes that only root can read, so we compare inodes instead: a folder
+    that was only written in keeps the lower layer's inode. A folder whose inodes are unknown counts as changed.
+    """
+    changed: set[str] = set()
+    merged = {"."}
+    for record in os.fsdecode(scan).split("\0")[:-1]:
+        if not record.startswith("/"):
+            changed.add(record)
+            continue
+        _, inodes, folder = record.split("/", 2)
+        if posixpath.dirname(folder) in merged and _is_merged([int(inode) for inode in inodes.split()]):
+            changed.discard(folder)
+            merged.add(folder)
+    return {path.removeprefix("./") for path in changed}
+
+
+def _is_merged(inodes: list[int]) -> bool:
+    return len(inodes) == 2 and inodes[0] > INODE and inodes[0] & INODE == inodes[1]

@@ -1,4 +1,8 @@
-"""Talking to supervisor.sh."""
+"""Our side of supervisor.sh: where its files are in a sandbox, and how we send it requests and read its replies.
+
+A request is a line of shell on the supervisor's stdin. Its reply comes on stdout, and ends with the status and a random
+mark. A command's output comes on stderr, and ends with a mark of its own.
+"""
 
 import io
 import os
@@ -10,23 +14,32 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import resources
 from typing import IO
 
 from patchkiln_sandbox.api import SandboxError
-from patchkiln_sandbox.supervised.layout import KIT
+
+TOOLS = "/.patchkiln/tools"  # the supervisor and its programs; its folder `upper` is the empty lowest layer
+LAYERS = "/.patchkiln/layers"  # numbered from the highest down
+SCRATCH = "/.patchkiln/scratch"  # holds the overlay's `upper` and `work`
+SUPERVISOR = resources.files(__package__).joinpath("supervisor.sh").read_bytes()
+HOSTNAME = "kiln"
+HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n".encode()
+
 
 STDOUT, LOG = 1, 2
-PATIENCE = 60.0  # seconds for which the shell may be silent
-BULK_PATIENCE = 600.0  # and during work that grows with the tree
+TIMEOUT = 60.0  # seconds for which the shell may be silent
+BULK_TIMEOUT = 600.0  # the same, for work that grows with the tree
 TAR_RECORD = 10240
-LOG_GRACE = 2.0  # seconds by which the end of a log may trail its status: a command can steal the mark
+# Seconds to wait for the end of a log once its status has come. The mark may never come, since a command can read it.
+LOG_GRACE = 2.0
 
 
 class StreamEnded(SandboxError):
     """The shell or our connection to it has gone."""
 
 
-class Silence(SandboxError):
+class ShellTimeout(SandboxError):
     """The shell did not answer in time."""
 
 
@@ -35,7 +48,7 @@ def quote(words: Iterable[str]) -> str:
 
 
 class _Marked:
-    """One channel's data, up to a mark that only the shell knows."""
+    """Finds the end of one channel's data: a random mark that the supervisor knows and the commands do not."""
 
     def __init__(self) -> None:
         self.word = secrets.token_hex(8)
@@ -50,6 +63,7 @@ class _Marked:
         data, mark, self.rest = (self._held + data).partition(self._mark)
         self.ended = bool(mark)
         start = data.rfind(b"\0", -len(self._mark))
+        # Hold back what may be the start of a mark that is split between two reads.
         self._held = data[start:] if not mark and start >= 0 and self._mark.startswith(data[start:]) else b""
         return data[: len(data) - len(self._held)]
 
@@ -81,7 +95,7 @@ class Reply(io.RawIOBase):
 
 
 class Shell(ABC):
-    """Serves one thread at a time, but any thread may `hang_up`. No call waits without a deadline."""
+    """A connection to a supervisor. For one thread at a time, but any may `hang_up`. Every wait has a deadline."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -89,19 +103,19 @@ class Shell(ABC):
         self._waiting_tar: Reply | None = None
 
     def start(self) -> None:
-        self.send(f". {KIT}/supervisor.sh\n")
+        self.send(f". {TOOLS}/supervisor.sh\n")
 
-    def ask(self, script: str, patience: float = PATIENCE) -> Reply:
+    def ask(self, script: str, timeout: float = TIMEOUT) -> Reply:
         if self._waiting_tar:
             self.unpack(io.BytesIO(), 0)  # an empty archive ends it
         reply = Reply(self._receive)
-        self._deadline = time.monotonic() + patience
+        self._deadline = time.monotonic() + timeout
         # `command` keeps an error, such as a failed fork, from ending the shell.
         self.send(f"command eval {shlex.quote(script)}; reply {reply.marked.word}\n")
         return reply
 
-    def call(self, script: str, patience: float = PATIENCE) -> tuple[int, bytes]:
-        reply = self.ask(script, patience)
+    def call(self, script: str, timeout: float = TIMEOUT) -> tuple[int, bytes]:
+        reply = self.ask(script, timeout)
         output = reply.read()
         return reply.status(), output
 
@@ -110,13 +124,13 @@ class Shell(ABC):
         if self.call('[ "$gnu" ]')[0] == 0:
             self._waiting_tar = self._ask_to_read("unpack")
 
-    def answers(self, patience: float = 5) -> bool:
-        if self._waiting_tar:  # it says nothing, so whatever can be read is the end of the stream
+    def answers(self, timeout: float = 5) -> bool:
+        if self._waiting_tar:  # a waiting tar is silent, so a readable socket means that the stream has ended
             poll = select.poll()
             poll.register(self._socket, select.POLLIN)
             return not poll.poll(0)
         try:
-            return self.call(":", patience)[0] == 0
+            return self.call(":", timeout)[0] == 0
         except SandboxError:
             return False
 
@@ -130,16 +144,16 @@ class Shell(ABC):
             while chunk := tar.read(1 << 20):
                 self.send(chunk)
             self.send(bytes(padding))
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + TIMEOUT
         output = reply.read()
         return reply.status(), output
 
     @contextmanager
     def reaping(self) -> Iterator[None]:
-        """An idle shell reaps nothing, so give it something to wait for."""
+        """Have process 1 reap orphans during the block. A shell only does so while it waits for a child."""
         reply = self._ask_to_read("(read -r _)")
         yield
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + TIMEOUT
         self.send("\n")
         reply.read()
 
@@ -160,7 +174,7 @@ class Shell(ABC):
             while not reply.marked.ended:
                 pump()
             self._deadline = time.monotonic() + LOG_GRACE
-            with suppress(Silence):
+            with suppress(ShellTimeout):
                 while not log.ended:
                     pump()
             return reply.status()
@@ -168,7 +182,7 @@ class Shell(ABC):
         return wait
 
     def time_out(self) -> None:
-        """Tell the watcher. If the command has just ended, this is an empty request."""
+        """Have the supervisor kill the running command. If that has just ended, the empty line does nothing."""
         with suppress(StreamEnded):
             self.send("\n")
 
@@ -181,10 +195,10 @@ class Shell(ABC):
 
     def send(self, data: str | bytes) -> None:
         try:
-            self._socket.settimeout(PATIENCE)
+            self._socket.settimeout(TIMEOUT)
             self._socket.sendall(os.fsencode(data))
         except TimeoutError:
-            raise Silence("The sandbox has stopped reading.") from None
+            raise ShellTimeout("The sandbox has stopped reading.") from None
         except OSError as error:
             raise StreamEnded(f"The sandbox has gone: {error}") from error
 
@@ -197,7 +211,10 @@ class Shell(ABC):
         self._socket.close()
 
     def _ask_to_read(self, script: str) -> Reply:
-        """Returns once the shell has the request, so that it cannot read ahead into what is sent next."""
+        """Send a request that reads from stdin, and wait until the shell has started it.
+
+        Data that was sent any sooner could end up in the shell's own input buffer.
+        """
         ready = Reply(self._receive)
         reply = self.ask(f"reply {ready.marked.word}; {script}")
         ready.read()
@@ -206,4 +223,4 @@ class Shell(ABC):
 
     @abstractmethod
     def _receive(self) -> tuple[int, bytes]:
-        """The next data and its channel. Raises Silence at the deadline, and StreamEnded."""
+        """The next data and its channel. Raises ShellTimeout at the deadline, and StreamEnded."""

@@ -1,7 +1,8 @@
 # The shell that a worker drives over a container's stdin. It needs nothing but `sh` and `tar`.
 #
-# Its stdout is the trusted channel. It runs from an execute-only copy, as does every program that inherits its
-# stdin or stdout, so the kernel closes their descriptors and memory to the commands, which have the same user.
+# The worker trusts its stdout, although the commands run as the same user. So this shell runs from an execute-only
+# copy in the tools volume, as does every program that inherits its stdin or stdout. The kernel hides the descriptors
+# and memory of such a process from the commands.
 # As process 1 it cannot be killed from inside, and reaps orphans whenever it waits.
 #
 # Descriptor 3 is the commands' output, and 4 is stdin for the watcher.
@@ -9,13 +10,13 @@ exec 3>&2 2>/dev/null 4<&0
 trap : HUP INT QUIT TERM
 umask 022
 case $0 in
-/.patchkiln/*) kit=${0%sh} ;;
-*) kit= ;;
+/.patchkiln/*) tools=${0%sh} ;;
+*) tools= ;;
 esac
 halted=
 
 # Only GNU tar stops at the end of an archive, or reads backslashes in names as escapes.
-case $(LC_ALL=C ${kit}tar --version </dev/null) in
+case $(LC_ALL=C ${tools}tar --version </dev/null) in
 *GNU*) gnu='--no-unquote --numeric-owner' ;;
 *) gnu= ;;
 esac
@@ -55,7 +56,7 @@ oom_kills() {
     done
 }
 
-# remove PATH...: most often they only clear the way for new files, and no program need be started.
+# remove PATH...: usually none of them exists, and then no program is started.
 remove() {
     while [ ! -e "$1" ] && [ ! -L "$1" ]; do
         [ $# -gt 1 ] || return 0
@@ -64,23 +65,23 @@ remove() {
     if command -v rm; then
         rm -rf -- "$@"
     else
-        ${kit}tar $gnu --ignore-failed-read --remove-files -cf /dev/null -- "$@"
+        ${tools}tar $gnu --ignore-failed-read --remove-files -cf /dev/null -- "$@"
     fi </dev/null >/dev/null 3>&- 4<&-
 }
 
-# unpack SIZE: an archive on stdin. After a failure, what is left of it must not be read as requests.
+# unpack SIZE: an archive on stdin. After a failure the shell exits, or it would read the rest as requests.
 unpack() {
     halted=yes
     if [ "$gnu" ]; then
-        LC_ALL=C ${kit}tar $gnu -xBf - 2>&1
+        LC_ALL=C ${tools}tar $gnu -xBf - 2>&1
     else
-        ${kit}head -c "$1" | LC_ALL=C ${kit}tar -xf - 2>&1
+        ${tools}head -c "$1" | LC_ALL=C ${tools}tar -xf - 2>&1
     fi && halted=
 }
 
 # pack TAR_ARGUMENT...
 pack() {
-    LC_ALL=C ${kit}tar $gnu -cf - "$@" </dev/null
+    LC_ALL=C ${tools}tar $gnu -cf - "$@" </dev/null
 }
 
 # present PATH...: those that exist.
@@ -92,7 +93,7 @@ present() {
 
 # copy_in FOLDER
 copy_in() {
-    pack ${gnu:+--format=posix} -C "$1" . | ${kit}tar -xpf - 2>&1
+    pack ${gnu:+--format=posix} -C "$1" . | ${tools}tar -xpf - 2>&1
 }
 
 # inode PATH: add its number to $inodes.
@@ -104,14 +105,14 @@ inode() {
     } 5<"$1"
 }
 
-# list MATCH...: a pattern that matches nothing is left as it is, so look at the first.
+# list MATCH...: print a glob's matches. One that matches nothing stays as it was written, so test the first word.
 list() {
     if [ -e "$1" ] || [ -L "$1" ]; then printf '%s\000' "$@"; fi
 }
 
-# survey FOLDER: every name below it. Run in the upper layer, or in a plain copy.
+# scan FOLDER: print every name below it. Run in the upper layer, or in a plain copy.
 # For a folder that a lower layer has too, add "/INODES/FOLDER", with its inode in the copy and in that layer.
-survey() {
+scan() {
     [ "$1" != "$ignored" ] && [ ! -L "$1" ] && [ -r "$1" ] && [ -x "$1" ] || return 0
     for layer in $lower; do
         if [ "$1" != . ] && [ -d "$layer/$1" ]; then
@@ -126,16 +127,16 @@ survey() {
     list "$1"/.[!.]*
     list "$1"/..?*
     for folder in "$1"/*/ "$1"/.[!.]*/ "$1"/..?*/; do
-        [ ! -d "$folder" ] || survey "${folder%/}"
+        [ ! -d "$folder" ] || scan "${folder%/}"
     done
 }
 
-# changes [IGNORED_FOLDER]
+# changes [IGNORED_FOLDER]: scan the overlay's upper layer, or the whole copy if there is no overlay.
 changes() {
     lower= ignored=./$1
     if cd /.patchkiln/scratch/upper; then
-        for layer in /.patchkiln/layers/*/upper /.patchkiln/kit/upper; do lower="$lower $layer"; done
+        for layer in /.patchkiln/layers/*/upper /.patchkiln/tools/upper; do lower="$lower $layer"; done
     fi
-    if [ -r . ] && [ -x . ]; then survey .; else printf '%s\000' ./repo ./env; fi
+    if [ -r . ] && [ -x . ]; then scan .; else printf '%s\000' ./repo ./env; fi
     cd /kiln
 }

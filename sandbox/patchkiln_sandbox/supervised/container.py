@@ -1,0 +1,222 @@
+"""The container that a backend provides for one sandbox, and running commands in it."""
+
+import posixpath
+import shlex
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError
+from patchkiln_sandbox.output import Output
+from patchkiln_sandbox.supervised.shell import TOOLS, Shell, ShellTimeout, StreamEnded
+
+# Runs a script with no supervisor. It waits for a line on stdin first, because Docker's client drops any output that
+# arrives together with the engine's HTTP response.
+DIRECT = ["/bin/sh", "-c", 'read -r _ && exec </dev/null >&2 && eval "unset PATCHKILN_LAUNCH; $PATCHKILN_LAUNCH"']
+
+ShellT = TypeVar("ShellT", bound=Shell)
+
+
+class Container(ABC, Generic[ShellT]):
+    """Isolated processes, of which the first is the supervisor."""
+
+    def __init__(self, *, shielded: bool) -> None:
+        """`shielded` says that the kernel hides an execute-only program's descriptors and memory from other processes.
+
+        Commands then cannot forge a supervisor's replies, so they can run as its children. Otherwise each is started
+        with `execute`, and its status comes from the backend.
+        """
+        self.shielded = shielded
+        self._supervisor = [f"{TOOLS}/bin/sh" if shielded else "/bin/sh", "-s"]
+        self._shells: list[ShellT] = []
+        self._killed = False
+
+    @property
+    def shell(self) -> ShellT:
+        return self._shells[0]
+
+    def another_shell(self) -> tuple[Shell, str]:
+        """A further supervisor, with output of its own, and its exec id. Unlike the first, it can be killed."""
+        shell, exec_id = self._exec(self._supervisor, {})
+        shell.start()
+        return shell, exec_id
+
+    def execute(self, script: str) -> tuple[Shell, str]:
+        """Run a script with no supervisor. Its stream carries the log alone, and `exit_code` has its status."""
+        shell, exec_id = self._exec(DIRECT, {"PATCHKILN_LAUNCH": script})
+        shell.send("\n")
+        return shell, exec_id
+
+    def hang_up(self) -> None:
+        """Close the connections. The supervisor then ends, and so does every other process."""
+        for shell in self._shells:
+            shell.hang_up()
+
+    def kill(self) -> None:
+        """Kill it from outside too, since a command may have killed the process that watches for a hang-up."""
+        self._killed = True
+        self.hang_up()
+        self._kill()
+
+    @abstractmethod
+    def exit_code(self, exec_id: str) -> int | None:
+        """None while it runs."""
+
+    @abstractmethod
+    def died_of_memory(self) -> bool: ...
+
+    @abstractmethod
+    def _exec(self, command: Sequence[str], env: dict[str, str]) -> tuple[Shell, str]:
+        """Start a further process inside, and add its stream to `_shells`."""
+
+    @abstractmethod
+    def _kill(self) -> None: ...
+
+
+KILLED = 137
+KILL_GRACE = 1.0  # seconds for the supervisor's watcher to act on a time-out
+KILL_TIMEOUT = 10.0  # seconds for a kill from outside to work
+FOREVER = 1e8
+
+# When memory runs out, the kernel is to pick a command and not the supervisor.
+PREFER_FOR_OOM_KILL = "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null; "
+
+
+def launch_script(command: Command, env: Mapping[str, str]) -> str:
+    """The shell line that starts a command. It sets the variables itself, so `docker inspect` shows no secret."""
+    env = {**env, **command.env}
+    steps = [f"cd {shlex.quote(posixpath.join(ROOT, command.cwd))}"]
+    steps += [f"export {shlex.quote(f'{name}={value}')}" for name, value in env.items()]
+    if command.path:
+        steps.append(f'export PATH={shlex.quote(":".join(command.path))}:"$PATH"')
+    steps.append(f"exec /bin/sh -c {shlex.quote(PREFER_FOR_OOM_KILL + command.script)}")
+    script = " && ".join(steps)
+    return "echo 'A command or its environment holds a NUL character.'; exit 126" if "\0" in script else script
+
+
+class RunningCommand(NamedTuple):
+    wait: Callable[[float], int]  # returns the status, or raises ShellTimeout after so many seconds
+    stop: Callable[[], None]  # kills every process, though a command can make this fail
+
+
+class CommandRunner:
+    """Runs commands side by side. Process 1 runs the first. Each other one is an exec, so that it has its own log."""
+
+    def __init__(self, container: Container[Any], env: Mapping[str, str], output_bytes: int) -> None:
+        self._container = container
+        self._env = env
+        self._output_bytes = output_bytes
+        self._oom_kills = 0
+        self._timed_out = False
+
+    def run(self, commands: Sequence[Command]) -> list[Outcome]:
+        began = time.monotonic()
+        outputs = [Output(self._output_bytes, command.on_output) for command in commands]
+        try:
+            outcomes = self._run_all(commands, outputs) if commands else []
+            return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_memory(outcomes)
+        except SandboxError:
+            if self._oom_kills or not self._container.died_of_memory():
+                raise
+            return [Outcome("out_of_memory", None, output.text(), _ms_since(began)) for output in outputs]
+
+    def start(self, command: Command) -> Callable[[], str]:
+        output = Output(self._output_bytes, command.on_output)
+        running = self._launch(command, output, first=False)
+
+        def drain() -> None:
+            with suppress(SandboxError):
+                running.wait(FOREVER)
+
+        threading.Thread(target=drain, name="sandbox-service", daemon=True).start()
+        return output.text
+
+    def _run_all(self, commands: Sequence[Command], outputs: list[Output]) -> list[Outcome]:
+        self._timed_out = False
+        shell = self._container.shell
+        split = 1 if self._container.shielded else 0
+        with ThreadPoolExecutor(len(commands)) as threads:
+            try:
+                others = threads.map(partial(self._run_one, first=False), commands[split:], outputs[split:])
+                outcomes = [self._run_one(commands[0], outputs[0], first=True)] if split else []
+                if commands[split:]:
+                    with shell.reaping():
+                        outcomes += others
+            except BaseException:
+                self._container.hang_up()
+                raise
+        if self._timed_out:
+            shell.call("kill -9 -1")
+        return outcomes
+
+    def _run_one(self, command: Command, output: Output, *, first: bool) -> Outcome:
+        running = self._launch(command, output, first=first)
+        began = time.monotonic()
+        try:
+            status = running.wait(command.timeout)
+        except ShellTimeout:
+            self._timed_out = True
+            running.stop()
+            try:
+                running.wait(KILL_GRACE)
+            except ShellTimeout:
+                self._kill_from_outside()
+                running.wait(KILL_TIMEOUT)
+            return Outcome("timed_out", None, output.text(), _ms_since(began))
+        if self._timed_out and status == KILLED:
+            return Outcome("aborted", None, output.text(), _ms_since(began))
+        return Outcome("exited", status, output.text(), _ms_since(began))
+
+    def _launch(self, command: Command, output: Output, *, first: bool) -> RunningCommand:
+        container, script = self._container, launch_script(command, self._env)
+        if first:
+            return RunningCommand(container.shell.launch(script, output.add), container.shell.time_out)
+        if not container.shielded:
+            shell, exec_id = container.execute(script)
+
+            def wait_for_exit(seconds: float) -> int:
+                shell.follow(output.add, seconds)
+                if (status := container.exit_code(exec_id)) is None:
+                    raise StreamEnded("The connection to a command was cut.")
+                return status
+
+            return RunningCommand(wait_for_exit, self._kill_from_outside)
+
+        shell, exec_id = container.another_shell()
+        wait = shell.launch(script, output.add)
+
+        def wait_for_shell(seconds: float) -> int:
+            try:
+                status = wait(seconds)
+            except StreamEnded:
+                if killed := container.exit_code(exec_id):
+                    return killed
+                raise
+            shell.hang_up()
+            return status
+
+        return RunningCommand(wait_for_shell, shell.time_out)
+
+    def _kill_from_outside(self) -> None:
+        self._container.another_shell()[0].send("kill -9 -1; exit\n")
+
+    def _blame_memory(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """Mark failed commands as out of memory if the kernel has killed a process since we last looked.
+
+        The kernel counts for the whole sandbox. So blame the commands that were killed, or else all that failed.
+        """
+        before, self._oom_kills = self._oom_kills, int(self._container.shell.call("oom_kills")[1] or 0)
+        if self._oom_kills == before:
+            return outcomes
+        failed = [outcome for outcome in outcomes if outcome.exit_code]
+        victims = [outcome for outcome in failed if outcome.exit_code == KILLED] or failed
+        return [Outcome("out_of_memory", None, o.log, o.duration_ms) if o in victims else o for o in outcomes]
+
+
+def _ms_since(began: float) -> int:
+    return round((time.monotonic() - began) * 1000)
