@@ -48,13 +48,14 @@ DISTINCT = "".join(f"line {number}\n" for number in range(10_000))
     ids=["many hunks", "many inexact hunks with lost anchors", "identical lines", "a miss in a repetitive file"],
 )
 def test_an_update_searches_its_file_only_a_few_times(text, diff, words, monkeypatch):
-    monkeypatch.setattr(match, "MAX_SEARCHED_BYTES", 6 * len(text))  # the update itself, and a scan at each level
+    monkeypatch.setattr(match, "MAX_SEARCHED_BYTES", 16 * text.count("\n") + 5 * len(text))
     assert words in run({"f": text}, update("f", diff)).reports[0].text
 
 
-def test_each_update_counts_its_file_against_the_budget(monkeypatch):
-    monkeypatch.setattr(match, "MAX_SEARCHED_BYTES", 5)
-    reports = run({"f": "abc\n"}, [update("f", " abc")] * 2).reports
+@pytest.mark.parametrize("text", ["abc\n" + "x" * 50, "abc\n\n\n"], ids=["by bytes", "by lines"])
+def test_each_update_counts_its_file_against_the_budget(text, monkeypatch):
+    monkeypatch.setattr(match, "MAX_SEARCHED_BYTES", 60)
+    reports = run({"f": text}, [update("f", " abc")] * 2).reports
     assert [report.state for report in reports] == ["applied", "failed"]
     assert "Send all the hunks for one file in one update" in reports[1].text
 

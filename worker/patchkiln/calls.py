@@ -1,17 +1,18 @@
-"""A tool call as Patchkiln keeps it: one operation, and enough about its carrier to answer it."""
+"""A tool call as Patchkiln keeps it: one operation, and enough about the API that it came from to answer it."""
 
 from base64 import b64decode
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-# The item type that a call came in. `tool_call` is Chat Completions; input with no carrier counts as the first.
+# The item type that a call came in. `tool_call` is that of Chat Completions.
+# A bare operation is answered as an `apply_patch_call`.
 Carrier = Literal["apply_patch_call", "custom_tool_call", "function_call", "tool_call"]
 
 
 class _Value(BaseModel):
-    # An unknown key is refused: a misspelt `move_to` would otherwise be dropped without a word. `min_length` has
-    # pydantic look inside each string, which is when it refuses lone surrogates, since they have no UTF-8.
+    # An unknown key is refused: a misspelt `move_to` would otherwise be dropped without a word. Setting
+    # `str_min_length` makes pydantic decode each string, and so refuse lone surrogates, which UTF-8 cannot hold.
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid", str_min_length=0)
 
 
@@ -90,17 +91,12 @@ Operation = Annotated[
 
 
 class Call(_Value):
-    """One tool call. It holds nothing volatile, so equal requests dump equally."""
+    """One tool call. It has no time or random id, so a repeated request has the same JSON and its key is accepted."""
 
     call_id: str = Field(min_length=1, max_length=64)
     carrier: Carrier = "apply_patch_call"
     operation: Operation
     caller: dict[str, str] | None = None
-
-    @property
-    def overwrites(self) -> bool:
-        """Whether this is a whole-file write, which needs an explicit base to replace a file."""
-        return isinstance(self.operation, WriteFile)
 
     def output(self, kept: bool, text: str) -> dict[str, Any]:
         """The reply for the API that the call came from."""

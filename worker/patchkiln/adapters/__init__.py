@@ -1,1 +1,4 @@
-"""A draft's tools for libraries that Patchkiln does not otherwise need. Each module has an extra of its name."""
+"""The tools that a model is given on a draft (`tools`), and their form for each API.
+
+`agents` and `mcp` each need the extra of the same name.
+"""

@@ -1,4 +1,4 @@
-"""The client's twin for asyncio. Waiting for a job takes no thread; short calls borrow one."""
+"""The client for asyncio. Waiting for a job takes no thread. Other calls run the synchronous client in a thread."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from patchkiln.client.client import Client
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
-from patchkiln.client.job import Job, Watch
+from patchkiln.client.job import Job, Poller
 from patchkiln.client.options import JobOptions, LandOptions, SubmitOptions
 from patchkiln.client.transport import Transport
 from patchkiln.errors import Fault
@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 
 def _threaded(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
-    """The same method of the object's `sync` twin, off the event loop."""
+    """An async method that runs `method` on the object's `sync` attribute, in a thread."""
 
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await asyncio.to_thread(method, self.sync, *args, **kwargs)
@@ -40,30 +40,27 @@ class AsyncJob:
     diff = _threaded(Job.diff)
 
     async def result(self, timeout: float | None = None) -> JobResult:
-        watch = Watch(self.id, "0", timeout)
+        poller = Poller(self.id, timeout)
         while True:
             try:
-                if watch.settled(current := await self._transport.wait_async(self.id, watch.wait)):
-                    return current
+                current = await self._transport.wait_async(self.id, poller.wait)
             except Fault as fault:
-                watch.lost_touch(fault)
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(poller.pause_after(fault))
+            else:
+                if poller.is_result(current):
+                    return current
 
     async def events(self, after: str = "0", timeout: float | None = None) -> AsyncIterator[Event]:
-        watch = Watch(self.id, after, timeout)
-        while not watch.over:
+        poller = Poller(self.id, timeout, after)
+        while not poller.done:
             try:
-                events = await self._transport.events_async(self.id, watch.after, watch.wait)
-                if not events and (await self.status()).final:
-                    events, watch.over = await self._transport.events_async(self.id, watch.after, 0), True
+                events = await self._transport.events_async(self.id, poller.after, poller.wait)
+                current = None if events else await self.status()
             except Fault as fault:
-                watch.lost_touch(fault)
-                await asyncio.sleep(0.1)
-                continue
-            watch.saw(events)
-            for event in events:
-                yield event
-            watch.check_deadline()
+                await asyncio.sleep(poller.pause_after(fault))
+            else:
+                for event in poller.deliver(events, current):
+                    yield event
 
     async def retry(self) -> "AsyncJob":
         return AsyncJob(self._transport, (await asyncio.to_thread(self.sync.retry)).id)
@@ -89,7 +86,7 @@ class AsyncDraft:
         self.sync.offer_exec()
 
     async def handle(self, response: object) -> list[Any]:
-        """It may wait for checks, so it has a thread of its own and leaves the loop's few to short calls."""
+        """This may wait minutes for checks, so it takes a thread of its own, not one from the loop's small pool."""
         thread = ThreadPoolExecutor(max_workers=1)
         outputs = thread.submit(self.sync.handle, response)
         thread.shutdown(wait=False)

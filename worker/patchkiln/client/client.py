@@ -1,9 +1,9 @@
-"""The client."""
+"""Submit batches, and open drafts."""
 
 from typing import Self, Unpack
 
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
-from patchkiln.client.job import Job, answered
+from patchkiln.client.job import Job, raise_unless_ok
 from patchkiln.client.options import SubmitOptions
 from patchkiln.client.transport import connect
 from patchkiln.intake import read_batch
@@ -41,7 +41,8 @@ class Client:
     ) -> Draft:
         """Open a draft at a branch, tag, commit or another job's candidate. It expires after `ttl` seconds."""
         request = JobRequest.of(repo=repo, base=base, step={"action": "open", "ttl": ttl})
-        return self.resume_draft(answered(Job(self.transport, self.transport.submit(request)).result(timeout)).job_id)
+        job = Job(self.transport, self.transport.submit(request))
+        return self.resume_draft(raise_unless_ok(job.result(timeout)).job_id)
 
     def resume_draft(self, draft_id: str) -> Draft:
         return Draft(self.transport, self.transport.draft(draft_id))

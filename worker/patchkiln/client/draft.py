@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
 from patchkiln.adapters import responses
-from patchkiln.adapters.tools import FUNCTIONS, Exec
-from patchkiln.client.job import Job, answered
+from patchkiln.adapters.tools import FUNCTIONS, ExecTool
+from patchkiln.client.job import Job, raise_unless_ok
 from patchkiln.client.options import JobOptions, LandOptions
 from patchkiln.client.transport import Transport
 from patchkiln.intake import read_batch
 from patchkiln.jobs.request import JobRequest
 from patchkiln.results import DraftInfo, JobResult
 
-STEP_TIMEOUT = 60.0  # for steps that run nothing
+STEP_TIMEOUT = 60.0  # for steps that start no sandbox
 
 
 class Draft:
-    """It lives in Redis, and holds no container. A step that names a stale `head` raises StaleDraft."""
+    """A draft is kept in Redis, and holds no container.
+
+    Each step is sent with the head that this object last saw. If another writer has moved it, StaleDraft is raised.
+    """
 
     def __init__(self, transport: Transport, info: DraftInfo) -> None:
         self._transport = transport
@@ -24,17 +27,18 @@ class Draft:
         self.functions = FUNCTIONS  # the model's tools, besides apply_patch
         self.last_patch_failed = False  # so that the model's next check can say that its edit is not there
         self._head = info.head
-        self._pending: tuple[Job, bool] | None = None  # a step that may move the head, and whether it is short
+        # A step that may yet move the head, and whether it is quick enough to wait for. Landing is not.
+        self._pending: tuple[Job, bool] | None = None
 
     def __repr__(self) -> str:
         return f"Draft({self.id!r})"
 
     @property
     def head(self) -> str:
-        """The draft's newest candidate, as far as this object's own steps have taken it."""
+        """The draft's newest candidate. Steps that were sent through other objects are not seen."""
         if self._pending:
-            job, is_short = self._pending
-            self._adopt(job.result(STEP_TIMEOUT) if is_short else job.status())
+            job, is_quick = self._pending
+            self._update_head(job.result(STEP_TIMEOUT) if is_quick else job.status())
         return self._head
 
     @property
@@ -44,7 +48,7 @@ class Draft:
 
     def offer_exec(self) -> None:
         """Add `exec` to this object's tools. The operator must allow it too."""
-        self.functions = (*FUNCTIONS, Exec)
+        self.functions = (*FUNCTIONS, ExecTool)
 
     def handle(self, response: object) -> list[Any]:
         """Answer, in order, each call to one of `tools`. Handling a response again applies nothing twice."""
@@ -140,7 +144,7 @@ class Draft:
         return self._view(action="diff", paths=paths)
 
     def _view(self, **step: object) -> str:
-        return answered(self._send(step).result(STEP_TIMEOUT)).text or ""
+        return raise_unless_ok(self._send(step).result(STEP_TIMEOUT)).text or ""
 
     def _send(self, step: dict[str, object], **fields: Any) -> Job:
         request = JobRequest.of(repo=self.repo, draft=self.id, head=self.head, step=step, **fields)
@@ -153,15 +157,15 @@ class Draft:
 
     def _finish(self, job: Job, timeout: float | None) -> JobResult:
         result = job.result(timeout)
-        self._adopt(result)
+        self._update_head(result)
         return result
 
-    def _adopt(self, result: JobResult) -> None:
+    def _update_head(self, result: JobResult) -> None:
         if not result.final:
             return
         self._pending = None
         if result.ok:
             self.last_patch_failed = False
-        # A repeated key answers with an old step, which did not start from this head and so must not move it.
+        # A repeated key gives the result of an old step. That did not start from this head, so it must not move it.
         if result.head and result.base == self._head:
             self._head = result.head

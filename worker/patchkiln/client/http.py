@@ -27,7 +27,7 @@ _TOKEN = re.compile(r"[!-~]+")
 
 
 class HttpTransport:
-    """Safe across threads. Every request is repeatable, so one whose connection broke is sent again."""
+    """Safe across threads. Every request is idempotent, so one whose connection broke is sent again."""
 
     def __init__(self, url: str, token: str | None) -> None:
         token = (token or "").strip()
@@ -55,37 +55,37 @@ class HttpTransport:
         if isinstance(request.step, steps.Open):
             path, body = "/drafts", request.model_dump(include={"repo", "base", "key"}) | {"ttl": request.step.ttl}
         elif request.draft:
-            path, body = f"{_draft(request.draft)}/steps", request.model_dump(exclude={"repo", "draft", "by"})
+            path, body = f"{_draft_path(request.draft)}/steps", request.model_dump(exclude={"repo", "draft", "by"})
         else:
             path, body = "/jobs", request.model_dump(exclude={"draft", "head", "by"})
         return _read(JobResult, self._send("POST", path, content=to_json(body))).job_id
 
     def look(self, job_id: str) -> JobResult:
-        return _read(JobResult, self._send("GET", _job(job_id)))
+        return _read(JobResult, self._send("GET", _job_path(job_id)))
 
     def wait(self, job_id: str, wait: float) -> JobResult:
-        return _read(JobResult, self._send("GET", _job(job_id), params={"wait": wait}))
+        return _read(JobResult, self._send("GET", _job_path(job_id), params={"wait": wait}))
 
     async def wait_async(self, job_id: str, wait: float) -> JobResult:
-        return _read(JobResult, await self._get_async(_job(job_id), wait=wait))
+        return _read(JobResult, await self._get_async(_job_path(job_id), wait=wait))
 
     def events(self, job_id: str, after: str, wait: float) -> list[Event]:
         params = {"after": after, "wait": wait}
-        return _read(list[Event], self._send("GET", f"{_job(job_id)}/events/next", params=params))
+        return _read(list[Event], self._send("GET", f"{_job_path(job_id)}/events/next", params=params))
 
     async def events_async(self, job_id: str, after: str, wait: float) -> list[Event]:
-        return _read(list[Event], await self._get_async(f"{_job(job_id)}/events/next", after=after, wait=wait))
+        return _read(list[Event], await self._get_async(f"{_job_path(job_id)}/events/next", after=after, wait=wait))
 
     def cancel(self, job_id: str) -> None:
-        self._send("POST", f"{_job(job_id)}/cancel")
+        self._send("POST", f"{_job_path(job_id)}/cancel")
 
     def decide(self, job_id: str, decision: Approval) -> None:
         """The server records the token's name, whatever `decision.by` says."""
-        path = f"{_job(job_id)}/{'approve' if decision.approved else 'deny'}"
+        path = f"{_job_path(job_id)}/{'approve' if decision.approved else 'deny'}"
         self._send("POST", path, content=decision.model_dump_json(include={"candidate", "note"}))
 
     def retry(self, job_id: str) -> str:
-        return _read(JobResult, self._send("POST", f"{_job(job_id)}/retry")).job_id
+        return _read(JobResult, self._send("POST", f"{_job_path(job_id)}/retry")).job_id
 
     def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
         found: list[JobResult] = []
@@ -100,7 +100,7 @@ class HttpTransport:
         return found
 
     def draft(self, draft_id: str) -> DraftInfo:
-        return _read(DraftInfo, self._send("GET", _draft(draft_id)))
+        return _read(DraftInfo, self._send("GET", _draft_path(draft_id)))
 
     def close(self) -> None:
         self._http.close()
@@ -113,19 +113,20 @@ class HttpTransport:
         pauses = iter(_PAUSES)
         while True:
             try:
-                return _answer(self._http.request(method, path, **parts))
+                return _body(self._http.request(method, path, **parts))
             except httpx.RequestError as error:
-                if isinstance(error, httpx.TimeoutException) or (pause := next(pauses, None)) is None:
+                pause = next(pauses, None)
+                if pause is None or isinstance(error, httpx.TimeoutException):
                     raise self._unreachable(error) from error
                 time.sleep(pause)
 
     async def _get_async(self, path: str, **params: str | float) -> bytes:
-        """Only waits come this way, and their callers try again."""
+        """This does not retry. Only polls use it, and AsyncJob repeats those."""
         loop = asyncio.get_running_loop()
         if loop not in self._async:
             self._async[loop] = httpx.AsyncClient(**self._options)
         try:
-            return _answer(await self._async[loop].get(path, params=params))
+            return _body(await self._async[loop].get(path, params=params))
         except httpx.RequestError as error:
             raise self._unreachable(error) from error
 
@@ -133,19 +134,19 @@ class HttpTransport:
         return Fault(f"no answer from {self._http.base_url.netloc.decode()}: {str(error) or type(error).__name__}")
 
 
-def _job(job_id: str) -> str:
-    if not _ID.fullmatch(job_id):  # it would change the meaning of a URL
+def _job_path(job_id: str) -> str:
+    if not _ID.fullmatch(job_id):  # other characters could change what the URL means
         raise UnknownJob(f"there is no job {job_id!r:.100}")
     return f"/jobs/{job_id}"
 
 
-def _draft(draft_id: str) -> str:
+def _draft_path(draft_id: str) -> str:
     if not _ID.fullmatch(draft_id):
         raise UnknownDraft(f"there is no draft {draft_id!r:.100}")
     return f"/drafts/{draft_id}"
 
 
-def _answer(response: httpx.Response) -> bytes:
+def _body(response: httpx.Response) -> bytes:
     if response.is_success:
         return response.content
     if response.headers.get("Content-Type") == MEDIA_TYPE:

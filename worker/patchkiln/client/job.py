@@ -11,45 +11,58 @@ from patchkiln.jobs.request import Answer, JobRequest
 from patchkiln.results import Approval, Event, JobResult
 
 CANCEL_WAIT = 60.0
-OUTAGE_LIMIT = 60.0  # how long a wait outlasts a server that is away, as in a restart
-# Seconds between looks at a job that is silent. They grow with the silence, so that an idle watcher costs little.
-FIRST_LOOK, LAST_LOOK = 2.0, 20.0
+OUTAGE_LIMIT = 60.0  # how long to keep trying a server that does not answer, as during a restart
+RETRY_PAUSE = 0.1
+# How long one poll may block. It grows while the job is silent, so that waiting for an idle job costs little.
+SHORTEST_POLL, LONGEST_POLL = 2.0, 20.0
 
 
-class Watch:
-    """The bookkeeping of following a job's events, apart from how they are read."""
+class Poller:
+    """Every decision in waiting for a job's result or events. Job and AsyncJob add only the I/O."""
 
-    def __init__(self, job_id: str, after: str, timeout: float | None) -> None:
-        self.after, self.over = after, False
+    def __init__(self, job_id: str, timeout: float | None, after: str = "0") -> None:
+        self.after = after  # the id of the last event that was read
+        self.done = False  # whether the last event has been read
         self._job_id, self._timeout = job_id, timeout
-        self._heard = self._silent_since = time.monotonic()
-        self._deadline = math.inf if timeout is None else self._heard + timeout
+        self._last_reply = self._last_event = time.monotonic()
+        self._deadline = math.inf if timeout is None else self._last_reply + timeout
+        self._job_is_final = False
 
     @property
     def wait(self) -> float:
+        """How long the next poll may block."""
+        if self._job_is_final:
+            return 0
         now = time.monotonic()
-        return max(0, min(max(FIRST_LOOK, 4 * (now - self._silent_since)), LAST_LOOK, self._deadline - now))
+        return max(0, min(max(SHORTEST_POLL, 4 * (now - self._last_event)), LONGEST_POLL, self._deadline - now))
 
-    def saw(self, events: list[Event]) -> None:
-        self._heard = time.monotonic()
-        if events:
-            self.after, self._silent_since = events[-1].id, self._heard
-            self.over |= events[-1].final
-
-    def settled(self, current: JobResult) -> bool:
-        """Whether a wait for the result is over. Raises StillOpen if it is the time that ran out."""
-        self._heard = time.monotonic()
-        if not current.final and self._heard >= self._deadline:
+    def is_result(self, current: JobResult) -> bool:
+        """Whether this is the final result. If it is not and the time is up, raises StillOpen."""
+        self._last_reply = time.monotonic()
+        if not current.final and self._last_reply >= self._deadline:
             raise StillOpen(f"job {self._job_id} is {current.status} after {self._timeout} s")
         return current.final
 
-    def lost_touch(self, fault: Fault) -> None:
-        if time.monotonic() > min(self._deadline, self._heard + OUTAGE_LIMIT):
-            raise fault
+    def deliver(self, events: list[Event], current: JobResult | None) -> Iterator[Event]:
+        """Pass on one poll's events, then raise StillOpen if the time is up.
 
-    def check_deadline(self) -> None:
-        if not self.over and time.monotonic() >= self._deadline:
+        After a poll with no events, give the job's status too: the final event may be one that `after` skips. If the
+        job is final, one more poll picks up the events that came in between.
+        """
+        self._last_reply = time.monotonic()
+        self.done = self._job_is_final or bool(events and events[-1].final)
+        self._job_is_final = current is not None and current.final
+        if events:
+            self.after, self._last_event = events[-1].id, self._last_reply
+        yield from events
+        if not (self.done or self._job_is_final) and time.monotonic() >= self._deadline:
             raise StillOpen(f"job {self._job_id} is still open after {self._timeout} s")
+
+    def pause_after(self, fault: Fault) -> float:
+        """How long to sleep before polling again. Raises the fault if it has gone on too long."""
+        if time.monotonic() > min(self._deadline, self._last_reply + OUTAGE_LIMIT):
+            raise fault
+        return RETRY_PAUSE
 
 
 class Job:
@@ -66,30 +79,27 @@ class Job:
 
     def result(self, timeout: float | None = None) -> JobResult:
         """Wait for the final result. After `timeout` seconds this raises StillOpen, and the job goes on."""
-        watch = Watch(self.id, "0", timeout)
+        poller = Poller(self.id, timeout)
         while True:
             try:
-                if watch.settled(current := self._transport.wait(self.id, watch.wait)):
-                    return current
+                current = self._transport.wait(self.id, poller.wait)
             except Fault as fault:
-                watch.lost_touch(fault)
-                time.sleep(0.1)
+                time.sleep(poller.pause_after(fault))
+            else:
+                if poller.is_result(current):
+                    return current
 
     def events(self, after: str = "0", timeout: float | None = None) -> Iterator[Event]:
         """The events after the one with that id, as they happen, up to the final status."""
-        watch = Watch(self.id, after, timeout)
-        while not watch.over:
+        poller = Poller(self.id, timeout, after)
+        while not poller.done:
             try:
-                events = self._transport.events(self.id, watch.after, watch.wait)
-                if not events and self.status().final:
-                    events, watch.over = self._transport.events(self.id, watch.after, 0), True
+                events = self._transport.events(self.id, poller.after, poller.wait)
+                current = None if events else self.status()
             except Fault as fault:
-                watch.lost_touch(fault)
-                time.sleep(0.1)
-                continue
-            watch.saw(events)
-            yield from events
-            watch.check_deadline()
+                time.sleep(poller.pause_after(fault))
+            else:
+                yield from poller.deliver(events, current)
 
     def cancel(self) -> JobResult:
         """Stop the job, and give its final result, which is `committed` if the commit won the race."""
@@ -115,15 +125,16 @@ class Job:
             return ""
         since = current.base if current.status == "staged" else None
         request = JobRequest.of(repo=current.repo, step={"action": "show", "commit": current.candidate, "since": since})
-        return answered(Job(self._transport, self._transport.submit(request)).result(timeout)).text or ""
+        job = Job(self._transport, self._transport.submit(request))
+        return raise_unless_ok(job.result(timeout)).text or ""
 
     def _decide(self, candidate: str, approved: bool, by: str | None, note: str) -> None:
-        words = Answer.of(candidate=candidate, by=by or user_name(), note=note)
-        self._transport.decide(self.id, Approval(approved=approved, **dict(words)))
+        decision = Answer.of(candidate=candidate, by=by or user_name(), note=note)
+        self._transport.decide(self.id, Approval(approved=approved, **dict(decision)))
 
 
-def answered(result: JobResult) -> JobResult:
-    """For steps whose answer is a value, so that a refusal must be an exception."""
+def raise_unless_ok(result: JobResult) -> JobResult:
+    """For methods that return something other than the result, and so can report a refusal only by raising."""
     if not result.ok:
         raise (BadRequest if result.status == "rejected" else Fault)(result.summary)
     return result

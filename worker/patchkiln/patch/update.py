@@ -15,6 +15,9 @@ from patchkiln.patch.place import Ambiguous, Placement, Placer
 from patchkiln.patch.staging import StagedTree
 from patchkiln.tree import EXECUTABLE, LINK, REGULAR, Changes, File, Tree
 
+# Work goes by lines as well as by bytes, so a file of very short lines is charged as if they had this length.
+_BYTES_PER_LINE = 16
+
 
 class TreeEditor:
     """Each method stages one kind of operation, and returns what the call's output says about it."""
@@ -124,7 +127,7 @@ def apply_hunks(
     With `append`, a hunk that only adds lines and has no anchor goes to the end of the file, not to the cursor.
     """
     budget = budget or SearchBudget()
-    budget.spend(len(data), "Send all the hunks for one file in one update.")
+    budget.spend(max(len(data), data.count(b"\n") * _BYTES_PER_LINE), "Send all the hunks for one file in one update.")
     _check_editable(data, hunks)
     text = data.removeprefix(BOM_UTF8)
     temporary_end = _missing_line_end(text)
