@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from patchkiln.config.operator import OperatorConfig, RepoEntry, SetupNetwork, Webhook, load_config
-from patchkiln.config.policy import Check, Limits, Service, parse_policy
+from patchkiln.config.policy import Check, LimitsConfig, Service, parse_policy
 from patchkiln.errors import ConfigError, UnknownRepository
 
 MANUAL = Path(__file__).parents[2] / "docs" / "configuration.md"
@@ -115,7 +115,7 @@ def test_a_missing_file_and_a_pattern_without_its_placeholder_are_named(load, tm
 
 def test_the_manual_names_every_key_and_its_examples_load(load, monkeypatch):
     text = MANUAL.read_text()
-    tables = (OperatorConfig, RepoEntry, SetupNetwork, Webhook, Check, Service, Limits)
+    tables = (OperatorConfig, RepoEntry, SetupNetwork, Webhook, Check, Service, LimitsConfig)
     assert [key for table in tables for key in table.model_fields if not re.search(rf"`\[*{key}[`.\]]", text)] == []
     for name in re.findall(r'env = "(\w+)"', text):
         monkeypatch.setenv(name, "redis://localhost")

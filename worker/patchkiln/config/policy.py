@@ -66,7 +66,7 @@ class Service(_Subtable):
     env: Environment = {}
 
 
-class Limits(_Subtable):
+class LimitsConfig(_Subtable):
     memory: Size = ByteSize(2 << 30)
     cpus: Amount = 2.0
     processes: Positive = 1024
@@ -106,7 +106,7 @@ class _Keys(Table):
     max_changed_lines: Positive | None = None
     max_changed_bytes: Size = ByteSize(256 << 20)
     require_approval: Flag = False
-    limits: Limits = Field(default_factory=Limits)
+    limits: LimitsConfig = Field(default_factory=LimitsConfig)
     allow_no_checks: Flag = False
     allow_exec: Flag = False
 
@@ -189,7 +189,9 @@ def merge(rules: OperatorRules, policy_file: bytes | None) -> Policy:
             for key, default in built_in.items()
         }
 
-    limits = Limits(**lowest(dict(Limits()), defaults.limits.given() | entry.limits.given(), repository.limits.given()))
+    limits = LimitsConfig(
+        **lowest(dict(LimitsConfig()), defaults.limits.given() | entry.limits.given(), repository.limits.given())
+    )
     keys |= lowest({key: Policy.model_fields[key].default for key in _SIZE_LIMITS}, operator, repository.given())
     keys |= {
         "limits": limits,
