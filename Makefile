@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos bench lint format venv constraints images all-images up down engine-images
+.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos verdicts bench lint format venv constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -23,6 +23,9 @@ test: system-test venv engine-images ## Run the tests; PYTEST_ARGS adds options
 
 chaos: system-test venv engine-images ## Run the slow tests that kill workers and Redis
 	$(RUN) pytest -m slow tests/chaos $(PYTEST_ARGS)
+
+verdicts: system-test venv images ## Run the slow test that compares verdicts on real projects with a new machine's
+	$(RUN) pytest -m slow tests/verdicts $(PYTEST_ARGS)
 
 test-gvisor: system-test venv images ## Run the slow tests that need an engine with gVisor
 	$(RUN) pytest -m slow tests/sandbox/test_gvisor.py $(PYTEST_ARGS)
