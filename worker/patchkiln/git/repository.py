@@ -92,8 +92,8 @@ class Repository:
 
     def tags(self) -> dict[str, str]:
         self._cache.ready()
-        lines = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags").splitlines()
-        return dict(os.fsdecode(line).split(" ") for line in lines)
+        listing = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags")
+        return dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
 
     def has(self, commit: str) -> bool:
         return self.objects.has_commit(commit)

@@ -47,12 +47,18 @@ class Tag(NamedTuple):
 
 def all_tags(repository: Repository) -> list[Tag]:
     """The repository's tags that lead to a commit."""
-    refs, peeled = repository.tags(), _peeled(repository)
-    new = [oid for oid in refs.values() if oid not in peeled]
+    return _as_tags(repository, tuple(repository.tags().items()))
+
+
+@lru_cache(maxsize=16)
+def _as_tags(repository: Repository, refs: tuple[tuple[str, str], ...]) -> list[Tag]:
+    """`refs` are names and ids. The answer is remembered, because most jobs see the same tags as the job before."""
+    peeled = _peeled(repository)
+    new = [oid for _, oid in refs if oid not in peeled]
     if new:
         kinds = repository.git("cat-file", "--batch-check=%(objecttype)", input=as_lines(new)).splitlines()
         peeled.update({oid: _peel(repository, oid, kind) for oid, kind in zip(new, kinds, strict=True)})
-    tags = {name: peeled[oid] for name, oid in refs.items()}
+    tags = {name: peeled[oid] for name, oid in refs}
     return [Tag(name, tag.objects, tag.commit) for name, tag in tags.items() if tag]
 
 
