@@ -38,19 +38,23 @@ class Storm(ExitStack):
         self.callback(self.redis.kill)
         self.client = Client(self.redis.url)
         self.repo = make_repo(self.folder / "remote/shop.git", {"patchkiln.toml": POLICY})
-        self.doors = dict(self._add_worker(name) for name in ("one", "two"))
+        self.remotes = dict(self._add_worker(name) for name in ("one", "two"))
         return self
 
     def _add_worker(self, name):
-        """Each worker has a door of its own to the one remote, so that a trap knows whom it has caught."""
-        door = self.enter_context(HttpsRemote(self.repo.parent))
-        entry = {"url": door.url("shop.git", door.PASSWORD), "ca_file": door.ca_file, "branches": ["main", "busy"]}
+        """Each worker has its own HTTPS server for the one repository, so that a trap knows which worker it caught."""
+        remote = self.enter_context(HttpsRemote(self.repo.parent))
+        entry = {
+            "url": remote.url("shop.git", remote.PASSWORD),
+            "ca_file": remote.ca_file,
+            "branches": ["main", "busy"],
+        }
         worker = Worker(self.folder / name, self.redis.url, {"shop": entry}, lease=LEASE)
         worker.data_dir.mkdir()
         if os.geteuid() == 0:
             subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", worker.data_dir], check=True)
             self.callback(subprocess.run, ["umount", "--lazy", worker.data_dir], check=True)
-        return self.enter_context(worker), door
+        return self.enter_context(worker), remote
 
     def submit(self):
         """As a careful caller would: with a key, and again until it is accepted."""
@@ -77,7 +81,7 @@ class Storm(ExitStack):
         return until(met, timeout=120)
 
     def disturb(self, name):
-        worker = self.chance.choice(list(self.doors))
+        worker = self.chance.choice(list(self.remotes))
         DISTURBANCES[name](self, worker)
         if worker.process.poll() is not None:
             worker.start()
@@ -85,14 +89,14 @@ class Storm(ExitStack):
 
     def trap(self, worker, moment, request, act):
         """Do `act` while the worker's next such request to the remote is held."""
-        door, armed, sprung = self.doors[worker], threading.Lock(), threading.Event()
+        remote, armed, sprung = self.remotes[worker], threading.Lock(), threading.Event()
 
         def spring(path):
             if request in path and armed.acquire(blocking=False):
                 act()
                 sprung.set()
 
-        setattr(door, moment, spring)
+        setattr(remote, moment, spring)
         self.busy_until(sprung.is_set)
 
     def checks_of(self, worker):
@@ -159,8 +163,8 @@ def _remove_containers(storm, worker):
 
 
 def _lose_a_reply(storm, worker):
-    storm.doors[worker].replies_to_lose = 1
-    storm.busy_until(lambda: not storm.doors[worker].replies_to_lose)
+    storm.remotes[worker].replies_to_lose = 1
+    storm.busy_until(lambda: not storm.remotes[worker].replies_to_lose)
 
 
 def _fill_disk(storm, worker):

@@ -86,13 +86,13 @@ def test_a_killed_pool_childs_job_runs_again_and_its_things_are_removed(shop):
         until(lambda: orphans.isdisjoint(name for kind in shop.worker.things() for name in kind))
 
 
-def test_a_killed_steward_is_replaced(shop):
-    stewards = []
+def test_a_killed_maintenance_process_is_replaced(shop):
+    found = []
     for process in shop.worker.family():
         with suppress(psutil.NoSuchProcess):
-            stewards += [process] * ("patchkiln.worker.steward" in process.cmdline())
-    assert len(stewards) == 1
-    send(signal.SIGKILL, stewards)
+            found += [process] * ("patchkiln.worker.maintenance" in process.cmdline())
+    assert len(found) == 1
+    send(signal.SIGKILL, found)
     assert shop.client.draft("shop").ls() == "patchkiln.toml\n"
 
 

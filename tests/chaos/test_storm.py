@@ -59,11 +59,11 @@ def assert_exactly_once(storm):
 
     assert all(ref.startswith("refs/heads/") for ref in git(repo, "for-each-ref", "--format=%(refname)").split())
     assert not [name for pattern in ("timers", "held", "ready:*", "line:*") for name in redis.keys(key(pattern))]
-    for worker in storm.doors:
+    for worker in storm.remotes:
         assert "crashed" not in worker.log.read_text()
         worker.stop()
         worker.start()  # with no job, it has only its janitor at work
-    for worker in storm.doors:
+    for worker in storm.remotes:
         until(lambda worker=worker: worker.things() == ([], []))
     assert not [path for path in storm.folder.rglob("*.lock") if "refs" in path.parts]
     return Counter(result.reason or result.status for result in results.values())

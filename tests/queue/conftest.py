@@ -3,6 +3,8 @@
 Only the checks are scripted, so that a test can act at an exact point of a job's life.
 """
 
+from functools import cache
+
 import pytest
 
 from patchkiln import Client
@@ -13,7 +15,7 @@ from patchkiln.gate.verdict import CheckRuns
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Released
 from patchkiln.queue import registry
-from patchkiln.queue.lease import Lease
+from patchkiln.queue.lease import Lease, RedisJobStore, RedisMergeQueue, write_result
 from patchkiln.queue.store import key
 from patchkiln.results import CheckResult
 from tests.cluster import toml
@@ -57,6 +59,7 @@ class Rig:
         self.client = Client(redis_server.url)
         self.store = self.client.transport.store
         self.checks, self.pipelines = ScriptedChecks(), {}
+        self.job_store = cache(RedisJobStore)  # one for each lease
         self.configure()
 
     def configure(self, max_queued=100, ttl=600_000, **entry):
@@ -77,11 +80,15 @@ class Rig:
         pipeline = self.pipelines.get(host) or self.pipelines.setdefault(
             host, Pipeline(self.folder / host, self.checks)
         )
-        return pipeline.run(lease.job, self.config.repo(lease.job.request.repo), lease, lease)
+        job_store = self.job_store(lease)
+        return pipeline.run(lease.job, self.config.repo(lease.job.request.repo), job_store, RedisMergeQueue(job_store))
+
+    def finish(self, lease, outcome):
+        return write_result(self.job_store(lease), outcome)
 
     def work(self, lease, host="first"):
         try:
-            return lease.conclude(self.run(lease, host))
+            return self.finish(lease, self.run(lease, host))
         except Released:
             return None
 
@@ -92,7 +99,7 @@ class Rig:
     def run_out(self, job):
         """Age the job's lease, backoff or deadline, and reap."""
         assert self.redis.zadd(key("timers"), {job.id: 0}, xx=True, ch=True)
-        self.store.call("reap")
+        registry.reap(self.store)
 
     def state(self, job):
         return self.redis.hget(key("job", job.id), "state").decode()

@@ -11,9 +11,8 @@ from patchkiln.jobs.job import JobOutcome
 from patchkiln.pipeline.state import Released
 from patchkiln.queue import registry
 from patchkiln.queue.lease import Lease
-from patchkiln.queue.states import TRANSITIONS
-from patchkiln.queue.store import key
-from patchkiln.worker.runner import Runner
+from patchkiln.queue.store import TRANSITIONS, key
+from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from tests.cluster import create, update
 from tests.support import commit_files, git
@@ -47,7 +46,7 @@ def test_a_stale_attempt_can_neither_land_nor_answer(rig):
         rig.run(stale)
     fresh = rig.claim()
     with pytest.raises(Released):
-        stale.conclude(JobOutcome(status="unchanged"))
+        rig.finish(stale, JobOutcome(status="unchanged"))
     assert (job.status().status, rig.landed()) == ("running", [])
 
     rig.work(fresh, "second")
@@ -156,7 +155,7 @@ def test_a_deadline_passes_with_no_worker_alive(rig):
 def test_the_reaper_sends_a_lost_message_again(rig):
     rig.submit(create("x"))
     assert rig.redis.delete(key("wake", "checks", "shop"))
-    rig.store.call("reap")
+    registry.reap(rig.store)
     assert rig.redis.llen(key("wake", "checks", "shop")) == 1
 
 
@@ -191,10 +190,10 @@ OPERATIONS = {
     "approve": lambda rig, job, lease: job.approve(job.status().candidate or "none"),
     "deny": lambda rig, job, lease: job.deny(job.status().candidate or "none"),
     "claim": lambda rig, job, lease: rig.claim(),
-    "finish": lambda rig, job, lease: lease and lease.conclude(JobOutcome(status="unchanged")),
+    "finish": lambda rig, job, lease: lease and rig.finish(lease, JobOutcome(status="unchanged")),
     "release": lambda rig, job, lease: lease and lease.release(),
-    "land": lambda rig, job, lease: lease and lease.begin_landing(),
-    "miss": lambda rig, job, lease: lease and lease.missed_landing(),
+    "land": lambda rig, job, lease: lease and rig.job_store(lease).begin_landing(),
+    "miss": lambda rig, job, lease: lease and rig.job_store(lease).missed_landing(),
 }
 
 
@@ -252,7 +251,7 @@ def test_a_repository_that_cannot_be_opened_takes_one_attempt(rig, tmp_path):
     rig.configure(url=tmp_path / "gone")
     job = rig.submit(create("x"))
     start = rig.config.model_copy(update={"redis_url": rig.store.url, "data_dir": tmp_path / "data"})
-    with closing(Runner(Settings(tmp_path / "worker.toml"), start)) as runner:
+    with closing(JobRunner(Settings(tmp_path / "worker.toml"), start)) as runner:
         runner.run_one("checks")
     assert (job.result(0).status, job.result(0).attempts) == ("error", 1)
     assert "not the top of a git repository" in job.result(0).summary

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from patchkiln.jobs.request import JobRequest
+from patchkiln.queue.lease import RedisMergeQueue
 from patchkiln.queue.store import key
-from patchkiln.server.tokens import Tokens
+from patchkiln.queue.tokens import Tokens
 from tests.cluster import create
 from tests.support import git
 
@@ -46,6 +47,13 @@ def test_a_finished_job_is_read_and_its_key_still_names_it(rig):
     result = rig.submit(create("bad"), key="first").result(0)
     assert (result.job_id, result.reason) == (NAMES["finished"], "checks_failed")
     assert (result.outputs[0]["status"], result.checks[0].status) == ("failed", "failed")
+
+
+def test_a_place_in_the_merge_queue_keeps_its_stored_field_names(rig):
+    lease = rig.claim()
+    assert RedisMergeQueue(rig.job_store(lease)).offer("a" * 40, "b" * 40)
+    stored = rig.redis.hmget(key("job", lease.job.id), "line", "basis", "top", "epoch")
+    assert [value.decode() for value in stored] == [key("line", "shop", "main"), "a" * 40, "b" * 40, "1"]
 
 
 def test_a_draft_is_rebuilt_and_lands(rig):

@@ -9,7 +9,7 @@ import httpx
 
 from patchkiln import Client
 from patchkiln.queue.store import Store
-from patchkiln.server.tokens import Tokens
+from patchkiln.queue.tokens import Tokens
 from tests.cluster import PATCHKILN, create
 from tests.support import until
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from patchkiln import Client, Fault, NotAllowed
 from patchkiln.intake import MAX_REQUEST_BYTES
-from patchkiln.server import wire
+from patchkiln.server import api
 from tests.cluster import create, update
 from tests.server.support import batch, problem, unique
 from tests.support import free_port, git, until
@@ -88,8 +88,8 @@ def test_every_error_is_a_problem(service, token):
     ("path", "framing", "start"),
     [
         ("/v1/jobs", f"Content-Length: {MAX_REQUEST_BYTES + 1}", b"{"),
-        ("/v1/jobs/x/approve", "Transfer-Encoding: chunked", b"ffffffff\r\n" + b" " * (wire.SMALL_BODY + 1)),
-        ("/sign-in", "Transfer-Encoding: chunked", b"ffffffff\r\n" + b" " * (wire.SMALL_BODY + 1)),
+        ("/v1/jobs/x/approve", "Transfer-Encoding: chunked", b"ffffffff\r\n" + b" " * (api.SMALL_BODY + 1)),
+        ("/sign-in", "Transfer-Encoding: chunked", b"ffffffff\r\n" + b" " * (api.SMALL_BODY + 1)),
     ],
     ids=["declared", "chunked", "form"],
 )
@@ -137,7 +137,7 @@ def test_a_stream_ends_with_its_token(service):
     live = stream(service, service.token(name), job)
     next(event for event in live if event[2] == {"status": "awaiting_approval"})
     service.tokens.revoke(name)
-    threading.Timer(wire.TRUSTED_FOR, job.cancel).start()
+    threading.Timer(api.TRUSTED_FOR, job.cancel).start()
     assert list(live) == []
 
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from patchkiln.queue.store import key
-from patchkiln.server.tokens import LINK_TTL
+from patchkiln.queue.tokens import LINK_TTL
 from patchkiln.server.views import split_diff
 from tests.server.support import unique
 

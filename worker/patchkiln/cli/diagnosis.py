@@ -5,11 +5,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import redis
-
 from patchkiln.checks.service import CheckService
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
-from patchkiln.errors import PatchkilnError
+from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.repository import Repository
 from patchkiln.init.probe import find_code, import_probe
 from patchkiln.interrupt import Interrupt
@@ -60,15 +58,16 @@ def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding
 def _redis(url: str) -> Iterator[Finding]:
     with closing(Store(url, retries=0)) as store:
         try:
-            yield "Redis", True, f"version {store.redis.info('server')['redis_version']}"
-            settings = store.redis.config_get("*")
-        except redis.ResponseError:
-            needs = ", ".join(f"{name} {value}" for name, (value, _) in _REDIS_NEEDS.items())
-            yield "Redis durability", False, f"its settings cannot be read; make sure that they are {needs}"
+            version, settings = store.server_info()
+        except Fault as fault:
+            yield "Redis", False, f"{fault.__cause__} Start it, or set redis_url in the operator's file."
             return
-        except redis.RedisError as error:
-            yield "Redis", False, f"{error} Start it, or set redis_url in the operator's file."
-            return
+    if version:
+        yield "Redis", True, f"version {version}"
+    if settings is None:
+        needs = ", ".join(f"{name} {value}" for name, (value, _) in _REDIS_NEEDS.items())
+        yield "Redis durability", False, f"its settings cannot be read; make sure that they are {needs}"
+        return
     for name, (value, risk) in _REDIS_NEEDS.items():
         ok = settings.get(name) == value
         yield f"Redis {name}", ok, value if ok else f"is {settings.get(name)}; set `{name} {value}`, {risk}"

@@ -18,8 +18,8 @@ from patchkiln.cli.options import operator_config, operator_file
 from patchkiln.errors import BadRequest
 
 if TYPE_CHECKING:
-    from patchkiln.server.stack import Ready
-    from patchkiln.server.tokens import Tokens
+    from patchkiln.queue.tokens import Tokens
+    from patchkiln.server.up import Ready
 
 _port = click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any free one.")
 
@@ -66,7 +66,7 @@ def up(repo: Path | None, config_path: Path | None, port: int, sandbox: str | No
     _need_extra()
     stop = _fork_watchdog()  # before the imports, so that the watchdog stays small
     from patchkiln.logs import configure_logging
-    from patchkiln.server.stack import config_for, run_stack
+    from patchkiln.server.up import config_for, run_stack
 
     configure_logging(logging.WARNING)
     run_stack(config_path or config_for(repo or Path(), sandbox or "docker"), port, stop, _announce)
@@ -148,7 +148,7 @@ def _announce(ready: "Ready") -> None:
 
 def _tokens(config_path: Path | None) -> "Tokens":
     from patchkiln.queue.store import Store
-    from patchkiln.server.tokens import Tokens
+    from patchkiln.queue.tokens import Tokens
 
     return Tokens(Store(operator_config(config_path).redis_url))
 

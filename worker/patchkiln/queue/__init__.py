@@ -1,1 +1,1 @@
-"""Jobs in Redis: their states, the queue and the merge queue. Every transition is one atomic script call."""
+"""All access to Redis. store.py lists every key and state, and each transition is one atomic call of the Lua script."""

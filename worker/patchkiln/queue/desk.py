@@ -1,4 +1,4 @@
-"""The caller's side of the queue."""
+"""The client's side of the queue: submit jobs, read them, wait for them and decide on them."""
 
 import asyncio
 import hashlib
@@ -29,6 +29,7 @@ from patchkiln.errors import (
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, Job, new_job_id
 from patchkiln.jobs.request import JobRequest
+from patchkiln.queue import registry
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
 from patchkiln.queue.store import CONNECTION, FINAL_EVENT, Record, Store, faults, key
 from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
@@ -68,9 +69,7 @@ class Desk:
         self._async: dict[asyncio.AbstractEventLoop, Any] = {}
 
     def submit(self, request: JobRequest) -> str:
-        with faults():
-            entries = [entry.decode() for entry in self.store.redis.hkeys(key("entries"))]
-        entry = match_entry(request.repo, entries)
+        entry = match_entry(request.repo, registry.entries(self.store))
         if entry is None:
             raise refusal("unknown_repository", repo=request.repo)
         scope = json.dumps([request.repo, request.draft, request.key]).encode()
@@ -91,7 +90,7 @@ class Desk:
             rank=_RANKS[request.priority],
             key=request.key and key("key", hashlib.sha256(scope).hexdigest()),
             digest=request.key and request.digest(),
-            line=key("line", request.repo, request.branch) if request.lands and request.branch else None,
+            merge_queue=key("line", request.repo, request.branch) if request.lands and request.branch else None,
             quiet=quiet,
             draft=request.draft,
             head=None if quiet else request.head,
@@ -120,7 +119,7 @@ class Desk:
         return await asyncio.to_thread(self.look, job_id)
 
     def origin(self, job_id: str) -> tuple[str, str | None]:
-        """The job's repository and sender, for much less than a look costs."""
+        """The job's repository and sender. This reads much less than `look` does."""
         request = json.loads(self._record(job_id, b"brief")[b"brief"])
         return request["repo"], request["by"]
 
@@ -151,7 +150,8 @@ class Desk:
 
     def retry(self, job_id: str) -> str:
         record = self._record(job_id, *BRIEF_FIELDS, b"request")
-        if (status := record[b"status"].decode()) != "error":
+        status = record[b"status"].decode()
+        if status != "error":
             raise WrongState(f"job {job_id} is {status}, and only a job that ended in an error can be run again")
         job = read_job(job_id, record)
         # The model wrote its calls against the base that was pinned, which may no longer be the tip.
@@ -219,7 +219,7 @@ class Desk:
                 pipeline.hmget(key("job", job_id), "repo", "status")
             with faults():
                 found = pipeline.execute()
-            # A job may have expired, which the index learns only when the reaper comes by.
+            # A job may have expired, and stays in the index until the reaper removes it.
             for job_id, (repo, present) in zip(page, found, strict=True):
                 if repo and status in (None, present.decode()) and wanted(repo.decode()):
                     with suppress(UnknownJob):

@@ -1,9 +1,13 @@
-"""A worker's hold on one job: the pipeline's ledger, kept in Redis and fenced by an attempt token."""
+"""A worker's side of the queue: its hold on one job, and the pipeline's JobStore and MergeQueue on top of that.
+
+Every write goes through the Lease, which sends the attempt's token with it. The script refuses a token that is no
+longer the job's, so a worker that was presumed dead can write nothing.
+"""
 
 import json
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -14,38 +18,71 @@ from patchkiln.jobs import steps
 from patchkiln.jobs.job import JobOutcome, rejected
 from patchkiln.jobs.result import report
 from patchkiln.pipeline.state import Place, Released
-from patchkiln.queue.records import read_job
+from patchkiln.queue.records import read_candidate, read_job
 from patchkiln.queue.store import Lane, Record, Store, faults, key
 from patchkiln.results import Event, JobResult
 from patchkiln.text import encodable
-from patchkiln.workspace.request import RUN_CACHE_TTL, RunCache
+from patchkiln.workspace.request import RUN_CACHE_TTL
 
-BEAT = 0.2  # seconds between looks at the record, which is how a cancel is seen and live events are sent
+HEARTBEAT = 0.2  # seconds; each heartbeat also sends the live events, and notices a cancel
+
+
+def wait_for_short_job(store: Store, entries: Iterable[str], seconds: float) -> bool:
+    """Whether a wake-up came for the "short" lane. Those of the "checks" lane arrive through Celery."""
+    queues = [key("wake", "short", entry) for entry in entries]
+    with faults():
+        # BRPOP needs a key, so with no entries it waits on one that is never written.
+        return bool(store.redis.brpop(queues or key("wake", "short"), timeout=seconds))
+
+
+class EventBuffer:
+    """Live events that wait for the next call to Redis. Any thread may add one."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+
+    def add(self, event: Event) -> None:
+        self._events.append(event)
+
+    def take(self) -> list[Event]:
+        """Joins a check's neighbouring pieces of output, so that a chatty check costs one event per heartbeat."""
+        count = len(self._events)  # other threads may be adding more
+        joined: list[Event] = []
+        for event in self._events[:count]:
+            last = joined[-1] if joined else None
+            if last and last.type == event.type == "log" and last.data["check"] == event.data["check"]:
+                last.data["text"] += event.data["text"]
+            else:
+                joined.append(event)
+        del self._events[:count]
+        return joined
 
 
 class Lease:
+    """One attempt's hold on a job, which a heartbeat keeps alive.
+
+    The script's replies say where the job stands in its merge queue. `place` and `epoch` are those of the last
+    transition, and the heartbeat sets `interrupt` when it finds that the work under way no longer counts.
+    """
+
     @classmethod
     def claim(cls, store: Store, lane: Lane, entries: Sequence[str], seconds: float) -> Self | None:
         """Take the job whose turn it is, if there is one."""
-        terms = {"token": secrets.token_hex(12), "lease": int(seconds * 1000)}
-        reply, record = store.call("claim", lane=lane, entries=entries, **terms)
-        return cls(store, terms | {"id": reply["id"]}, reply, record) if record else None
+        fence = {"token": secrets.token_hex(12), "lease": int(seconds * 1000)}
+        reply, record = store.call("claim", lane=lane, entries=entries, **fence)
+        return cls(store, fence | {"id": reply["id"]}, reply, record) if record else None
 
-    def __init__(self, store: Store, terms: dict[str, Any], claim: dict[str, Any], record: Record) -> None:
-        self.job = read_job(terms["id"], record)
-        self.job.progress.timings.setdefault("queue", max(0, claim["now"] - self.job.submitted_at * 1000))
-        self.runs: RunCache | None = self
-        self.interrupt = Interrupt()
-        self._store, self._terms = store, terms
-        self._lock = threading.RLock()  # one step at a time, so that events stay in order
-        self._events: list[Event] = []
-        self._unsent: dict[str, Candidate] = {}
-        self._unsent_runs: dict[str, bytes] = {}
-        self._offered = False
-        self._take_place(claim)
+    def __init__(self, store: Store, fence: dict[str, Any], reply: dict[str, Any], record: Record) -> None:
+        self.job = read_job(fence["id"], record)
+        self.job.progress.timings.setdefault("queue", max(0, reply["now"] - self.job.submitted_at * 1000))
+        self.store = store
+        self.events = EventBuffer()
+        self._fence = fence
+        self._lock = threading.RLock()  # one call at a time, so that events stay in order
+        self._move_to(reply["place"], has_offered=False)
 
     @contextmanager
-    def renewed(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[None]:
         """Keep the lease for as long as this process lives and runs the block."""
         done = threading.Event()
         threading.Thread(target=self._beat, args=[done], name="lease", daemon=True).start()
@@ -54,124 +91,157 @@ class Lease:
         finally:
             done.set()
 
-    def emit(self, event: Event) -> None:
-        self._events.append(event)
+    def transition(self, operation: str, *blobs: str | bytes, **arguments: object) -> dict[str, Any]:
+        """Run an operation of lua/workers.lua. Raises Released if this attempt does not hold the job afterwards."""
+        with self._lock:
+            reply = self._call(operation, *blobs, **arguments)
+            if reply.get("error") == "released":
+                raise Released
+            if place := reply.get("place"):
+                self._move_to(place, has_offered=operation == "offer" and place["epoch"] == self.epoch)
+            return reply
 
-    def add_candidate(self, commit: str, candidate: Candidate) -> None:
-        self._unsent[commit] = candidate
+    def release(self, fault: Fault | None = None) -> None:
+        """Hand the job back, with the progress that was last saved. A fault counts as an attempt."""
+        self._call("release", fault=fault and encodable(str(fault)), lasting=fault and fault.lasting)
 
-    def candidate(self, commit: str) -> Candidate | None:
-        with faults():
-            data = self._store.redis.get(key("candidate", self.job.request.repo, commit))
-        return Candidate.from_bytes(data) if data else None
+    def _call(self, operation: str, *blobs: str | bytes, **arguments: object) -> dict[str, Any]:
+        with self._lock:
+            events = [(event.type, json.dumps(event.data)) for event in self.events.take()]
+            return self.store.call(operation, *blobs, events=events, **self._fence, **arguments)[0]
+
+    def _move_to(self, place: dict[str, Any], has_offered: bool) -> None:
+        self.epoch: int = place["epoch"]
+        self.place = Place(place["first"], place.get("parent"))
+        self.interrupt = Interrupt()
+        # Only work that follows an offer depends on the jobs ahead, so only that is interrupted when they change.
+        self._has_offered = has_offered
+
+    def _beat(self, done: threading.Event) -> None:
+        while not done.wait(HEARTBEAT):
+            # The work goes on while Redis is unreachable. The token decides afterwards whether it counts.
+            with suppress(Fault), self._lock:
+                reply = self._call("beat")
+                if "error" in reply or (self._has_offered and reply["place"]["epoch"] != self.epoch):
+                    self.interrupt.set()
+
+
+class RedisRunCache:
+    """Results of checks, for all workers. New ones go with the job's next save, which saves a wait for the disk."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.unsaved: dict[str, bytes] = {}
 
     def get(self, name: str, /) -> bytes | None:
         with faults():
-            return self._unsent_runs.get(name) or self._store.redis.get(key("run", name)) or None
+            return self.unsaved.get(name) or self._store.redis.get(key("run", name)) or None
 
     def put(self, name: str, value: bytes, /) -> None:
-        """It goes with the next step, which saves a wait for the disk."""
-        self._unsent_runs[name] = value
+        self.unsaved[name] = value
 
-    def offer(self, parent: str, candidate: str) -> bool:
-        epoch = self._epoch
-        self._step("offer", epoch=epoch, basis=parent, top=candidate)
-        return self._epoch == epoch
 
-    def wait_for_turn(self) -> None:
-        self._step("park", epoch=self._epoch)
+class RedisJobStore:
+    """The pipeline's JobStore. Progress, candidates and cached runs are written together with a transition."""
 
-    def refresh(self) -> None:
-        self._step("beat")
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.runs = RedisRunCache(lease.store)
+        self._unsaved: dict[str, Candidate] = {}
+
+    def emit(self, event: Event) -> None:
+        self.lease.events.add(event)
+
+    def add_candidate(self, commit: str, candidate: Candidate) -> None:
+        self._unsaved[commit] = candidate
+
+    def candidate(self, commit: str) -> Candidate | None:
+        return read_candidate(self.lease.store, self.lease.job.request.repo, commit)
 
     def begin_landing(self) -> None:
-        self._step("land")
+        self.save("land")
 
     def missed_landing(self) -> None:
-        self._step("miss")
+        self.save("miss")
 
-    def conclude(self, ending: JobOutcome) -> JobResult:
-        """Store the job's result, or have it wait for approval."""
-        result = report(self.job, ending)
-        if result.approval and not result.final:
-            question = json.dumps({"summary": result.summary})
-            self._save("ask", question, candidate=result.approval.candidate, own=self.job.progress.original_candidate)
-            return result
-        draft = ending.draft
-        reply = self._save(
-            "finish",
-            result.model_dump_json(),
-            status=result.status,
-            landed=result.commit,
-            figures=result.model_dump_json(include={"reason", "warm", "timings"}),
-            draft=draft
-            and {"id": draft.id, "head": draft.head, "state": draft.model_dump_json(), "ttl": int(draft.ttl * 1000)},
-        )
-        if reply.get("error") == "stale_draft":
-            return self.conclude(rejected("conflict", "Rejected: the draft has expired, or another writer changed it."))
-        if "error" in reply:
-            raise Released
-        return result
-
-    def release(self, fault: Fault | None = None) -> None:
-        """Hand the job back, with its progress as the last whole step left it. A fault counts as an attempt."""
-        self._send("release", fault=fault and encodable(str(fault)), lasting=fault and fault.lasting)
-
-    def _step(self, operation: str, **arguments: object) -> None:
-        with self._lock:
-            epoch, reply = self._epoch, self._save(operation, **arguments)
-            if "error" in reply:
-                raise Released
-            self._take_place(reply)
-            self._offered = operation == "offer" and self._epoch == epoch
-            self.interrupt = Interrupt()
-
-    def _save(self, operation: str, outcome: str = "", /, **arguments: object) -> dict[str, Any]:
-        job, step = self.job, self.job.request.step
-        draft_ttl = step.ttl if isinstance(step, steps.Open) else job.draft.ttl if job.draft else 0
-        reply = self._send(
+    def save(self, operation: str, outcome: str = "", /, **arguments: object) -> dict[str, Any]:
+        job, step = self.lease.job, self.lease.job.request.step
+        draft_ttl = job.draft.ttl if job.draft else 0
+        if isinstance(step, steps.Open):
+            draft_ttl = step.ttl
+        reply = self.lease.transition(
             operation,
             job.progress.model_dump_json(),
             outcome,
-            *(candidate.to_bytes() for candidate in self._unsent.values()),
-            *self._unsent_runs.values(),
-            candidates=list(self._unsent),
-            runs=list(self._unsent_runs),
+            *(candidate.to_bytes() for candidate in self._unsaved.values()),
+            *self.runs.unsaved.values(),
+            candidates=list(self._unsaved),
+            runs=list(self.runs.unsaved),
             run_ttl=RUN_CACHE_TTL,
             keep=int(draft_ttl * 1000),  # a draft's candidates must outlive it
             **arguments,
         )
-        self._unsent.clear()
-        self._unsent_runs.clear()
+        self._unsaved.clear()
+        self.runs.unsaved.clear()
         return reply
 
-    def _send(self, operation: str, *blobs: str | bytes, **arguments: object) -> dict[str, Any]:
-        with self._lock:
-            count = len(self._events)  # other threads may be adding more
-            events = [(event.type, json.dumps(event.data)) for event in _joined(self._events[:count])]
-            del self._events[:count]
-            return self._store.call(operation, *blobs, events=events, **self._terms, **arguments)[0]
 
-    def _take_place(self, reply: dict[str, Any]) -> None:
-        self._epoch: int = reply["place"]["epoch"]
-        self.place = Place(reply["place"]["first"], reply["place"].get("top"))
+class RedisMergeQueue:
+    """The pipeline's MergeQueue. Its rules are in lua/merge_queue.lua."""
 
-    def _beat(self, done: threading.Event) -> None:
-        while not done.wait(BEAT):
-            # While Redis is away the work goes on: the token decides afterwards whether it counts.
-            with suppress(Fault), self._lock:
-                reply = self._send("beat")
-                if "error" in reply or (self._offered and reply["place"]["epoch"] != self._epoch):
-                    self.interrupt.set()
+    def __init__(self, job_store: RedisJobStore) -> None:
+        self._job_store, self._lease = job_store, job_store.lease
+
+    @property
+    def place(self) -> Place:
+        return self._lease.place
+
+    @property
+    def interrupt(self) -> Interrupt:
+        return self._lease.interrupt
+
+    def offer(self, parent: str, candidate: str) -> bool:
+        epoch = self._lease.epoch
+        self._job_store.save("offer", epoch=epoch, parent=parent, offered=candidate)
+        return self._lease.epoch == epoch
+
+    def wait_for_turn(self) -> None:
+        self._job_store.save("park", epoch=self._lease.epoch)
+
+    def refresh(self) -> None:
+        self._job_store.save("beat")
 
 
-def _joined(events: list[Event]) -> list[Event]:
-    """Join a check's neighbouring pieces of output, so that a chatty check costs one event a beat."""
-    joined: list[Event] = []
-    for event in events:
-        last = joined[-1] if joined else None
-        if last and last.type == event.type == "log" and last.data["check"] == event.data["check"]:
-            last.data["text"] += event.data["text"]
-        else:
-            joined.append(event)
-    return joined
+def write_result(job_store: RedisJobStore, outcome: JobOutcome) -> JobResult:
+    """End the attempt: store the job's result, or have the job wait for approval."""
+    job = job_store.lease.job
+    result = report(job, outcome)
+    if result.approval and not result.final:
+        question = json.dumps({"summary": result.summary})
+        with suppress(Released):  # asking always gives up the lease
+            job_store.save(
+                "ask", question, candidate=result.approval.candidate, original=job.progress.original_candidate
+            )
+        return result
+
+    stored_draft = None
+    if draft := outcome.draft:
+        stored_draft = {
+            "id": draft.id,
+            "head": draft.head,
+            "state": draft.model_dump_json(),
+            "ttl": int(draft.ttl * 1000),
+        }
+    reply = job_store.save(
+        "finish",
+        result.model_dump_json(),
+        status=result.status,
+        landed=result.commit,
+        figures=result.model_dump_json(include={"reason", "warm", "timings"}),
+        draft=stored_draft,
+    )
+    if reply.get("error") == "stale_draft":
+        return write_result(
+            job_store, rejected("conflict", "Rejected: the draft has expired, or another writer changed it.")
+        )
+    return result

@@ -1,17 +1,18 @@
-"""Read a job's record from Redis as a Job, or as the result that a caller sees."""
+"""Read what is stored: a job's record as a Job or as the result that a caller sees, and candidates."""
 
 import json
 from typing import cast
 
 from patchkiln.errors import Fault
+from patchkiln.git.commit import Candidate
 from patchkiln.jobs.job import DraftState, Job, JobOutcome, Progress, cancelled, denied, errored, rejected
 from patchkiln.jobs.request import WITHOUT_CALLS, JobRequest
 from patchkiln.jobs.result import report
-from patchkiln.queue.states import FORMAT
-from patchkiln.queue.store import Record
+from patchkiln.queue.store import FORMAT, Record, Store, faults, key
 from patchkiln.results import Approval, JobResult, Status
 
-# All that a result needs, unless its outputs have yet to be made from the request, which can be large.
+# Leaves out the request, which can be large. `brief` is the request without its calls. The calls are needed only to
+# build the outputs of a job that ended without a worker.
 BRIEF_FIELDS = (
     b"format",
     b"status",
@@ -33,7 +34,7 @@ def check_format(record: Record) -> None:
 
 
 def read_job(job_id: str, record: Record) -> Job:
-    """Without the record's request, the job has all of it but the calls."""
+    """If the record was read without its `request` field, the job's request has no calls."""
     check_format(record)
     progress = Progress.model_validate_json(record.get(b"progress", b"{}"))
     if progress.approval and b"decision" in record:
@@ -64,7 +65,14 @@ def read_result(job_id: str, record: Record) -> JobResult:
     return report(job, JobOutcome(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", "")))
 
 
+def read_candidate(store: Store, repo: str, commit: str) -> Candidate | None:
+    with faults():
+        data = store.redis.get(key("candidate", repo, commit))
+    return Candidate.from_bytes(data) if data else None
+
+
 def _closed(job: Job, cause: str, detail: str) -> JobOutcome:
+    """The outcome of a job that `close` in lua/endings.lua ended."""
     match cause, job.progress.approval:
         case "cancelled", _:
             return cancelled()

@@ -1,4 +1,4 @@
-"""What workers publish: that they are alive, and the entries of the operator's file that they serve."""
+"""The workers that are alive, the entries of the operator's file that they serve, and the upkeep of their queues."""
 
 import json
 from typing import Any, get_args
@@ -16,8 +16,8 @@ class Terms(Model):
     """How an entry's jobs are queued and kept. Times are in milliseconds."""
 
     max_queued: int
-    patience: int
-    ttl: int
+    patience: int  # how long a job may wait for a worker
+    ttl: int  # how long its result is kept
     approval_ttl: int
 
 
@@ -48,17 +48,28 @@ def publish(store: Store, worker: WorkerInfo, terms: Terms) -> None:
         pipeline.execute()
 
 
+def entries(store: Store) -> list[str]:
+    with faults():
+        return [entry.decode() for entry in store.redis.hkeys(key("entries"))]
+
+
+def reap(store: Store) -> None:
+    """Act on the leases, backoffs and deadlines that have run out, and send any wake-up that was lost."""
+    store.call("reap")
+
+
 def rehome(store: Store) -> None:
     """Move the jobs of an entry that is gone to the one that a new job for their repository would get."""
+    served = entries(store)
     with faults():
-        entries = [entry.decode() for entry in store.redis.hkeys(key("entries"))]
         for lane in get_args(Lane):
             waiting = {entry.decode() for entry in store.redis.zrange(key("turns", lane), 0, -1)}
-            for gone in waiting.difference(entries):
-                # At random, so that jobs with nowhere to go hide none of the others.
+            for gone in waiting.difference(served):
+                # A random sample, so that jobs that match no entry cannot fill every batch.
                 for job_id in map(bytes.decode, store.redis.zrandmember(key("ready", lane, gone), REHOME_BATCH)):
                     repo = store.redis.hget(key("job", job_id), "repo")
-                    if entry := repo and match_entry(repo.decode(), entries):
+                    entry = repo and match_entry(repo.decode(), served)
+                    if entry:
                         store.call("rehome", id=job_id, entry=entry)
 
 

@@ -1,8 +1,47 @@
-"""The connection to Redis, and the script that holds every transition."""
+"""The connection to Redis, the job states, and the Lua script that makes every transition.
+
+Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of the operator's file.
+
+    Jobs (lua/, records.py)
+    job:ID               hash    the job's record, and a `reply:TASK` field for each Celery request that waits for it
+    events:ID            stream  its live events
+    key:DIGEST           string  the job that an idempotency key names
+    index:STATUS         zset    jobs by time, for queued, running, awaiting_approval and final
+    timers               zset    when each job's lease, backoff, deadline or approval runs out
+    held                 hash    attempt token -> job, so that a claim whose reply was lost can be repeated
+    draft:ID             hash    repo, head and state
+    candidate:REPO:ID    string  a candidate commit
+    run:DIGEST           string  cached results of checks
+
+    Scheduling (lua/ready.lua, lua/merge_queue.lua)
+    ready:LANE:ENTRY     zset    claimable jobs, by rank and then by age
+    turns:LANE           zset    entries with claimable jobs, by when each was last served
+    wake:LANE:ENTRY      list    wakes a worker; for the "checks" lane it is a Celery queue
+    line:REPO:BRANCH     zset    the merge queue
+    clock                string  a counter that orders jobs and numbers wake-up messages
+    served               string  a counter of claims, for `turns`
+
+    Workers (registry.py)
+    workers              hash    name -> WorkerInfo
+    entries              hash    entry -> Terms
+
+    Notifications (feed.py)
+    feed                 stream  final results and approval requests, for webhooks, Celery replies and metrics
+    webhooks:ENDPOINT    zset    its unsent messages, by when each is next due
+    webhook:ENDPOINT:ID  hash    a message's body, and how often it has been tried
+
+    Access to the HTTP API (tokens.py)
+    tokens               hash    name -> Grant
+    session:DIGEST       string  the name and digest of the token that a browser signed in with
+    link:DIGEST          string  the same for a sign-in link, until it is used
+    writers:ID           set     the tokens that wrote to that draft, or that retried that job
+
+Celery keeps its own keys outside the prefix: the queue `patchkiln`, its bindings, and the results of tasks.
+"""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -11,8 +50,33 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.queue.states import FORMAT, MAX_ATTEMPTS, TRANSITIONS
 from patchkiln.text import encodable
+
+# State -> move -> next state. The script is given this table, and makes no move that it does not list.
+TRANSITIONS: dict[str, dict[str, str]] = {
+    "queued": {"claim": "running", "cancel": "done", "expire": "done"},
+    "running": {
+        "finish": "done",
+        "cancel": "done",
+        "give_up": "done",  # too many faults
+        "release": "queued",  # a fault, a shutdown or a lost lease
+        "park": "parked",
+        "ask": "awaiting_approval",
+        "land": "landing",
+    },
+    # In its branch's merge queue, behind other jobs, with no slot.
+    "parked": {"wake": "queued", "cancel": "done"},
+    "awaiting_approval": {"approve": "queued", "deny": "done", "cancel": "done", "expire": "done"},
+    # In these two states the commit may be on the branch. No cancel, deadline or attempt limit ends the job until a
+    # worker has found out.
+    "landing": {"finish": "done", "miss": "running", "release": "unconfirmed"},
+    "unconfirmed": {"claim": "landing"},
+    "done": {},
+}
+
+MAX_ATTEMPTS = 3
+FORMAT = 1  # of job and draft records
+
 
 PREFIX = "patchkiln:"
 WAKE_TASK = "patchkiln.work"
@@ -25,7 +89,8 @@ CONNECTION: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 3,
 Lane = Literal["checks", "short"]
 Record = dict[bytes, bytes]
 
-# A call of WAKE_TASK in Celery's documented protocol. The script sends it, so a job and its wake-up are one write.
+# A call of WAKE_TASK in Celery's message protocol, version 2. The script sends it, not kombu, so that a job and its
+# wake-up are one atomic write. tests/queue/test_store.py compares it with what the installed Celery sends.
 _WAKE_MESSAGE = {
     "body": "[[], {}, {}]",
     "content-type": "application/json",
@@ -33,23 +98,37 @@ _WAKE_MESSAGE = {
     "headers": {"lang": "py", "task": WAKE_TASK, "id": "wake-<id>"},
     "properties": {"delivery_tag": "wake-<id>", "delivery_info": {"exchange": "", "routing_key": ""}},
 }
-_PARTS = ("record", "ready", "line", "endings", "callers", "workers")
+# The files of lua/ are joined in this order into one script. Each uses the local functions of those before it.
+_LUA_FILES = ("record", "ready", "merge_queue", "endings", "callers", "workers")
 
 
 def key(*parts: str) -> str:
     return PREFIX + encodable(":".join(parts))
 
 
+def celery_queue(entry: str) -> str:
+    """The queue on which the script wakes a Celery worker for that entry's jobs."""
+    return key("wake", "checks", entry)
+
+
 @contextmanager
 def faults() -> Iterator[None]:
+    """Turn Redis's errors into ours."""
     try:
         yield
     except redis.RedisError as error:
         raise Fault(f"Redis failed: {error}") from error
 
 
+def is_redis_fault(error: BaseException) -> bool:
+    return isinstance(error.__cause__, redis.RedisError)
+
+
 class Store:
-    """Safe across threads. Every command is repeatable, so one whose connection broke is sent again."""
+    """A connection, of which only this package uses `redis` and `call`. Safe across threads.
+
+    Every command is repeatable, so one whose connection broke is sent again.
+    """
 
     def __init__(self, url: str, retries: int = 8) -> None:
         self.url = url
@@ -68,6 +147,18 @@ class Store:
         flat = rest[0] if rest else []
         return json.loads(reply), dict(zip(flat[::2], flat[1::2], strict=True))
 
+    def ping(self) -> bool:
+        with faults():
+            return bool(self.redis.ping())
+
+    def server_info(self) -> tuple[str | None, dict[str, str] | None]:
+        """Redis's version and settings. None for what it refuses to tell, as a hosted Redis may."""
+        version = settings = None
+        with faults(), suppress(redis.ResponseError):
+            version = self.redis.info("server")["redis_version"]
+            settings = self.redis.config_get("*")
+        return version, settings
+
     def close(self) -> None:
         self.redis.close()
 
@@ -79,4 +170,4 @@ def _source() -> str:
         f"local TRANSITIONS = cjson.decode([==[{json.dumps(TRANSITIONS)}]==])\n"
         f"local WAKE_MESSAGE = [==[{json.dumps(_WAKE_MESSAGE)}]==]\n"
     )
-    return constants + "".join((files(__package__) / "lua" / f"{part}.lua").read_text() for part in _PARTS)
+    return constants + "".join((files(__package__) / "lua" / f"{part}.lua").read_text() for part in _LUA_FILES)

@@ -1,26 +1,106 @@
-"""The HTTP API. Bodies are read here, not by FastAPI, which would take any size and parse it on the event loop."""
+"""The HTTP API under /v1, and the request helpers that the page shares with it.
+
+Bodies are read here, not by FastAPI, which would take any size and parse it on the event loop.
+"""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
+from fastapi.openapi.utils import get_openapi
 from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 
 from patchkiln.client.asynchronous import AsyncJob
-from patchkiln.errors import StillOpen
+from patchkiln.client.problems import MEDIA_TYPE, Problem
+from patchkiln.errors import BadRequest, PatchkilnError, RequestTooLarge, StillOpen
 from patchkiln.intake import MAX_REQUEST_BYTES
 from patchkiln.queue.desk import EVENT_ID
+from patchkiln.queue.tokens import Tokens
 from patchkiln.results import DraftInfo, Event, JobResult, Status
 from patchkiln.server.caller import Caller
-from patchkiln.server.openapi import takes
-from patchkiln.server.submissions import Decision, DraftStep, Opening, Sendable, Submission, accept, parse
-from patchkiln.server.wire import SMALL_BODY, LastEventId, VisibleJob, Who, follow, read_body
+from patchkiln.server.submissions import Decision, DraftStep, JobBody, Opening, Submission, accept, parse
 
 MAX_WAIT = 600
+SMALL_BODY = 1 << 20
+TRUSTED_FOR = 1.0  # seconds for which a stream goes on without looking at its token again
+_REFERENCE = "#/components/schemas/{model}"
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+Who = Annotated[Caller, Depends(_caller)]
+
+
+async def _visible_job(job_id: str, caller: Who) -> AsyncJob:
+    await asyncio.to_thread(caller.need_job, job_id)
+    return AsyncJob(caller.desk, job_id)
+
+
+VisibleJob = Annotated[AsyncJob, Depends(_visible_job)]
+LastEventId = Annotated[str, Header(alias="Last-Event-ID", pattern=EVENT_ID)]
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = RequestTooLarge(f"The body is larger than the limit of {limit >> 20} MiB.")
+    if int(request.headers.get("Content-Length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise BadRequest("The body was cut short.") from None
+    return bytes(body)
+
+
+async def follow(caller: Caller, job: AsyncJob, after: str) -> AsyncIterator[Event]:
+    """A job's events, until it is final or the token is revoked."""
+    tokens, grant, trusted_until = Tokens(caller.desk.store), caller.grant, time.monotonic() + TRUSTED_FOR
+    with suppress(PatchkilnError):  # the headers have been sent, so the reader learns the cause when it reconnects
+        async for event in job.events(after):
+            if time.monotonic() > trusted_until:
+                if not await asyncio.to_thread(tokens.current, grant.name, grant.digest):
+                    return
+                trusted_until = time.monotonic() + TRUSTED_FOR
+            yield event
+
+
+def _content(media_type: str, model: type[BaseModel]) -> dict[str, Any]:
+    return {"content": {media_type: {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}}
+
+
+# Bodies, problems and the token are added to the OpenAPI document by hand, because FastAPI does not see them.
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "The request was refused", **_content(MEDIA_TYPE, Problem)},
+    "5XX": {"description": "Something of Patchkiln's failed; try again", **_content(MEDIA_TYPE, Problem)},
+}
+
+
+def takes(model: type[BaseModel]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, **_content("application/json", model)}}
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    models = (Submission, Opening, DraftStep, Decision, Problem)
+    _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+    document["components"]["schemas"] |= schemas["$defs"]
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return document | {"security": [{"token": []}]}
+
 
 Wait = Annotated[float, Query(ge=0, le=MAX_WAIT, description="Seconds to wait for the final result.")]
 Key = Annotated[str | None, Header(alias="Idempotency-Key", description="The same key and request give the same job.")]
@@ -62,7 +142,7 @@ async def list_jobs(
 async def get_diff(job: VisibleJob, caller: Who) -> str:
     """The job's candidate as a unified diff, which is empty while it has none."""
     caller.grant.need("read")
-    # It waits for a worker, so it keeps out of the threads that every request needs.
+    # This waits for a worker, so it runs in Starlette's thread pool, not the default one that every request needs.
     return await run_in_threadpool(job.sync.diff)
 
 
@@ -99,7 +179,7 @@ async def retry(job_id: str, caller: Who, wait: Wait = 0) -> Response:
 
 @router.post("/jobs/{job_id}/approve", status_code=204, openapi_extra=takes(Decision))
 async def approve(job_id: str, request: Request, caller: Who) -> None:
-    """Let the job go on. No token may approve a change that it had a hand in."""
+    """Let the job go on. No token may approve a change that it sent or wrote to."""
     await _decide(request, caller, job_id, approved=True)
 
 
@@ -127,7 +207,7 @@ async def take_step(draft_id: str, request: Request, caller: Who, wait: Wait = 0
 
 
 async def _start(
-    request: Request, caller: Caller, kind: Sendable, wait: float, key: str | None, draft_id: str | None = None
+    request: Request, caller: Caller, kind: JobBody, wait: float, key: str | None, draft_id: str | None = None
 ) -> Response:
     body = await read_body(request, MAX_REQUEST_BYTES if "submit" in caller.grant.rights else SMALL_BODY)
     # Headers are read as Latin-1, and a key must name the same job here as in a body or over Redis.

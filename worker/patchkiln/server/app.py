@@ -1,35 +1,49 @@
-"""The application, and the server that runs it."""
+"""The application, the middleware that authenticates every request, and the server that runs them."""
 
 import asyncio
-import gc
+import math
 import socket
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
+import structlog
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from patchkiln.client.problems import Problem
-from patchkiln.errors import BadRequest
+from patchkiln.client.problems import MEDIA_TYPE, Problem
+from patchkiln.errors import BadRequest, Fault, NotAllowed, PatchkilnError
 from patchkiln.queue.desk import Desk
-from patchkiln.queue.store import Store, faults
+from patchkiln.queue.store import Store, is_redis_fault
+from patchkiln.queue.tokens import Grant, Tokens
 from patchkiln.server import api, page
-from patchkiln.server.door import Door, refuse
+from patchkiln.server.api import PROBLEMS, Who, describe
+from patchkiln.server.caller import Caller
 from patchkiln.server.metrics import Metrics
-from patchkiln.server.openapi import PROBLEMS, describe
-from patchkiln.server.tokens import Tokens
-from patchkiln.server.wire import Who
+from patchkiln.server.page import is_page, render, session_of
+from patchkiln.server.views import CONTENT_SECURITY_POLICY
 
 THREADS = 64  # for short calls to Redis; waiting takes none
-KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep an idle connection, so that it is they who close it
+KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep an idle connection, so that they close it first
 STOP_WAIT = 1  # seconds; waits and streams are then cut, and their callers come back
+_PROBES = ("/healthz", "/readyz")
+_PUBLIC = (*_PROBES, "/sign-in")
+_HEADERS = [
+    (b"cache-control", b"no-store"),
+    (b"content-security-policy", CONTENT_SECURITY_POLICY.encode()),
+    (b"referrer-policy", b"same-origin"),
+    (b"x-content-type-options", b"nosniff"),
+]
+
+log = structlog.get_logger()
 
 
 def make_app(redis_url: str) -> FastAPI:
@@ -39,7 +53,6 @@ def make_app(redis_url: str) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-        gc.freeze()  # so that no request waits for a collection that walks all of the framework
         yield
         await desk.close_async()
 
@@ -48,13 +61,13 @@ def make_app(redis_url: str) -> FastAPI:
         summary="Apply a model's patch calls in a sandbox, run the checks, and commit all of it or none of it.",
         version=version("patchkiln"),
         lifespan=lifespan,
-        openapi_url=None,  # with it go the pages that load outside assets
+        openapi_url=None,  # this also turns off the documentation pages, which load assets from other sites
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
         responses=PROBLEMS,
     )
     app.state.tokens = Tokens(desk.store)
-    app.add_middleware(Door, desk=desk)
+    app.add_middleware(AuthMiddleware, desk=desk)
     app.include_router(api.router)
     app.include_router(page.router, include_in_schema=False)
 
@@ -66,8 +79,7 @@ def make_app(redis_url: str) -> FastAPI:
     @app.get("/readyz", response_class=PlainTextResponse, openapi_extra={"security": []})
     def readiness() -> str:
         """Whether it can reach the queue."""
-        with faults():
-            probe.redis.ping()
+        probe.ping()
         return "ok\n"
 
     @app.get("/metrics", response_class=PlainTextResponse)
@@ -82,11 +94,11 @@ def make_app(redis_url: str) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
         causes = "; ".join(f"{cause['loc'][-1]}: {cause['msg']}" for cause in error.errors())
-        return refuse(request, Problem.of(BadRequest(causes)))
+        return _refuse(request, Problem.of(BadRequest(causes)))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        response = refuse(request, Problem.of(BadRequest(error.detail), error.status_code))
+        response = _refuse(request, Problem.of(BadRequest(error.detail), error.status_code))
         response.headers.update(error.headers or {})
         return response
 
@@ -120,3 +132,87 @@ def listen(host: str, port: int) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class AuthMiddleware:
+    """Every request passes through here, and is refused without a token unless its path is public.
+
+    It also adds the security headers, turns exceptions into problem responses, and logs the request.
+    """
+
+    def __init__(self, app: ASGIApp, desk: Desk) -> None:
+        self._app, self._desk, self._tokens = app, desk, Tokens(desk.store)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request, started, status, grant = Request(scope), time.perf_counter(), None, None
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        try:
+            if scope["path"] not in _PUBLIC:
+                grant = await self._identify(request)
+                if not grant:
+                    return await _unauthorised(request)(scope, receive, send_with_headers)
+                request.state.caller = Caller(self._desk, grant)
+            await self._app(scope, receive, send_with_headers)
+        except (Exception, asyncio.CancelledError) as error:
+            problem = _problem(error)
+            if status is None:
+                await _refuse(request, problem)(scope, receive, send_with_headers)
+        finally:
+            if scope["path"] not in _PROBES:
+                # The query is left out, because a sign-in link has its secret there.
+                facts = {"method": request.method, "path": scope["path"], "status": status, "by": grant and grant.name}
+                log.info("request", **facts, ms=round((time.perf_counter() - started) * 1000, 1))
+
+    async def _identify(self, request: Request) -> Grant | None:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return await asyncio.to_thread(self._tokens.find, token.strip())
+        # Only the page takes a cookie, since only its forms guard against forged requests.
+        session = session_of(request)
+        if session and is_page(request):
+            return await asyncio.to_thread(self._tokens.find_session, session)
+        return None
+
+
+def _refuse(request: Request, problem: Problem) -> Response:
+    if is_page(request):
+        return render(request, "problem.html", problem.status, problem=problem)
+    return _problem_response(problem)
+
+
+def _problem_response(problem: Problem) -> Response:
+    response = Response(problem.model_dump_json(exclude_none=True), problem.status, media_type=MEDIA_TYPE)
+    if problem.retry_after is not None:
+        response.headers["Retry-After"] = str(math.ceil(problem.retry_after))
+    return response
+
+
+def _unauthorised(request: Request) -> Response:
+    error = NotAllowed("The token is missing, wrong or revoked. Send it as `Authorization: Bearer TOKEN`.")
+    if is_page(request):
+        response = render(request, "sign_in.html", 401, goal=request.scope["path"])
+    else:
+        response = _problem_response(Problem.of(error, 401))
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _problem(error: BaseException) -> Problem:
+    if isinstance(error, asyncio.CancelledError):
+        return Problem.of(Fault("The server is stopping."))
+    if not isinstance(error, PatchkilnError):
+        log.exception("request crashed")
+        return Problem.of(Fault(f"An unexpected {type(error).__name__}; the server's log has the details."), 500)
+    if is_redis_fault(error):  # it may name Redis's address, and the caller may have no token
+        log.warning("request failed", error=str(error))
+        return Problem.of(Fault("Redis failed; the server's log has the details."))
+    return Problem.of(error)

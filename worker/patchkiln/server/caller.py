@@ -1,14 +1,16 @@
 """The queue as one token may use it. Every rule about who may do what is here, for the API and the page alike."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from patchkiln.errors import NotAllowed
+from patchkiln.errors import NotAllowed, UnknownJob
+from patchkiln.git.commit import TRAILER
 from patchkiln.jobs import steps
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.desk import Desk, refusal
+from patchkiln.queue.records import read_candidate
+from patchkiln.queue.tokens import Grant, add_writers, read_writers
 from patchkiln.results import Approval, DraftInfo, JobResult, Status
-from patchkiln.server.tokens import Grant
-from patchkiln.server.writers import add_writers, writers
 
 
 @dataclass(frozen=True)
@@ -21,19 +23,19 @@ class Caller:
         self._need_repo(request.repo)
         if isinstance(request.step, steps.View):
             grant.need("read")
-            # Looking twice does no harm, and a reader must not be able to use up a writer's keys.
+            # Drop the idempotency key. A repeated read does no harm, and a reader must not use up a writer's keys.
             request = request.model_copy(update={"key": None})
         else:
             grant.need("submit", request.branch)
         if request.draft and isinstance(request.step, steps.Edit):
-            add_writers(self.desk, request.draft, grant.name)
+            add_writers(self.desk.store, request.draft, grant.name)
         job = self.desk.look(self.desk.submit(request.model_copy(update={"by": grant.name})))
-        self._need_sight_of(job.submitted_by)  # a key may have named another token's job
+        self._need_to_see_jobs_of(job.submitted_by)  # a key may have named another token's job
         return job
 
     def need_job(self, job_id: str) -> None:
         """Refuse unless the token may see the job."""
-        self._need_sight_of(self._sender(job_id))
+        self._need_to_see_jobs_of(self._sender(job_id))
 
     def look(self, job_id: str) -> JobResult:
         self.need_job(job_id)
@@ -57,14 +59,15 @@ class Caller:
         job = self.look(job_id)
         self.grant.need("submit", job.branch)
         again = self.desk.retry(job_id)
-        add_writers(self.desk, again, self.grant.name, *writers(self.desk, job))
+        add_writers(self.desk.store, again, self.grant.name, *self._writers(job))
         return self.look(again)
 
     def decide(self, job_id: str, candidate: str, approved: bool, note: str) -> None:
-        self._sender(job_id)
+        self._sender(job_id)  # refuses a job of another repository
         job = self.desk.look(job_id)
         self.grant.need("approve", job.branch)
-        if approved and (objection := self.objection(job)):
+        objection = self.objection(job) if approved else None
+        if objection:
             raise NotAllowed(objection)
         self.desk.decide(job_id, Approval(candidate=candidate, approved=approved, by=self.grant.name, note=note))
 
@@ -72,7 +75,7 @@ class Caller:
         """Why this token may not approve the job, if it may not."""
         if lacking := self.grant.refusal("approve", job.branch):
             return lacking
-        if self.grant.name in writers(self.desk, job):
+        if self.grant.name in self._writers(job):
             return f"the token {self.grant.name} sent or wrote part of this job, so another must approve it"
         return None
 
@@ -83,11 +86,36 @@ class Caller:
             raise refusal("unknown_job", id=job_id)
         return sender
 
-    def _need_sight_of(self, sender: str | None) -> None:
+    def _need_to_see_jobs_of(self, sender: str | None) -> None:
         if sender != self.grant.name:
             self.grant.need("read")
 
     def _need_repo(self, repo: str) -> None:
-        # Asked before the queue is, so the answer says nothing of the repository or of its keys.
+        # This comes before any call to the queue, so that the refusal reveals nothing of the repository or its keys.
         if not self.grant.covers(repo):
             raise NotAllowed(f"the token {self.grant.name} is not for a repository named {repo!r:.200}")
+
+    def _writers(self, job: JobResult) -> set[str]:
+        """The tokens that sent, retried or wrote any part of the job's change."""
+        jobs = [job, *self._built_on(job)]
+        senders = {one.submitted_by for one in jobs if one.submitted_by}
+        ids = [one.job_id for one in jobs] + [one.draft for one in jobs if one.draft]
+        return senders | read_writers(self.desk.store, ids)
+
+    def _built_on(self, job: JobResult) -> Iterator[JobResult]:
+        """The jobs whose candidates lie below this one's, and so would land with it."""
+        commit, seen = job.base, set()
+        while commit and commit not in seen:
+            seen.add(commit)
+            candidate = read_candidate(self.desk.store, job.repo, commit)
+            if candidate is None:
+                return
+            try:
+                maker = self.desk.look(candidate.message.rpartition(f"{TRAILER}: ")[2].strip())
+            except UnknownJob:
+                commit = candidate.parent
+                continue
+            if maker.commit:  # that change is on a branch, and no longer part of this one
+                return
+            yield maker
+            commit = maker.base

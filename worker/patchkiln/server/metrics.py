@@ -9,10 +9,10 @@ from prometheus_client.registry import Collector
 
 from patchkiln.errors import NotAllowed
 from patchkiln.queue import registry
-from patchkiln.queue.feed import Notice
-from patchkiln.queue.store import Store, faults, key
+from patchkiln.queue.feed import FeedReader, Notice
+from patchkiln.queue.store import Store
+from patchkiln.queue.tokens import Grant
 from patchkiln.results import OPEN
-from patchkiln.server.tokens import Grant
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
@@ -51,27 +51,24 @@ class Metrics:
         )
         for warm in ("true", "false"):
             self._sandboxes.labels(warm)
-        with faults():
-            newest = store.redis.xrevrange(key("feed"), count=1)
-        self._read_to = newest[0][0].decode() if newest else "0"
+        self._feed = FeedReader(store)
 
     def scrape(self, grant: Grant) -> bytes:
         grant.need("read")
-        with self._lock, faults():
-            while rows := self._store.redis.xrange(key("feed"), f"({self._read_to}", count=1000):
-                for row in rows:
-                    self._count(Notice.read(*row))
-            self._entries.update(entry.decode() for entry in self._store.redis.hkeys(key("entries")))
+        with self._lock:
+            for notice in self._feed.new_notices():
+                self._count(notice)
+            self._entries.update(registry.entries(self._store))
             if not all(map(grant.covers_entry, self._entries)):
                 raise NotAllowed(f"metrics are about every repository, and the token {grant.name} is not for all")
         return generate_latest(self._registry)
 
     def _count(self, notice: Notice) -> None:
-        self._read_to, figures = notice.id, notice.figures
+        figures = notice.figures
         if notice.status in OPEN:
             return
         self._entries.add(notice.entry)
-        # The entry, not the name: a pattern can stand for any number of repositories.
+        # The label is the entry, because a pattern can match any number of repositories and labels must stay few.
         self._outcomes.labels(notice.entry, notice.status, figures.get("reason") or "").inc()
         if figures.get("warm") is not None:
             self._sandboxes.labels(str(figures["warm"]).lower()).inc()

@@ -1,34 +1,45 @@
-"""The review page's routes."""
+"""The review page: its routes, its session cookie, and its guards against cross-site requests."""
 
+import hmac
 import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from patchkiln.client.job import Job
-from patchkiln.errors import PatchkilnError, StillOpen
+from patchkiln.errors import NotAllowed, PatchkilnError, StillOpen
 from patchkiln.queue import registry
+from patchkiln.queue.tokens import SESSION_TTL, Grant, Tokens
 from patchkiln.results import OPEN, JobResult
+from patchkiln.server.api import SMALL_BODY, LastEventId, VisibleJob, Who, follow, read_body
 from patchkiln.server.caller import Caller
-from patchkiln.server.sessions import check_form_token, check_origin, session_of, set_session
 from patchkiln.server.submissions import Decision, validate
-from patchkiln.server.tokens import Grant, Tokens
-from patchkiln.server.views import plain_log, render
-from patchkiln.server.wire import SMALL_BODY, LastEventId, VisibleJob, Who, follow, read_body
+from patchkiln.server.views import fill_template, plain_log
 
 LISTED = 50
 DIFF_WAIT = 5.0
 _JOB_PATH = re.compile(r"/jobs/\w+", re.ASCII)
+_PAGE_PATHS = re.compile(r"/(|sign-in|sign-out|jobs/.*)", re.DOTALL)
 
 router = APIRouter()
 
 
+def is_page(request: Request) -> bool:
+    return _PAGE_PATHS.fullmatch(request.scope["path"]) is not None
+
+
+def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+    caller = getattr(request.state, "caller", None)
+    values |= {"grant": caller and caller.grant, "csrf": _form_token(request)}
+    return HTMLResponse(fill_template(template, values), status)
+
+
 async def _form(request: Request) -> dict[str, str]:
-    check_origin(request)
+    _check_origin(request)
     return dict(parse_qsl((await read_body(request, SMALL_BODY)).decode(errors="replace")))
 
 
@@ -36,7 +47,7 @@ Form = Annotated[dict[str, str], Depends(_form)]
 
 
 async def _guarded_form(request: Request, form: Form) -> dict[str, str]:
-    check_form_token(request, form.pop("csrf", ""))
+    _check_form_token(request, form.pop("csrf", ""))
     return form
 
 
@@ -72,7 +83,7 @@ def show_job(request: Request, job_id: str, caller: Who) -> Response:
 
 @router.get("/jobs/{job_id}/live", response_class=EventSourceResponse)
 async def stream_job(job: VisibleJob, caller: Who, after: LastEventId = "0") -> AsyncIterator[ServerSentEvent]:
-    """The text of the live log, and a word when the page is out of date."""
+    """The live log, and each change of status, at which the page reloads."""
     async for event in follow(caller, job, after):
         match event.type:
             case "status":
@@ -112,7 +123,7 @@ def sign_in(request: Request, form: Form) -> Response:
 def sign_out(request: Request, _: GuardedForm) -> Response:
     _tokens(request).end_session(session_of(request))
     response = RedirectResponse("/sign-in", 303)
-    set_session(request, response, "")
+    _set_session(request, response, "")
     return response
 
 
@@ -120,7 +131,7 @@ def _sign_in(request: Request, grant: Grant | None, goal: str, complaint: str) -
     if grant is None:
         return render(request, "sign_in.html", 401, goal=goal, complaint=complaint)
     response = RedirectResponse(goal, 303)
-    set_session(request, response, _tokens(request).new_session(grant))
+    _set_session(request, response, _tokens(request).new_session(grant))
     return response
 
 
@@ -136,3 +147,44 @@ def _diff(caller: Caller, job: JobResult) -> dict[str, Any]:
         return {"no_diff": "No worker answered in time. Load the page again."}
     except PatchkilnError as error:
         return {"no_diff": str(error)}
+
+
+# Sessions, and the guards against requests that another site makes a browser send.
+
+
+def _cookie_name(request: Request) -> str:
+    # Browsers keep one set of cookies for all of a host's ports.
+    return f"patchkiln-{request.scope['server'][1]}"
+
+
+def session_of(request: Request) -> str:
+    return request.cookies.get(_cookie_name(request), "")
+
+
+def _set_session(request: Request, response: Response, session: str) -> None:
+    """An empty session removes the cookie."""
+    secure = request.scope["scheme"] == "https" or request.headers.get("Origin", "").startswith("https://")
+    max_age = SESSION_TTL if session else 0
+    response.set_cookie(_cookie_name(request), session, max_age, secure=secure, httponly=True, samesite="lax")
+
+
+def _form_token(request: Request) -> str:
+    """What each form must send back. Only a page that was served to this session can know it."""
+    secret = session_of(request) + request.headers.get("Authorization", "")
+    return hmac.new(secret.encode(), b"form", "sha256").hexdigest()
+
+
+def _check_form_token(request: Request, given: str) -> None:
+    if not hmac.compare_digest(given.encode(), _form_token(request).encode()):
+        raise NotAllowed("The form is not from this session. Load the page again.")
+
+
+def _check_origin(request: Request) -> None:
+    """Browsers say where a request comes from. This also guards the sign-in form, which has no session yet."""
+    site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
+    if site:
+        foreign = site not in ("same-origin", "none")
+    else:
+        foreign = origin is not None and origin.partition("://")[2] != request.headers.get("Host")
+    if foreign:
+        raise NotAllowed("The form was sent from another site.")

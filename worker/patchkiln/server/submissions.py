@@ -15,17 +15,17 @@ from patchkiln.jobs import steps
 from patchkiln.jobs.fields import CommitId, Line, Strict, Text
 from patchkiln.jobs.request import JobRequest, Options
 from patchkiln.queue.desk import Desk
+from patchkiln.queue.tokens import Grant
 from patchkiln.results import JobResult
 from patchkiln.server.caller import Caller
-from patchkiln.server.tokens import Grant
 
 B = TypeVar("B", bound=Strict)
 
-# Parsing holds the interpreter's lock, so a thread would not keep a body larger than this from stalling the server.
+# A larger body is parsed in another process. Parsing holds the GIL, so on a thread it would still stall the server.
 _LARGE = 1 << 20
 _LARGE_AT_ONCE = threading.Semaphore(2)
 
-Key = Annotated[Line | None, Field(description="The idempotency key, for one that does not fit in a header.")]
+BodyKey = Annotated[Line | None, Field(description="The idempotency key, for one that does not fit in a header.")]
 Calls = Annotated[
     Any,
     Field(
@@ -41,7 +41,7 @@ class Submission(Options):
     repo: Line
     calls: Calls = None
     step: steps.Show | None = Field(default=None, description="In the place of `calls`: show a candidate's diff.")
-    key: Key = None
+    key: BodyKey = None
 
 
 class Opening(Strict):
@@ -50,7 +50,7 @@ class Opening(Strict):
     repo: Line
     base: Line | None = None
     ttl: Annotated[float, steps.Open.model_fields["ttl"]] = steps.DRAFT_TTL
-    key: Key = None
+    key: BodyKey = None
 
 
 class DraftStep(Options):
@@ -59,7 +59,7 @@ class DraftStep(Options):
     step: steps.Step
     calls: Calls = None
     head: CommitId | None = Field(default=None, description="The step is refused if the draft has moved from here.")
-    key: Key = None
+    key: BodyKey = None
 
 
 class Decision(Strict):
@@ -67,7 +67,7 @@ class Decision(Strict):
     note: Text = ""
 
 
-Sendable = type[Submission | Opening | DraftStep]
+JobBody = type[Submission | Opening | DraftStep]
 
 
 def parse(kind: type[B], body: bytes) -> B:
@@ -87,25 +87,27 @@ def validate(kind: type[B], fields: object) -> B:
         raise BadRequest(explain(error)[:2000]) from None
 
 
-def accept(caller: Caller, kind: Sendable, body: bytes, key: str | None, draft_id: str | None) -> JobResult:
-    """Submit what the body asks for. It blocks."""
+def accept(caller: Caller, kind: JobBody, body: bytes, key: str | None, draft_id: str | None) -> JobResult:
+    """Submit what the body asks for. This blocks, so call it on a thread."""
     if len(body) <= _LARGE:
         return _submit(caller, kind, body, key, draft_id)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with _LARGE_AT_ONCE, ProcessPoolExecutor(1, context) as pool:
         try:
-            return pool.submit(_submit_apart, caller.desk.store.url, caller.grant, kind, body, key, draft_id).result()
+            return pool.submit(
+                _submit_in_subprocess, caller.desk.store.url, caller.grant, kind, body, key, draft_id
+            ).result()
         except BrokenExecutor:
             raise Fault("The process that was reading the body died, perhaps for want of memory.") from None
 
 
-def _submit_apart(redis_url: str, grant: Grant, *request: Any) -> JobResult:
+def _submit_in_subprocess(redis_url: str, grant: Grant, *request: Any) -> JobResult:
     with closing(Desk(redis_url)) as desk:
         return _submit(Caller(desk, grant), *request)
 
 
-def _submit(caller: Caller, kind: Sendable, body: bytes, key: str | None, draft_id: str | None) -> JobResult:
+def _submit(caller: Caller, kind: JobBody, body: bytes, key: str | None, draft_id: str | None) -> JobResult:
     fields = {"repo": caller.draft(draft_id).repo, "draft": draft_id} if draft_id else {}
     given: dict[str, Any] = dict(parse(kind, body))
     if key is not None:

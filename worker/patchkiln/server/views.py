@@ -1,4 +1,7 @@
-"""Render the page. Whatever a caller or a repository wrote is escaped, and its control characters are shown."""
+"""The page's templates and their filters.
+
+Whatever a caller or a repository wrote is escaped, and its invisible characters are spelt out.
+"""
 
 import base64
 import hashlib
@@ -9,21 +12,18 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
-from fastapi import Request, Response
-from fastapi.responses import HTMLResponse
 from markupsafe import Markup
 
-from patchkiln.server.sessions import form_token
+from patchkiln.text import plain
 
 # Controls, and the characters that hide text or make it read in another order than a compiler reads it.
 _UNSEEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
-_PAGE_PATHS = re.compile(r"/(|sign-in|sign-out|jobs/.*)", re.DOTALL)
 
-# Both are in each page, so that there is nothing to serve without a token.
+
+# Both are inlined in each page, so that no static file has to be served without a token.
 _STYLE, _SCRIPT = ((files(__package__) / "templates" / name).read_text("utf-8") for name in ("page.css", "page.js"))
 
 
@@ -50,18 +50,13 @@ class FileDiff:
     lines: list[DiffLine] = field(default_factory=list)
 
 
-def is_page(request: Request) -> bool:
-    return _PAGE_PATHS.fullmatch(request.scope["path"]) is not None
-
-
-def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
-    caller = getattr(request.state, "caller", None)
-    page = _templates.get_template(template).render(values, grant=caller and caller.grant, csrf=form_token(request))
-    return HTMLResponse(page, status)
+def fill_template(name: str, values: dict[str, Any]) -> str:
+    return _templates.get_template(name).render(values)
 
 
 def plain_log(text: str) -> str:
-    return _shown(_COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+    """A tool's output without its terminal codes, as the command line shows it."""
+    return _spell_out(plain(text).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def split_diff(diff: str) -> list[FileDiff]:
@@ -93,12 +88,12 @@ def _file_name(pair: str) -> str:
     return new if old == new else pair
 
 
-def _shown(text: str) -> str:
+def _spell_out(text: str) -> str:
     return _UNSEEN.sub(lambda unseen: f"\u27e8U+{ord(unseen[0]):04X}\u27e9", text)
 
 
 def _finalize(value: object) -> object:
-    return _shown(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return _spell_out(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _duration(milliseconds: float) -> str:

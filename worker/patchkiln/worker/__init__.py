@@ -1,1 +1,1 @@
-"""The Celery worker, whose pool runs the checks, and its steward, which does all that must not wait for them."""
+"""The Celery worker, whose pool runs the checks, and its maintenance process, which does all that must not wait."""

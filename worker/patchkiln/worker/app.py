@@ -1,7 +1,10 @@
-"""The Celery worker. Its messages only wake it: the job record is the truth, so they are acknowledged early."""
+"""The Celery worker and its two tasks.
+
+`patchkiln.work` only wakes a slot, which then claims a job from Redis. The job's record is the truth, so messages are
+acknowledged early. `patchkiln.submit` lets a backend that has only Celery submit a job and wait for its result.
+"""
 
 import functools
-import gc
 import os
 import socket
 import subprocess
@@ -12,26 +15,34 @@ from typing import Any
 
 import billiard
 import structlog
-from celery import bootsteps, signals
-from celery.exceptions import CeleryWarning, CPendingDeprecationWarning
+from celery import Celery, Task, bootsteps, signals
+from celery.app.task import Context
+from celery.exceptions import CeleryWarning, CPendingDeprecationWarning, Ignore
+from celery.result import denied_join_result
+from kombu.exceptions import OperationalError
+from kombu.utils.json import dumps, loads
 
-from patchkiln.config.operator import OperatorConfig
-from patchkiln.errors import ConfigError
+from patchkiln.client.client import Client
+from patchkiln.client.options import SubmitOptions
+from patchkiln.config.operator import OperatorConfig, match_entry
+from patchkiln.errors import BadRequest, ConfigError, Fault, PatchkilnError, UnknownRepository
 from patchkiln.logs import configure_logging
-from patchkiln.queue.store import WAKE_TASK, key
-from patchkiln.worker import named_task
-from patchkiln.worker.broker import make_app
-from patchkiln.worker.runner import Runner
+from patchkiln.queue.feed import PendingReplies
+from patchkiln.queue.store import WAKE_TASK, Store, celery_queue, faults
+from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 
-TEND_EVERY = 1.0
+SUBMIT_TASK = "patchkiln.submit"
+SUBMIT_QUEUE = "patchkiln"
+SUPERVISE_EVERY = 1.0
+_REQUEST_FIELDS = ("id", "root_id", "chain", "callbacks", "chord", "group", "group_index", "ignore_result")
 
 log = structlog.get_logger()
 
 
-class _StewardProcess:
+class _MaintenanceProcess:
     def __init__(self, config_path: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", "patchkiln.worker.steward", str(config_path)]
+        self._command = [sys.executable, "-P", "-m", "patchkiln.worker.maintenance", str(config_path)]
         self._process: subprocess.Popen[bytes] | None = None
 
     def keep_alive(self) -> None:
@@ -44,6 +55,25 @@ class _StewardProcess:
             self._process.communicate()
 
 
+def make_app(config: OperatorConfig) -> Celery:
+    """The operator's Redis is both the broker and the result backend."""
+    url = config.redis_url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host=", 1)
+    app = Celery("patchkiln", broker=url, backend=url, fixups=[])
+    app.conf.update(
+        worker_disable_prefetch=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_redirect_stdouts=False,
+        worker_enable_prefetch_count_reduction=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        # A lost wake-up is sent again by the reaper, so the broker need not track its messages.
+        broker_transport_options={"ack_emulation": False},
+        result_expires=config.result_ttl,
+    )
+    return app
+
+
 def run_worker(config_path: Path) -> int:
     """Serve until SIGTERM, which lets running jobs finish. Gives the exit status."""
     settings = Settings(config_path)
@@ -53,34 +83,35 @@ def run_worker(config_path: Path) -> int:
     _take_over_logging()
 
     app = make_app(start)
-    runner = functools.cache(lambda: Runner(settings, start))  # first called in a pool child, after the fork
+    runner = functools.cache(lambda: JobRunner(settings, start))  # first called in a pool child, after the fork
 
     @app.task(name=WAKE_TASK, ignore_result=True)
     def work() -> None:
         runner().run_one("checks")
 
-    named_task.register(app, settings)
+    _register_submit(app, settings)
     signals.worker_shutting_down.connect(lambda **_: log.info("worker stopping"), weak=False)
     signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)
 
-    steward = _StewardProcess(settings.path)
+    maintenance = _MaintenanceProcess(settings.path)
 
-    class Tend(bootsteps.StartStopStep):
+    class Supervisor(bootsteps.StartStopStep):
+        """Restarts the maintenance process if it dies, and listens to entries that are new in the operator's file."""
+
         requires = ("celery.worker.consumer.tasks:Tasks",)
 
         def start(self, parent: Any) -> None:
-            def tend() -> None:
-                steward.keep_alive()
+            def supervise() -> None:
+                maintenance.keep_alive()
                 for queue in _queues(settings.current()):
                     if not parent.task_consumer.consuming_from(queue):
                         parent.add_task_queue(queue)
 
-            parent.timer.call_repeatedly(TEND_EVERY, tend)
+            parent.timer.call_repeatedly(SUPERVISE_EVERY, supervise)
 
-    app.steps["consumer"].add(Tend)
-    steward.keep_alive()
+    app.steps["consumer"].add(Supervisor)
+    maintenance.keep_alive()
     log.info("worker starting", slots=start.concurrency, repos=list(start.repos), sandbox=start.sandbox)
-    gc.freeze()  # so that the pool's children keep sharing these pages
     worker = app.Worker(
         hostname=f"patchkiln-{os.getpid()}@{socket.gethostname()}",
         queues=_queues(start),
@@ -94,7 +125,7 @@ def run_worker(config_path: Path) -> int:
     try:
         worker.start()
     finally:
-        steward.stop()
+        maintenance.stop()
     return int(worker.exitcode or 0)
 
 
@@ -108,4 +139,54 @@ def _take_over_logging() -> None:
 
 
 def _queues(config: OperatorConfig) -> list[str]:
-    return [named_task.QUEUE, *(key("wake", "checks", entry) for entry in config.repos)]
+    return [SUBMIT_QUEUE, *(celery_queue(entry) for entry in config.repos)]
+
+
+def _register_submit(app: Celery, settings: Settings) -> None:
+    """The task queues the job and gives up its slot. A maintenance process calls `send_reply` when the job ends."""
+    url = settings.current().redis_url
+    # First called in a pool child, after the fork.
+    connect = functools.cache(lambda: (Client(url), PendingReplies(Store(url))))
+
+    @app.task(name=SUBMIT_TASK, bind=True, shared=False, throws=(PatchkilnError,), max_retries=100)
+    def submit(task: "Task[Any, Any]", /, repo: str, calls: object, **options: Any) -> dict[str, Any]:
+        if unknown := sorted(options.keys() - SubmitOptions.__optional_keys__):
+            raise BadRequest(f"unknown options: {', '.join(unknown)}")
+        options["key"] = options.get("key") or f"celery task {task.request.id}"
+        client, replies = connect()
+        try:
+            job = client.submit(repo, calls, **options)
+        except UnknownRepository as error:
+            if match_entry(repo, settings.current().repos):  # this worker is new, and has yet to publish its entries
+                raise task.retry(exc=error, countdown=0.2) from None
+            raise
+        request = {name: getattr(task.request, name, None) for name in _REQUEST_FIELDS}
+        # kombu's JSON, because a signature's arguments may be of any type that Celery can send.
+        if replies.add(job.id, str(task.request.id), dumps(request)):
+            raise Ignore  # leaves the task's result pending
+        return job.status().model_dump(mode="json")
+
+
+def send_reply(app: Celery, stored_request: bytes, result: dict[str, Any]) -> None:
+    """Complete a `patchkiln.submit` request whose job has ended."""
+    request = loads(stored_request)
+    try:
+        with faults():
+            _finish_task(app, request, result)
+    except (OperationalError, Fault):
+        raise  # Redis is unreachable, so the notice will come again
+    except Exception as error:  # such as a chain that cannot be sent, which must not hold up other replies
+        log.exception("reply failed", job_id=result["job_id"], task_id=request["id"])
+        app.backend.mark_as_failure(request["id"], error)
+
+
+def _finish_task(app: Celery, request: dict[str, Any], result: dict[str, Any]) -> None:
+    """Do what Celery does when a task returns: send its callbacks and the rest of its chain, and store the result."""
+    context = Context(request)
+    lineage: dict[str, Any] = {"parent_id": context.id, "root_id": context.root_id}
+    with denied_join_result():  # else the app subscribes to the result of each task that it sends
+        for callback in request["callbacks"] or ():
+            app.signature(callback).apply_async((result,), **lineage)
+        if chain := request["chain"]:  # Celery keeps a chain in reverse order
+            app.signature(chain[-1]).apply_async((result,), chain=chain[:-1], **lineage)
+        app.backend.mark_as_done(request["id"], result, request=context)

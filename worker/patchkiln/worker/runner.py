@@ -1,4 +1,4 @@
-"""Claim one job, take it along the path, and record what came of it."""
+"""Claim one job, run the pipeline on it, and store the result."""
 
 from contextlib import suppress
 
@@ -9,7 +9,7 @@ from patchkiln.config.operator import OperatorConfig
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Released
-from patchkiln.queue.lease import Lease
+from patchkiln.queue.lease import Lease, RedisJobStore, RedisMergeQueue, write_result
 from patchkiln.queue.store import Lane, Store
 from patchkiln.worker.settings import Settings
 from patchkiln.workspace.backends import make_backend
@@ -19,7 +19,7 @@ REDIS_RETRIES = 30  # about half a minute, which outlasts a restart
 log = structlog.get_logger()
 
 
-class Runner:
+class JobRunner:
     """One for each process. Safe across threads."""
 
     def __init__(self, settings: Settings, start: OperatorConfig) -> None:
@@ -38,17 +38,19 @@ class Runner:
         lease = Lease.claim(self.store, lane, list(config.repos), config.lease)
         if lease is None:
             return
-        job = lease.job
+        job, job_store = lease.job, RedisJobStore(lease)
         context = structlog.contextvars.bound_contextvars(job_id=job.id, repo=job.request.repo, attempt=job.attempts)
-        with context, lease.renewed():
+        with context, lease.heartbeat():
             try:
-                result = lease.conclude(self._pipeline.run(job, config.repo(job.request.repo), lease, lease))
+                outcome = self._pipeline.run(job, config.repo(job.request.repo), job_store, RedisMergeQueue(job_store))
+                result = write_result(job_store, outcome)
             except Released:
                 log.info("job let go")
             except (Fault, BadRequest, OSError) as error:
                 log.warning("attempt failed", error=str(error))
-                unopenable = isinstance(error, BadRequest)  # any other bad request has become an ending
-                _hand_back(lease, error if isinstance(error, Fault) else Fault(str(error), lasting=unopenable))
+                # The pipeline turns a bad request into an outcome, unless the repository cannot even be opened.
+                lasting = isinstance(error, BadRequest)
+                _hand_back(lease, error if isinstance(error, Fault) else Fault(str(error), lasting=lasting))
             except Exception as error:
                 log.exception("attempt crashed")
                 _hand_back(lease, Fault(f"An unexpected {type(error).__name__}; the worker's log has the details."))
@@ -63,5 +65,5 @@ class Runner:
 
 
 def _hand_back(lease: Lease, fault: Fault | None) -> None:
-    with suppress(Fault):  # with Redis away too, the lease runs out and does the same
+    with suppress(Fault):  # if Redis is unreachable too, the job is handed back when its lease runs out
         lease.release(fault)

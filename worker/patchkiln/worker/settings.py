@@ -19,9 +19,10 @@ class Settings:
         self._config = load_config(self.path)
 
     def current(self) -> OperatorConfig:
-        """The latest valid version, so that a slip in the file stops no job."""
+        """The latest valid version, so that a mistake in the file stops no job."""
         with self._lock:
-            if (stamp := self._read_stamp()) != self._stamp:
+            stamp = self._read_stamp()
+            if stamp != self._stamp:
                 self._stamp = stamp
                 try:
                     self._config = load_config(self.path)

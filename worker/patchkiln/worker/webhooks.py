@@ -1,10 +1,4 @@
-"""Tell the operator's endpoints of final results and approval requests, at least once.
-
-Each endpoint reads the feed as a group of its own, so workers share its deliveries, and a slow one delays no other.
-
-    webhooks:ENDPOINT     zset  its messages, by when each is next due
-    webhook:ENDPOINT:ID   hash  a message's body, and how often it has been tried
-"""
+"""Tell the operator's endpoints of final results and approval requests, at least once."""
 
 import functools
 import hashlib
@@ -12,18 +6,15 @@ import json
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-import redis
 import structlog
 
-from patchkiln.config.operator import DAY, Webhook
+from patchkiln.config.operator import Webhook
 from patchkiln.errors import PatchkilnError, UnknownJob
 from patchkiln.queue.desk import Desk
-from patchkiln.queue.feed import Notice, take_notices
-from patchkiln.queue.store import faults, key
+from patchkiln.queue.feed import Notice, WebhookOutbox
 from patchkiln.results import OPEN
 from patchkiln.worker.settings import Settings
 
@@ -33,24 +24,14 @@ if TYPE_CHECKING:
 SENDERS = 4  # for each endpoint
 TIMEOUT = 10  # seconds that an endpoint has to answer
 HOLD = 3 * TIMEOUT  # seconds after which a message whose sender died is sent again
-FIRST_BACKOFF, MAX_BACKOFF, GIVE_UP_AFTER = 1, 3600, 3 * DAY
-LOOK_BACK = 10  # seconds of the feed that a new endpoint hears, since jobs can end before its threads start
+FIRST_BACKOFF, MAX_BACKOFF = 1, 3600
 _POLL = 0.5
-
-# Put off the message that is due first, or the one that is named, by ARGV[1] seconds of Redis's clock.
-_PUT_OFF = """
-local time = redis.call('TIME')
-local now = time[1] + time[2] / 1e6
-local id = ARGV[2] or redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, 1)[1]
-if id then redis.call('ZADD', KEYS[1], 'XX', now + ARGV[1], id) end
-return id
-"""
 
 log = structlog.get_logger()
 
 
 def endpoint_id(hook: Webhook) -> str:
-    """It leaves the secret out, so that messages outlive a change of it."""
+    """The secret is left out, so that waiting messages are still sent after it has been changed."""
     return hashlib.sha256(json.dumps([hook.url, hook.repos]).encode()).hexdigest()[:16]
 
 
@@ -59,77 +40,64 @@ class Webhooks:
         self._settings, self._desk = settings, Desk(settings.current().redis_url)
         self._threads: dict[tuple[str, int], threading.Thread] = {}
 
-    def tend(self) -> None:
-        """See that each endpoint in the operator's file has its threads."""
+    def start_threads(self) -> None:
+        """Start any thread that an endpoint in the operator's file lacks. They end when it leaves the file."""
         for hook in self._settings.current().webhooks:
             endpoint = _Endpoint(self._desk, hook)
-            for number, duty in enumerate([endpoint.collect, *[endpoint.deliver] * SENDERS]):
+            for number, task in enumerate([endpoint.collect, *[endpoint.deliver] * SENDERS]):
                 thread = self._threads.get((endpoint.id, number))
                 if thread is None or not thread.is_alive():
-                    thread = threading.Thread(target=self._repeat, args=(hook, duty), daemon=True)
+                    thread = threading.Thread(target=self._repeat, args=(hook, task), daemon=True)
                     self._threads[endpoint.id, number] = thread
                     thread.start()
 
-    def _repeat(self, hook: Webhook, duty: Callable[[], None]) -> None:
+    def _repeat(self, hook: Webhook, task: Callable[[], None]) -> None:
         try:
             while hook in self._settings.current().webhooks:
-                with faults():
-                    duty()
+                task()
         except PatchkilnError as error:
             log.warning("webhook duty failed", endpoint=endpoint_id(hook), error=str(error))
 
 
 class _Endpoint:
+    """`collect` turns notices into messages in the outbox, and `deliver` sends them."""
+
     def __init__(self, desk: Desk, hook: Webhook) -> None:
-        self.id, self._desk, self._hook, self._redis = endpoint_id(hook), desk, hook, desk.store.redis
-        self._due = key("webhooks", self.id)
-        self._put_off = self._redis.register_script(_PUT_OFF)
+        self.id, self._desk, self._hook = endpoint_id(hook), desk, hook
+        self._outbox = WebhookOutbox(desk.store, self.id)
 
     def collect(self) -> None:
-        group = f"webhook-{self.id}"
-        with suppress(redis.ResponseError):  # the group exists
-            since = (self._redis.time()[0] - LOOK_BACK) * 1000
-            self._redis.xgroup_create(key("feed"), group, id=since, mkstream=True)
-        take_notices(self._desk.store, group, self._store)
+        self._outbox.take_notices(self._add_message)
 
     def deliver(self) -> None:
-        if not (due := self._put_off([self._due], [HOLD])):
+        message = self._outbox.take(HOLD)
+        if message is None:
             time.sleep(_POLL)
             return
-        message_id = due.decode()
-        record = key("webhook", self.id, message_id)
-        body, tries = self._redis.hmget(record, "body", "tries")
-        if body is None:
-            log.error("webhook given up", endpoint=self.id, message=message_id)
-        elif failure := self._send(message_id, body.decode()):
-            tries = int(tries or 0)
-            log.warning("webhook failed", endpoint=self.id, message=message_id, tries=tries + 1, error=failure)
-            self._put_off([self._due], [min(FIRST_BACKOFF * 2**tries, MAX_BACKOFF), message_id])
-            self._redis.pipeline().hset(record, "tries", tries + 1).expire(record, GIVE_UP_AFTER, nx=True).execute()
+        if message.body is None:
+            log.error("webhook given up", endpoint=self.id, message=message.id)
+        elif failure := self._send(message.id, message.body):
+            log.warning("webhook failed", endpoint=self.id, message=message.id, tries=message.tries + 1, error=failure)
+            self._outbox.retry_later(message, min(FIRST_BACKOFF * 2**message.tries, MAX_BACKOFF))
             return
-        self._redis.pipeline().zrem(self._due, message_id).delete(record).execute()
+        self._outbox.remove(message)
 
-    def _store(self, notice: Notice) -> None:
+    def _add_message(self, notice: Notice) -> None:
         if not self._hook.covers(notice.repo):
             return
         try:
             job = self._desk.look(notice.job_id)
         except UnknownJob:
             return
-        milliseconds = int(notice.id.partition("-")[0])
         body = {
             "type": "job.approval_requested" if notice.status in OPEN else "job.finished",
-            "timestamp": datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="milliseconds"),
+            "timestamp": datetime.fromtimestamp(notice.time, UTC).isoformat(timespec="milliseconds"),
             "data": job.model_dump(mode="json"),
         }
-        message_id = f"msg_{notice.job_id}_{notice.id}"
-        record = key("webhook", self.id, message_id)
-        pipeline = self._redis.pipeline().hsetnx(record, "body", json.dumps(body)).expire(record, GIVE_UP_AFTER)
-        pipeline.zadd(self._due, {message_id: milliseconds / 1000}, nx=True).expire(self._due, 2 * GIVE_UP_AFTER)
-        pipeline.execute()
+        self._outbox.add(f"msg_{notice.job_id}_{notice.id}", json.dumps(body), due=notice.time)
 
     def _send(self, message_id: str, body: str) -> str | None:
-        """Why it failed, if it did. That never names the URL, which may be a secret."""
+        """Gives the reason if it failed. The reason never names the URL, which may be a secret."""
         import httpx  # a worker with no webhooks does not pay for these
         from standardwebhooks import webhooks
 

@@ -1,7 +1,7 @@
--- What callers ask for. A refusal is {error = name, ...}; blobs are ARGV[3] onwards.
+-- The operations that clients call. A refusal is {error = name, ...}. Large values come as ARGV[3] onwards.
 
 local operations = {}
-local QUIET_TTL = 300000
+local QUIET_TTL = 300000 -- a quiet job only reads; it is in no list and sends no notice
 
 function operations.submit()
   if redis.call('EXISTS', key('job', args.id)) == 1 then return { id = args.id } end
@@ -16,8 +16,8 @@ function operations.submit()
   local draft = args.draft and redis.call('HMGET', key('draft', args.draft), 'repo', 'head', 'state') or {}
   if args.draft and draft[1] ~= args.repo then return { error = 'unknown_draft' } end
   if args.head and draft[2] ~= args.head then return { error = 'stale_draft', head = draft[2] } end
-  local in_line = args.line and redis.call('ZCARD', args.line) or 0
-  if math.max(in_line, redis.call('ZCARD', key('ready', args.lane, args.entry))) >= terms.max_queued then
+  local in_merge_queue = args.merge_queue and redis.call('ZCARD', args.merge_queue) or 0
+  if math.max(in_merge_queue, redis.call('ZCARD', key('ready', args.lane, args.entry))) >= terms.max_queued then
     return { error = 'queue_full', limit = terms.max_queued }
   end
 
@@ -25,7 +25,7 @@ function operations.submit()
   set(job, {
     format = FORMAT, state = 'queued', repo = args.repo, entry = args.entry, lane = args.lane, rank = args.rank,
     order = redis.call('INCR', key('clock')), submitted = time[1] * 1000000 + time[2], faults = 0,
-    key = args.key, digest = args.digest, line = args.line, quiet = args.quiet and 1 or nil,
+    key = args.key, digest = args.digest, merge_queue = args.merge_queue, quiet = args.quiet and 1 or nil,
     draft = args.draft, draft_state = draft[3], brief = ARGV[4], request = ARGV[3],
     ttl = args.quiet and QUIET_TTL or terms.ttl, patience = terms.patience, approval_ttl = terms.approval_ttl,
   })
@@ -35,10 +35,11 @@ function operations.submit()
   return { id = args.id }
 end
 
--- Lets a deadline pass even when no worker is alive to reap. A parked job waits on that of the first in its line.
+-- Applies a deadline that has passed, even when no worker is alive to reap. A parked job has no deadline of its own,
+-- so that of the first job in its merge queue is applied.
 function operations.tick()
-  local job = redis.call('HMGET', key('job', args.id), 'state', 'line')
-  local id = job[1] == 'parked' and redis.call('ZRANGE', job[2], 0, 0)[1] or args.id
+  local job = load(args.id)
+  local id = job and job.state == 'parked' and redis.call('ZRANGE', job.merge_queue, 0, 0)[1] or args.id
   local due = redis.call('ZSCORE', key('timers'), id)
   if due and tonumber(due) <= now then on_timer(id) end
   return {}

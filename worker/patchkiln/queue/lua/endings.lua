@@ -13,7 +13,7 @@ local function conclude(job, how, status, landed, figures)
   if job.key then redis.call('PEXPIRE', job.key, job.ttl) end
 end
 
--- An ending that no worker wrote. Readers make the result from it, the request and the progress.
+-- Ends a job without a worker. Only the cause is stored: records.py builds the result when it is read.
 local function close(job, how, status, cause, detail)
   set(job, { ending = cjson.encode({ cause = cause, detail = detail }) })
   conclude(job, how, status)

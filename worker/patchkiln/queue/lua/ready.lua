@@ -18,7 +18,7 @@ local function wake_workers(lane)
 end
 
 local function make_ready(job)
-  -- Others wait on a job that has a place in a merge queue, or may have moved a branch.
+  -- A job goes first if it is in a merge queue or may have moved a branch, because other jobs wait for it.
   local rank = (job.epoch or job.state == 'unconfirmed') and 0 or job.rank
   redis.call('ZADD', key('ready', job.lane, job.entry), rank * RANK_STEP + job.order, job.id)
   redis.call('ZADD', key('turns', job.lane), 'NX', redis.call('GET', key('served')) or 0, job.entry)

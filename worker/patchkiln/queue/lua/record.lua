@@ -1,24 +1,7 @@
--- A job's record and its moves. Every key, under the prefix "patchkiln:":
---
---   job:ID             hash    the record: the fields below, and the JSON that queue/records.py reads
---   events:ID          stream  its live events
---   key:DIGEST         string  the job that an idempotency key names
---   index:STATUS       zset    jobs by time, for queued, running, awaiting_approval and final
---   feed               stream  final results and approval requests, for webhooks, replies and metrics
---   timers             zset    when each job's lease, backoff, deadline or approval runs out
---   held               hash    attempt token -> job, so that a claim whose reply was lost can be repeated
---   ready:LANE:ENTRY   zset    claimable jobs, by rank and then by age
---   turns:LANE         zset    entries with claimable jobs, by when each was last served
---   wake:LANE:ENTRY    list    wakes a worker; for the "checks" lane it is a Celery queue
---   line:REPO:BRANCH   zset    the merge queue
---   candidate:REPO:ID  string  a candidate commit
---   draft:ID           hash    repo, head and state
---   entries, workers   hash    what workers publish
---   run:DIGEST         string  cached results of checks
---   clock, served      counters
+-- A job's record and its moves. ../store.py lists every key, and defines the constants that are not defined here.
 --
 -- A script that fails keeps its earlier writes, so each operation checks first and may be repeated.
--- An id whose record someone deleted, or Redis evicted, is dropped where it is met, so that it holds up no other job.
+-- If a job's record was deleted or evicted, its id is dropped from any queue where it turns up, so it blocks no other job.
 
 local args = cjson.decode(ARGV[2])
 local time = redis.call('TIME')
@@ -27,8 +10,13 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local FIELDS = {
   'format', 'state', 'status', 'repo', 'entry', 'lane', 'rank', 'order', 'submitted', 'key', 'quiet',
   'ttl', 'patience', 'approval_ttl', 'token', 'faults', 'delayed', 'cancel', 'asked', 'draft',
-  'line', 'epoch', 'basis', 'top',
+  'merge_queue', 'epoch', 'parent', 'offered',
 }
+-- The fields that format 1 stores under another name.
+local STORED_AS = { merge_queue = 'line', parent = 'basis', offered = 'top' }
+local STORED_FIELDS = {}
+for index, name in ipairs(FIELDS) do STORED_FIELDS[index] = STORED_AS[name] or name end
+
 local MAX_EVENTS, MAX_FEED = 5000, 100000
 
 local function key(...)
@@ -36,7 +24,7 @@ local function key(...)
 end
 
 local function load(id)
-  local values = redis.call('HMGET', key('job', id), unpack(FIELDS))
+  local values = redis.call('HMGET', key('job', id), unpack(STORED_FIELDS))
   if not values[1] then return nil end
   local job = { id = id }
   for index, name in ipairs(FIELDS) do job[name] = values[index] or nil end
@@ -48,7 +36,7 @@ local function set(job, fields)
   local kept, dropped = {}, {}
   for name, value in pairs(fields) do
     job[name] = value or nil
-    table.insert(value and kept or dropped, name)
+    table.insert(value and kept or dropped, STORED_AS[name] or name)
     if value then table.insert(kept, value) end
   end
   if #kept > 0 then redis.call('HSET', key('job', job.id), unpack(kept)) end
@@ -80,7 +68,7 @@ local function can(job, move)
   return TRANSITIONS[job.state][move] ~= nil
 end
 
--- Takes the job out of whatever its old state had put it in.
+-- Changes the job's state. Unless a worker holds it in the new state, its timer and its attempt token are cleared.
 local function move(job, name)
   local state = assert(TRANSITIONS[job.state][name], 'cannot ' .. name .. ' a job that is ' .. job.state)
   if state ~= 'running' and state ~= 'landing' then

@@ -1,4 +1,5 @@
--- What workers ask for. ARGV[3] is the job's progress, ARGV[4] a result or ending, then candidates and runs.
+-- The operations that workers call. ARGV[3] is the job's progress and ARGV[4] its result or its approval request.
+-- Candidates follow, and then cached runs of checks.
 
 local REAP_BATCH, LANDED_CANDIDATE_TTL = 200, 600000
 
@@ -55,7 +56,7 @@ local function as_holder(act)
       redis.call('SET', key('run', name), ARGV[4 + #args.candidates + index], 'EX', args.run_ttl)
     end
     for _, event in ipairs(args.events) do emit(job, event[1], event[2]) end
-    -- Most beats only read, since every write waits for the disk.
+    -- Renew the lease only once a fifth of it has passed, because every write waits for the disk.
     if redis.call('ZSCORE', key('timers'), job.id) - now < args.lease * 0.8 then set_timer(job, args.lease) end
     return act(job) or (job.token and { place = place(job) }) or { error = 'released' }
   end
@@ -65,8 +66,8 @@ operations.beat = as_holder(function() end)
 
 operations.offer = as_holder(function(job)
   if not job.epoch or tonumber(job.epoch) ~= args.epoch then return end
-  if job.top ~= args.top then void_those_behind(job) end
-  set(job, { basis = args.basis, top = args.top })
+  if job.offered ~= args.offered then invalidate_behind(job) end
+  set(job, { parent = args.parent, offered = args.offered })
 end)
 
 operations.park = as_holder(function(job)
@@ -74,6 +75,7 @@ operations.park = as_holder(function(job)
   if not present.first and present.epoch == args.epoch then move(job, 'park') end
 end)
 
+-- The commit point: from here on the job cannot be cancelled until a worker knows whether the commit landed.
 operations.land = as_holder(function(job)
   if job.state ~= 'landing' then move(job, 'land') end
 end)
@@ -91,7 +93,7 @@ operations.ask = as_holder(function(job)
   move(job, 'ask')
   leave(job)
   set(job, { asked = args.candidate, decision = false, ending = ARGV[4] })
-  for _, commit in ipairs({ args.own, args.candidate }) do
+  for _, commit in ipairs({ args.original, args.candidate }) do
     redis.call('PEXPIRE', key('candidate', job.repo, commit), job.approval_ttl + job.patience + job.ttl)
   end
   set_timer(job, job.approval_ttl)
@@ -112,7 +114,7 @@ end
 
 operations.finish = as_holder(function(job)
   if args.draft and not update_draft(job, args.draft) and not args.landed then return { error = 'stale_draft' } end
-  -- The result says all, and only a job that ended in an error is run again.
+  -- The result replaces the progress. The request is kept only after an error, since only then can it be retried.
   set(job, { result = ARGV[4], progress = false })
   if args.status ~= 'error' then set(job, { request = false, draft_state = false }) end
   if args.landed then redis.call('PEXPIRE', key('candidate', job.repo, args.landed), LANDED_CANDIDATE_TTL) end

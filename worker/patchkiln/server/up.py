@@ -1,6 +1,5 @@
 """`patchkiln up`: a private Redis, a worker and the server, which start and stop as one."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -17,14 +16,17 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 from patchkiln.config.operator import OperatorConfig, load_config
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source
 from patchkiln.queue import registry
-from patchkiln.queue.store import Store, faults
+from patchkiln.queue.store import Store
+from patchkiln.queue.tokens import Tokens
 from patchkiln.server.app import listen, make_server, url_of
-from patchkiln.server.tokens import Tokens
+from patchkiln.text import tail
 from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.api import SandboxUnavailable
 
@@ -52,21 +54,21 @@ class _Child:
 
     def check(self) -> None:
         if self.process.poll() is not None:
-            last_words = self.log.read_text(errors="replace").splitlines()[-10:]
-            raise Fault("\n".join([f"The {self.name} stopped. The end of {self.log}:", *last_words]))
+            end = tail(self.log.read_text(errors="replace"))
+            raise Fault(f"The {self.name} stopped. The end of {self.log}:\n{end}")
 
     def wait_until(self, is_ready: Callable[[], object]) -> None:
         deadline = time.monotonic() + START_WAIT
         while time.monotonic() < deadline:
             self.check()
-            with suppress(Fault), faults():
+            with suppress(Fault):
                 if is_ready():
                     return
             time.sleep(0.02)
         raise Fault(f"The {self.name} was not ready after {START_WAIT:.0f} s. See {self.log}.")
 
 
-def state_folder(data_dir: Path, subject: Path) -> Path:
+def _state_folder(data_dir: Path, subject: Path) -> Path:
     """One for each repository or operator's file, so that jobs and results are there again at the next start."""
     folder = data_dir / "up" / hashlib.sha256(os.fsencode(subject.resolve())).hexdigest()[:12]
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -78,7 +80,7 @@ def config_for(repo: Path, sandbox: str) -> Path:
     repo, data_dir = repo.resolve(), OperatorConfig().data_dir
     with closing(Repository(Source(str(repo)), data_dir)):  # refuses what is not a repository
         name = re.sub(r"[^\w.-]+", "-", repo.name.removesuffix(".git"), flags=re.ASCII).strip(".-") or "repo"
-    path = state_folder(data_dir, repo) / "worker.toml"
+    path = _state_folder(data_dir, repo) / "worker.toml"
     url = json.dumps(str(repo), ensure_ascii=False)
     path.write_text(f'sandbox = "{sandbox}"\n\n[repos."{name}"]\nurl = {url}\nbranches = ["agent/*"]\n', "utf-8")
     return path
@@ -88,19 +90,19 @@ def run_stack(config_path: Path, port: int, stop: threading.Event, announce: Cal
     """Serve until `stop` is set, or a part dies."""
     config = load_config(config_path)
     try:
-        make_backend(config.sandbox, config.data_dir).close()  # a worker would start, and fail each job
+        make_backend(config.sandbox, config.data_dir).close()  # else the worker would start, and fail every job
     except SandboxUnavailable as error:
         hint = "\nWith no engine, use `--sandbox bubblewrap`." if config.sandbox == "docker" else ""
         raise Fault(f"{error}{hint}") from None
-    folder = state_folder(config.data_dir, config_path)
+    folder = _state_folder(config.data_dir, config_path)
     with ExitStack() as stack:
         try:
-            fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
+        except filelock.Timeout:
             raise BadRequest("`patchkiln up` is already running for this") from None
         listener = stack.enter_context(listen("127.0.0.1", port))
         children, redis_url, token_config = [], config.redis_url, config_path.absolute()
-        if "redis_url" not in config.model_fields_set:  # the worker would use that one, whatever was started here
+        if "redis_url" not in config.model_fields_set:  # a Redis that the file names is used as it is
             redis, redis_url = stack.enter_context(_private_redis(folder))
             children.append(redis)
             token_config = folder / "redis.toml"
@@ -143,7 +145,7 @@ def _private_redis(folder: Path) -> Iterator[tuple[_Child, str]]:
     url = f"redis://:{password}@127.0.0.1:{port}/0"
     with _run("Redis", ["redis-server", str(folder / "redis.conf"), "--dir", str(folder)], folder) as redis:
         with closing(Store(url, retries=0)) as store:
-            redis.wait_until(store.redis.ping)
+            redis.wait_until(store.ping)
         yield redis, url
 
 
@@ -155,7 +157,7 @@ def _run(name: str, command: list[str], folder: Path, **env: str) -> Iterator[_C
     try:
         yield _Child(name, process, log)
     finally:
-        # A worker lets its jobs finish at the first, and hands them back at the second.
+        # At SIGTERM a worker lets its jobs finish, and at SIGQUIT it hands them back.
         for how in (signal.SIGTERM, signal.SIGQUIT, signal.SIGKILL):
             process.send_signal(how)
             with suppress(subprocess.TimeoutExpired):

@@ -1,8 +1,6 @@
-"""Bearer tokens, and the sessions and sign-in links that stand for one. Redis holds only digests of their secrets.
+"""Bearer tokens of the HTTP API, and the sessions and sign-in links that stand for one.
 
-tokens           hash    name -> Grant
-session:DIGEST   string  the name and digest of a token
-link:DIGEST      string  the same, until it is used
+Redis holds only digests of their secrets. server/caller.py decides what a token may do with a job.
 """
 
 import hashlib
@@ -23,6 +21,7 @@ from patchkiln.queue.store import Store, faults, key
 FORMAT = 1
 LINK_TTL = 600  # seconds
 SESSION_TTL = 12 * 3600
+WRITERS_TTL = 120 * 86_400  # longer than any draft lives
 _PREFIX = "pkt_"
 
 Right = Literal["read", "submit", "approve"]
@@ -43,11 +42,11 @@ class Grant(Strict):
         return self.repos is None or match_entry(repo, self.repos) is not None
 
     def covers_entry(self, entry: str) -> bool:
-        """Whether it covers all that an entry of the operator's file, which may be a pattern, can name."""
+        """Whether it covers every repository that an entry of the operator's file, perhaps a pattern, can name."""
         return self.repos is None or entry in self.repos or ("*" not in entry and self.covers(entry))
 
     def touches_entry(self, entry: str) -> bool:
-        """Whether it covers any of that."""
+        """Whether it covers at least one repository that the entry can name."""
         return self.covers_entry(entry) or any(match_entry(repo, [entry]) for repo in self.repos or ())
 
     def refusal(self, right: Right, branch: str | None = None) -> str | None:
@@ -67,7 +66,7 @@ class Tokens:
         self._redis = store.redis
 
     def create(self, name: str, repos: Iterable[str] | None, branches: Iterable[str], rights: Iterable[str]) -> str:
-        """The token itself, which cannot be had again."""
+        """Gives the token. Only its digest is stored, so it cannot be shown again."""
         token = f"{_PREFIX}{name}_{secrets.token_hex(24)}"
         fields = {"name": name, "repos": repos, "branches": branches, "rights": rights}
         try:
@@ -98,12 +97,13 @@ class Tokens:
         return self.current(token.removeprefix(_PREFIX).rpartition("_")[0], _digest(token))
 
     def current(self, name: str, digest: str) -> Grant | None:
-        """That very token's grant, unless it has been revoked."""
+        """The token's grant. None if it was revoked, even if a new token has its name."""
         grant = self.named(name)
         return grant if grant and hmac.compare_digest(grant.digest, digest) else None
 
     def new_link(self, name: str, url: str) -> str:
-        if not (grant := self.named(name)):
+        grant = self.named(name)
+        if not grant:
             raise BadRequest(f"there is no token named {name}")
         return f"{url.rstrip('/')}/sign-in?code={self._issue('link', grant, LINK_TTL)}"
 
@@ -130,6 +130,18 @@ class Tokens:
 
     def _holder(self, record: bytes | None) -> Grant | None:
         return self.current(*record.decode().split()) if record else None
+
+
+def add_writers(store: Store, job_or_draft: str, *names: str) -> None:
+    """Record tokens that wrote to a draft or retried a job, and so may not approve it."""
+    record = key("writers", job_or_draft)
+    with faults():
+        store.redis.pipeline().sadd(record, *names).expire(record, WRITERS_TTL).execute()
+
+
+def read_writers(store: Store, jobs_or_drafts: Iterable[str]) -> set[str]:
+    with faults():
+        return {name.decode() for name in store.redis.sunion([key("writers", one) for one in jobs_or_drafts])}
 
 
 def _digest(secret: str) -> str:

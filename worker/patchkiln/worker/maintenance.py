@@ -1,6 +1,7 @@
-"""The process beside a worker's pool. It answers drafts' short steps, reaps, publishes and cleans up.
+"""The process beside a worker's pool, for all that must not wait for a free slot.
 
-It is not a thread of the worker, because the worker forks.
+It runs drafts' short steps, reaps expired leases, publishes the worker, sends webhooks and Celery replies, and
+cleans up. It is not a thread of the worker, because the worker forks.
 """
 
 import os
@@ -10,20 +11,26 @@ import threading
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import structlog
 
 from patchkiln.errors import PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
-from patchkiln.queue.registry import Terms, WorkerInfo, publish, rehome
-from patchkiln.queue.store import faults, key
-from patchkiln.worker.replies import Replier
-from patchkiln.worker.runner import Runner
+from patchkiln.queue.desk import Desk
+from patchkiln.queue.feed import Notice, PendingReplies, take_notices
+from patchkiln.queue.lease import wait_for_short_job
+from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome
+from patchkiln.results import OPEN
+from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from patchkiln.worker.webhooks import Webhooks
 from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.api import Backend, SandboxError
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 SHORT_THREADS = 4
 REAP_EVERY = 1.0
@@ -33,21 +40,23 @@ STOP_WAIT = 10.0
 log = structlog.get_logger()
 
 
-class Steward:
+class Maintenance:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._start = settings, settings.current()
-        self._runner = Runner(settings, self._start)
+        self._runner = JobRunner(settings, self._start)
         self._store = self._runner.store
+        self._desk = Desk(self._start.redis_url)
         self._stop = threading.Event()
         self._busy = threading.Semaphore(SHORT_THREADS)
 
     def run(self) -> None:
-        """Serve until standard input ends, which it does however the worker ends."""
+        """Serve until standard input ends, which happens when the worker ends, even if it is killed."""
         sweep_every = SWEEP_LEASES * self._start.lease
+        # Each duty gets a thread, which repeats it with this pause.
         duties: list[tuple[Callable[[], None], float]] = [
             (self._reap, REAP_EVERY),
-            (Webhooks(self._settings).tend, REAP_EVERY),
-            (Replier(self._start).send_replies, 0),
+            (Webhooks(self._settings).start_threads, REAP_EVERY),
+            (self._send_replies, 0),
             (self._sweep_sandboxes, sweep_every),
             (self._sweep_repositories, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
@@ -81,17 +90,26 @@ class Steward:
             ttl=round(config.result_ttl * 1000),
             approval_ttl=round(config.approval_ttl * 1000),
         )
-        self._store.call("reap")
+        reap(self._store)
         publish(self._store, WorkerInfo(name=name, slots=self._start.concurrency, entries=list(config.repos)), terms)
         rehome(self._store)
 
     def _answer_short_step(self) -> None:
-        queues = [key("wake", "short", entry) for entry in self._settings.current().repos]
-        with faults():
-            woken = self._store.redis.brpop(queues or key("wake", "short"), timeout=REAP_EVERY)
-        if woken:
+        if wait_for_short_job(self._store, self._settings.current().repos, REAP_EVERY):
             with self._busy:
                 self._runner.run_one("short")
+
+    def _send_replies(self) -> None:
+        take_notices(self._desk.store, "replies", self._reply_to)
+
+    def _reply_to(self, notice: Notice) -> None:
+        def answer(request: bytes) -> None:
+            from patchkiln.worker.app import send_reply
+
+            send_reply(self._celery, request, self._desk.look(notice.job_id).model_dump(mode="json"))
+
+        if notice.status not in OPEN:
+            PendingReplies(self._desk.store).answer_each(notice.job_id, answer)
 
     def _sweep_sandboxes(self) -> None:
         self._backend.sweep(self._settings.current().cache_size // 2)
@@ -100,10 +118,17 @@ class Steward:
         sweep_repositories(self._start.data_dir, self._settings.current().cache_size // 2)
 
     @cached_property
+    def _celery(self) -> "Celery":
+        """Celery is loaded only for the first reply, so that an idle worker stays small."""
+        from patchkiln.worker.app import make_app
+
+        return make_app(self._start)
+
+    @cached_property
     def _backend(self) -> Backend:
         return make_backend(self._start.sandbox, self._start.data_dir)
 
 
 if __name__ == "__main__":
     configure_logging()
-    Steward(Settings(Path(sys.argv[1]))).run()
+    Maintenance(Settings(Path(sys.argv[1]))).run()
