@@ -117,6 +117,8 @@ def test_file_names_stay_text_in_the_policy_and_its_commands(tmp_path):
         ({"package.json": '{"scripts": {"test": "tsc && tape"}}'}, "node", "npm test", None),
         ({"package.json": "{}", "manage.py": "", "requirements.txt": ""}, "python", "manage.py test", "junit"),
         ({"shop/__init__.py": "", "shop/tests.py": ""}, "python", "python_files=test*.py", "junit"),
+        ({"tests.py": "class A(TestCase): pass", "test_b.py": ""}, "python", "python_files=test*.py", "junit"),
+        ({"shop/tests.py": "def test_odd(value): pass", "test_b.py": ""}, "python", "-q --junitxml", "junit"),
         ({"package.json": '{"scripts": {"test": "mocha --reporter spec"}}'}, "node", "--reporter xunit", "junit"),
         ({"fib.py": "", "test_fib.py": ""}, "python", "pytest", "junit"),
     ],

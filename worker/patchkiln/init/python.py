@@ -76,13 +76,22 @@ def _checks(project: Project, pyproject: dict[str, Any], sources: list[Dependenc
         checks["types"] = Check(run=" ".join(["mypy --no-pretty", *targets]), report="log")
     if project.has("manage.py") and "pytest-django" not in declared:
         checks["tests"] = Check(run=f"{_REPORTING} manage.py test", report="junit")
-    elif project.find("test_*.py", "*_test.py") or "pytest" in tools or project.has("pytest.ini"):
-        checks["tests"] = Check(run=f"python -m pytest -q --junitxml={REPORT}", report="junit")
-    elif project.find("tests.py", "/test*.py", "/test*/test*.py"):  # unittest's names; it writes no report itself
-        checks["tests"] = Check(
-            run=f"python -m pytest -q -o 'python_files=test*.py' --junitxml={REPORT}", report="junit"
-        )
+    elif (options := _pytest_options(project, tools)) is not None:
+        checks["tests"] = Check(run=f"python -m pytest -q {options}--junitxml={REPORT}", report="junit")
     return checks
+
+
+def _pytest_options(project: Project, tools: dict[str, Any]) -> str | None:
+    """What pytest needs in order to find all the project's tests. None if it seems to have none."""
+    settings = project.text("setup.cfg") + project.text("tox.ini")
+    if "pytest" in tools or project.has("pytest.ini") or re.search(r"^\[(tool:)?pytest\]", settings, re.M):
+        return ""
+    usual = project.find("test_*.py", "*_test.py")
+    # unittest, which writes no report itself, also runs files such as tests.py.
+    others = project.find("tests.py", "/test*.py", "/test*/test*.py", "!test_*.py")
+    if any(not usual or "TestCase" in project.text(path) for path in others):
+        return "-o 'python_files=test*.py *_test.py' "
+    return "" if usual else None
 
 
 def _add_setup(policy: Proposal, project: Project, pyproject: dict[str, Any], chosen: list[DependencyList]) -> None:
