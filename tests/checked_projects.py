@@ -96,6 +96,7 @@ class Project:
         given = {name: options.pop(name) for name in fields}
         policy = self.policy | options | ({"checks": {"check": {"run": check}}} if check else {})
         config = local_repo(self.path, {key: value for key, value in policy.items() if value is not None})
+        self.repository.refresh()  # as every job does
         tip, signature = self.repository.tip(branch), Signature(*COMMITTER, 1_800_000_000)
         parent = given.pop("parent", tip)
         changes = {path: as_file(content) for path, content in files.items()}

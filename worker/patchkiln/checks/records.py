@@ -9,7 +9,7 @@ from patchkiln.checks.plan import Planned
 from patchkiln.gate.assessing import CheckRun, needs_baseline
 from patchkiln.gate.report import Report
 from patchkiln.results import Model
-from patchkiln.workspace.checkout import tags
+from patchkiln.workspace.checkout import all_tags
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.storage import digest
 
@@ -40,8 +40,8 @@ class Records:
     @cached_property
     def _key(self) -> str:
         request = self._request
-        tree, all_tags = request.repository.tree_id(request.candidate), tags.current(request.repository)
-        return digest(_FORMAT, tree, all_tags, self._environment_key, request.policy.fingerprint)
+        tree, tags = request.repository.tree_id(request.candidate), all_tags(request.repository)
+        return digest(_FORMAT, tree, tags, self._environment_key, request.policy.fingerprint)
 
     @cached_property
     def known(self) -> dict[str, Remembered]:

@@ -6,6 +6,7 @@ Threads may share an instance, and processes a data dir. Our own failures raise 
 
 import os
 import subprocess
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ class Repository:
         self._cache = self._origin.cache
         self.objects: Objects = self._origin.objects
         self._last_branch = DETACHED
+        self._tags: dict[str, str] | None = None
+        self._tags_lock = threading.Lock()
         self.default_branch()
 
     @property
@@ -54,9 +57,11 @@ class Repository:
 
     @os_errors_as_faults()
     def refresh(self) -> None:
-        """Learn a remote's branches and tags as they are now."""
+        """Learn the tags, and a remote's branches, as they are now. Every job begins with this."""
         self._origin.refresh()
         self._cache.mark_used()
+        with self._tags_lock:
+            self._tags = None
 
     def default_branch(self) -> str:
         """The branch that HEAD names. Failing that: main, master, a detached HEAD, or the first by name."""
@@ -91,9 +96,13 @@ class Repository:
         return commit if done.returncode == 0 and OBJECT_ID.fullmatch(commit) else None
 
     def tags(self) -> dict[str, str]:
-        self._cache.ready()
-        listing = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags")
-        return dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+        """Each tag's id. They are listed once after each refresh, since that takes a process and reads every tag."""
+        with self._tags_lock:
+            if self._tags is None:
+                self._cache.ready()
+                listing = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags")
+                self._tags = dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+            return self._tags
 
     def has(self, commit: str) -> bool:
         return self.objects.has_commit(commit)

@@ -1,6 +1,6 @@
 """Land: move the branch to the checked candidate, with one compare-and-swap."""
 
-from patchkiln.git.landing import Moved, Refused
+from patchkiln.git.refs import Moved, Refused
 from patchkiln.jobs.job import Change, JobOutcome, Landing, rejected
 from patchkiln.pipeline.context import Context
 

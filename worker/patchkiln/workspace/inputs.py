@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from patchkiln.git.folder import is_folder
+from patchkiln.git.formats import is_folder
 from patchkiln.git.trees import Differences
 from patchkiln.results import Model
 from patchkiln.tree import LINK, REGULAR, SUBMODULE, File, Tree

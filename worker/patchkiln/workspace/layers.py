@@ -15,7 +15,7 @@ from typing import Any
 from patchkiln.errors import Fault
 from patchkiln.results import Event, Model
 from patchkiln.tree import REGULAR, File
-from patchkiln.workspace.checkout import delta, tags, write_snapshot
+from patchkiln.workspace.checkout import delta, record_sent_tags, tag_objects, tags_on, write_snapshot
 from patchkiln.workspace.environment import Environment, build_layer, replace_stand_ins
 from patchkiln.workspace.inputs import UNKNOWN, Inputs, Tracer
 from patchkiln.workspace.request import CheckRequest
@@ -177,9 +177,9 @@ class SnapshotBuilder:
         request = request.of_tip()
 
         def build(sandbox: Sandbox, key: str) -> Snapshot:
-            tag_objects = tags.tag_objects(tags.tags_on(request.repository, request.candidate))
+            sent = tag_objects(tags_on(request.repository, request.candidate))
             send(request, sandbox, below, {})
-            tags.note_held(request.repository, request.candidate, tag_objects)  # or every job would send them again
+            record_sent_tags(request.repository, request.candidate, sent)  # or every job would send them again
             fields = run(Workspace(request, sandbox, TrackedFiles(request, request.since(below.commit))))
             # The files that were just sent may be dated up to a second after `below`.
             finished = max(time.time(), below.finished + 1)

@@ -11,12 +11,11 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from patchkiln.errors import Fault
-from patchkiln.git.loose import new_object
+from patchkiln.git.formats import new_object
 from patchkiln.git.repository import Repository
 from patchkiln.text import encodable
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Entry, File
-from patchkiln.workspace.checkout import checked_out
-from patchkiln.workspace.checkout.submodules import open_submodule
+from patchkiln.workspace.checkout import checked_out, open_submodule
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import REPO, Command, Sandbox
 
