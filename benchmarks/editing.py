@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.lab import Lab, ratio, since
 from benchmarks.report import OURS, Series
 from benchmarks.work import expect
+from patchkiln.patch.apply import apply_hunks
 from patchkiln.patch.errors import PatchError
-from patchkiln.patch.hunks import parse_hunks
-from patchkiln.patch.update import apply_hunks
+from patchkiln.patch.parse import parse_hunks
 from tests.support import git
 
 SIZES, HUNKS = (1_000, 10_000, 100_000), 10

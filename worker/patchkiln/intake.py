@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from patchkiln.calls import Call, Envelope, Malformed, Operation, UnifiedDiff
 from patchkiln.errors import BadRequest, RequestTooLarge, explain
 from patchkiln.patch.errors import printable, quote
-from patchkiln.patch.hunks import count_sections
+from patchkiln.patch.parse import count_sections
 
 MAX_REQUEST_BYTES = 128 << 20
 MAX_OPERATIONS = 20_000

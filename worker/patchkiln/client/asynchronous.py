@@ -7,8 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from patchkiln.client.client import Client
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
-from patchkiln.client.job import Job, Poller
-from patchkiln.client.options import JobOptions, LandOptions, SubmitOptions
+from patchkiln.client.job import Job, JobOptions, LandOptions, Poller, SubmitOptions
 from patchkiln.client.transport import Transport
 from patchkiln.errors import Fault
 from patchkiln.jobs.steps import DRAFT_TTL

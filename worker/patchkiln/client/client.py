@@ -3,8 +3,7 @@
 from typing import Self, Unpack
 
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
-from patchkiln.client.job import Job, raise_unless_ok
-from patchkiln.client.options import SubmitOptions
+from patchkiln.client.job import Job, SubmitOptions, raise_unless_ok
 from patchkiln.client.transport import connect
 from patchkiln.intake import read_batch
 from patchkiln.jobs.request import JobRequest

@@ -5,8 +5,7 @@ from typing import Any, Literal, Unpack, overload
 
 from patchkiln.adapters import responses
 from patchkiln.adapters.tools import FUNCTIONS, ExecTool
-from patchkiln.client.job import Job, raise_unless_ok
-from patchkiln.client.options import JobOptions, LandOptions
+from patchkiln.client.job import Job, JobOptions, LandOptions, raise_unless_ok
 from patchkiln.client.transport import Transport
 from patchkiln.intake import read_batch
 from patchkiln.jobs.request import JobRequest

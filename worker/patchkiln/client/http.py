@@ -12,7 +12,7 @@ import httpx
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from patchkiln.client.problems import MEDIA_TYPE, Problem
+from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, UnknownDraft, UnknownJob
 from patchkiln.jobs import steps
 from patchkiln.jobs.request import JobRequest

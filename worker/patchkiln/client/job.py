@@ -1,13 +1,14 @@
-"""A handle on one job."""
+"""A handle on one job, and the options that a job is submitted with."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 from patchkiln.client.transport import Transport
 from patchkiln.errors import BadRequest, Fault, StillOpen
 from patchkiln.jobs.fields import user_name
-from patchkiln.jobs.request import Answer, JobRequest
+from patchkiln.jobs.request import Answer, JobRequest, Priority
 from patchkiln.results import Approval, Event, JobResult
 
 CANCEL_WAIT = 60.0
@@ -15,6 +16,27 @@ OUTAGE_LIMIT = 60.0  # how long to keep trying a server that does not answer, as
 RETRY_PAUSE = 0.1
 # How long one poll may block. It grows while the job is silent, so that waiting for an idle job costs little.
 SHORTEST_POLL, LONGEST_POLL = 2.0, 20.0
+
+
+class JobOptions(TypedDict, total=False):
+    key: str | None  # an idempotency key: the same key and request give the same job
+    priority: Priority
+    metadata: Mapping[str, Any] | None  # returned as sent
+
+
+class LandOptions(JobOptions, total=False):
+    branch: str | None  # default: a new branch, patchkiln/<job id>
+    message: str | None
+    author: str | tuple[str, str] | None  # "Name <email>"
+    expect: str | None  # land only on this tip, with no merging
+    replace: bool  # rebuild the branch on the base, if Patchkiln made every commit that this drops
+    dry_run: bool
+    must_pass: Sequence[str]  # ids of tests that must run and pass
+    require_approval: bool
+
+
+class SubmitOptions(LandOptions, total=False):
+    base: str | None  # the commit that the model read; default: the branch's tip
 
 
 class Poller:

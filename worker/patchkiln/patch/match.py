@@ -14,7 +14,7 @@ from operator import eq, ne
 from typing import NamedTuple
 
 from patchkiln.patch.errors import PatchError, printable, quote
-from patchkiln.patch.hunks import Hunk
+from patchkiln.patch.parse import Hunk
 
 MAX_SEARCHED_BYTES = 4 << 30
 

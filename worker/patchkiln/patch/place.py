@@ -10,8 +10,8 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from patchkiln.patch.errors import MAX_LISTED, PatchError, quote
-from patchkiln.patch.hunks import Hunk
 from patchkiln.patch.match import Matcher, MatchLevel, describe_miss
+from patchkiln.patch.parse import Hunk
 
 Ambiguous = Literal["refuse", "first"]
 

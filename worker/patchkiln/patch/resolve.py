@@ -7,11 +7,11 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from patchkiln.calls import Call, CreateFile, DeleteFile, Envelope, Malformed, Operation, UnifiedDiff, WriteFile
+from patchkiln.patch.apply import TreeEditor
 from patchkiln.patch.errors import PatchError, abridged, printable
-from patchkiln.patch.hunks import FileSection, parse_envelope, parse_operation
+from patchkiln.patch.parse import FileSection, parse_envelope, parse_operation
 from patchkiln.patch.paths import clean_path, parents
 from patchkiln.patch.place import Ambiguous
-from patchkiln.patch.update import TreeEditor
 from patchkiln.tree import Changes, Tree
 
 State = Literal["applied", "failed", "skipped"]

@@ -19,7 +19,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from patchkiln.client.asynchronous import AsyncJob
-from patchkiln.client.problems import MEDIA_TYPE, Problem
+from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, PatchkilnError, RequestTooLarge, StillOpen
 from patchkiln.intake import MAX_REQUEST_BYTES
 from patchkiln.queue.desk import EVENT_ID

@@ -19,7 +19,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from patchkiln.client.problems import MEDIA_TYPE, Problem
+from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, PatchkilnError
 from patchkiln.queue.desk import Desk
 from patchkiln.queue.store import Store, is_redis_fault

@@ -23,7 +23,7 @@ from kombu.exceptions import OperationalError
 from kombu.utils.json import dumps, loads
 
 from patchkiln.client.client import Client
-from patchkiln.client.options import SubmitOptions
+from patchkiln.client.job import SubmitOptions
 from patchkiln.config.operator import OperatorConfig, match_entry
 from patchkiln.errors import BadRequest, ConfigError, Fault, PatchkilnError, UnknownRepository
 from patchkiln.logs import configure_logging

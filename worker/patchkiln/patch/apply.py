@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from patchkiln.calls import WriteFile
 from patchkiln.patch.errors import PatchError, abridged, printable, quote
-from patchkiln.patch.hunks import FileSection, Hunk, parse_hunks, parse_new_file
 from patchkiln.patch.match import Matcher, SearchBudget
+from patchkiln.patch.parse import FileSection, Hunk, parse_hunks, parse_new_file
 from patchkiln.patch.paths import clean_path
 from patchkiln.patch.place import Ambiguous, Placement, Placer
 from patchkiln.patch.staging import StagedTree
