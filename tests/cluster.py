@@ -14,7 +14,7 @@ from patchkiln.queue import registry
 from patchkiln.queue.store import Store
 from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.docker.engine import INSTALLATION
-from patchkiln_sandbox.docker.store import ENTRY
+from patchkiln_sandbox.docker.volumes import ENTRY
 from patchkiln_sandbox.owner import installation_id
 from tests.conftest import engine_answers
 from tests.support import until

@@ -15,6 +15,8 @@ HOME = "/home/kiln"
 UID = 1000
 REFUSALS = "/run/patchkiln-egress/refusals"  # in a sandbox with an Egress: a sentence for each request that was refused
 
+BackendName = Literal["docker", "bubblewrap"]
+
 
 class SandboxError(Exception):
     """The backend failed. The command and its files are not the cause."""
@@ -122,7 +124,7 @@ class Sandbox(Protocol):
 class Backend(Protocol):
     """Makes sandboxes and keeps their layers. Safe across threads, and across processes with one data folder."""
 
-    name: Literal["docker", "bubblewrap"]
+    name: BackendName
 
     def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
         """An id for the image (None: the default) with these Debian packages. It changes when the image does."""

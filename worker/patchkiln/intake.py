@@ -16,7 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from patchkiln.calls import Call, Envelope, Malformed, Operation, UnifiedDiff
 from patchkiln.errors import BadRequest, RequestTooLarge, explain
-from patchkiln.patch.errors import printable, quote
+from patchkiln.patch.errors import one_line, quote
 from patchkiln.patch.parse import count_sections
 
 MAX_REQUEST_BYTES = 128 << 20
@@ -62,7 +62,7 @@ def read_batch(source: object) -> list[Call]:
                 caller=item.get("caller"),
             )
         except ValidationError as error:
-            raise BadRequest(f"Call {number} cannot be answered: {printable(explain(error))}.") from None
+            raise BadRequest(f"Call {number} cannot be answered: {one_line(explain(error))}.") from None
         if calls.setdefault(call.call_id, call) is not call:
             raise BadRequest(f"The call id {quote(call.call_id)} is used twice.")
     _check_operations(sum(_count_operations(call.operation) for call in calls.values()))
@@ -203,8 +203,8 @@ def _read_operation(item: Item) -> Operation:
         cause = explain(error) if isinstance(error, ValidationError) else str(error)
         cause = cause.replace("unable to parse raw data as a unicode string", "with no lone surrogate")
         named = operation.get("path"), operation.get("move_to")
-        paths = tuple(printable(path) for path in named if isinstance(path, str))
-        return Malformed(problem=f"The call is malformed: {printable(cause, 500)}.", paths=paths)
+        paths = tuple(one_line(path) for path in named if isinstance(path, str))
+        return Malformed(problem=f"The call is malformed: {one_line(cause, 500)}.", paths=paths)
 
 
 def _from_arguments(arguments: object) -> Item:

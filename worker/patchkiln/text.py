@@ -1,4 +1,4 @@
-"""Make what a tool printed fit to be read by a model."""
+"""Make what a tool printed fit to be read, by a model, at a terminal or on the page."""
 
 import re
 from collections.abc import Iterable
@@ -14,6 +14,11 @@ _RULED = re.compile(r"\s*[-=*_]{20,}")
 
 def plain(text: str) -> str:
     return _CONTROL.sub("", text)
+
+
+def printable(text: str) -> str:
+    """Text from a patch or a check, without the codes that could move a terminal's cursor or overwrite a line."""
+    return plain(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def clip(text: str, limit: int) -> str:

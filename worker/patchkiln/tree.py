@@ -26,7 +26,7 @@ class File(NamedTuple):
     data: bytes
 
 
-class Hunk(NamedTuple):
+class ChangedLines(NamedTuple):
     """Lines of a file's old version, and the lines that replaced them. They count from 1, and either may be empty."""
 
     old: range

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
-from patchkiln_sandbox.api import ENV, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
+from patchkiln_sandbox.api import ENV, BackendName, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.bubblewrap.container import PACKAGES, architecture, find_program
 from patchkiln_sandbox.bubblewrap.launcher import BubblewrapLauncher, host_identity
 from patchkiln_sandbox.cache import MAIN, MISSING_LAYER, CacheEntry, LayerCache, Volume
@@ -30,7 +29,7 @@ OVERLAY_PROBE = f"cd .. && rmdir {ENV} && mkdir {ENV}"
 
 
 class BubblewrapBackend:
-    name: Literal["docker", "bubblewrap"] = "bubblewrap"
+    name: BackendName = "bubblewrap"
 
     def __init__(self, data_dir: Path, *, copy_on_write: bool | None = None) -> None:
         architecture()

@@ -9,17 +9,17 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from docker.errors import APIError, ImageNotFound
 
-from patchkiln_sandbox.api import Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
+from patchkiln_sandbox.api import BackendName, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.cache import MAIN, CacheEntry, LayerCache
 from patchkiln_sandbox.docker.engine import INSTALLATION, KIND, OWNER, Engine, connect, engine_errors
 from patchkiln_sandbox.docker.launcher import DockerLauncher, NoOverlay
 from patchkiln_sandbox.docker.packages import PackageImages
 from patchkiln_sandbox.docker.pool import Pool
-from patchkiln_sandbox.docker.store import BLANK_UPPER, ENTRY, DockerVolumes
+from patchkiln_sandbox.docker.volumes import BLANK_UPPER, ENTRY, DockerVolumes
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest, write_atomically
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class DockerBackend:
-    name: Literal["docker", "bubblewrap"] = "docker"
+    name: BackendName = "docker"
 
     def __init__(
         self, data_dir: Path, *, pool_size: int = 0, pool_idle: float = 300, copy_on_write: bool | None = None

@@ -17,7 +17,7 @@ from patchkiln_sandbox.api import HOME, ROOT, UID, SandboxError, SandboxUnavaila
 from patchkiln_sandbox.cache import CacheEntry, LayerCache, Volume
 from patchkiln_sandbox.docker.egress import open_egress
 from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, DockerContainer, Engine, engine_errors
-from patchkiln_sandbox.docker.store import ensure_tools_volume, tools_mounts
+from patchkiln_sandbox.docker.volumes import ensure_tools_volume, tools_mounts
 from patchkiln_sandbox.supervised.container import CommandRunner
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox, room_for_copy
 from patchkiln_sandbox.supervised.shell import HOSTNAME, LAYERS, SCRATCH, TOOLS

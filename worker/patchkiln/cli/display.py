@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from patchkiln.results import Event, JobResult
-from patchkiln.text import clip, plain
+from patchkiln.text import clip, plain, printable
 
 EXIT_REJECTED = 1
 EXIT_BAD_REQUEST = 2
@@ -28,11 +28,6 @@ def exit_status(result: JobResult) -> int:
     if result.status == "error":
         return EXIT_FAULT
     return EXIT_BAD_REQUEST if result.reason == "invalid_request" else EXIT_REJECTED
-
-
-def safe(text: str) -> str:
-    """Text from a patch or a check, without the codes that could move the cursor or overwrite a line."""
-    return plain(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
@@ -75,7 +70,7 @@ def _describe(result: JobResult) -> None:
     sandbox = f", checked in {result.sandbox}" if result.sandbox else ""
     click.echo(f"Job {result.job_id}: {_coloured(result.status, bold=True)}{sandbox}")
     if result.summary:
-        click.echo(safe(result.summary))
+        click.echo(printable(result.summary))
 
 
 def _table(header: tuple[str, str, str], rows: list[tuple[str, str, str]]) -> None:

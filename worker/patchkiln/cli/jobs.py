@@ -4,13 +4,14 @@ from typing import Any, BinaryIO, NoReturn
 
 import click
 
-from patchkiln.cli.display import finish, progress, safe
+from patchkiln.cli.display import finish, progress
 from patchkiln.cli.options import as_json, batch_options, read_input
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
 from patchkiln.client.job import Job
 from patchkiln.errors import BadRequest, WrongState
 from patchkiln.jobs.request import JobRequest
+from patchkiln.text import printable
 
 job_argument = click.argument("job", callback=lambda _context, _parameter, job_id: Client().job(job_id))
 wait_option = click.option("--wait", is_flag=True, help="Wait for the final result.")
@@ -36,7 +37,7 @@ def submit(name: str, file: BinaryIO, wait: bool, as_json: bool, **options: Any)
 def status(job: Job, wait: bool, diff: bool, as_json: bool) -> None:
     """Show a job."""
     if diff:
-        click.echo(safe(job.diff()), err=as_json)
+        click.echo(printable(job.diff()), err=as_json)
     _show(job, wait, as_json)
 
 
@@ -48,14 +49,14 @@ def logs(job: Job, follow: bool) -> None:
     current = job.status()
     if current.final and current.checks:
         for check in current.checks:
-            click.echo(safe(f"==> {check.name}: {check.status}\n{check.log}"))
+            click.echo(printable(f"==> {check.name}: {check.status}\n{check.log}"))
         return
     writer = None
     try:
         for event in job.events(timeout=None if follow else 0.2):
             if event.type == "log":
                 heading = f"==> {event.data['check']}\n" if event.data["check"] != writer else ""
-                click.echo(safe(heading + event.data["text"]), nl=False)
+                click.echo(printable(heading + event.data["text"]), nl=False)
                 writer = event.data["check"]
     except TimeoutError:
         click.echo("\nThe job is still open; --follow waits for more.", err=True)
@@ -88,7 +89,7 @@ def approve(job: Job, candidate: str | None, note: str, wait: bool, as_json: boo
     """Approve a job that waits for it."""
     asked = _candidate_to_approve(job)
     if candidate is None:
-        click.echo(safe(f"{job.diff()}\n{job.status().summary}"), err=True)
+        click.echo(printable(f"{job.diff()}\n{job.status().summary}"), err=True)
         click.confirm("Approve this change?", abort=True, err=True)
     abbreviates = candidate is None or (len(candidate) >= 7 and asked.startswith(candidate))
     job.approve(asked if abbreviates else str(candidate), note=note)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from patchkiln.cli.display import finish, progress, safe
+from patchkiln.cli.display import finish, progress
 from patchkiln.cli.options import batch_options, operator_config, operator_file, read_input
 from patchkiln.config.operator import local_repo
 from patchkiln.intake import read_batch
@@ -18,6 +18,7 @@ from patchkiln.interrupt import Interrupt
 from patchkiln.jobs.fields import user_name
 from patchkiln.jobs.request import JobRequest
 from patchkiln.results import Approval
+from patchkiln.text import printable
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -83,7 +84,9 @@ def _ask_at_terminal(asked: Approval, diff: str) -> bool:
         reasons = "\n".join(asked.reasons)
         handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
         try:
-            click.echo(f"\r\x1b[K{safe(diff)}\n{safe(reasons)}\nApprove this change? [y/N] ", screen, nl=False)
+            click.echo(
+                f"\r\x1b[K{printable(diff)}\n{printable(reasons)}\nApprove this change? [y/N] ", screen, nl=False
+            )
             return keyboard.readline().strip().lower() in ("y", "yes")
         finally:
             for number, handler in handlers.items():
@@ -101,7 +104,7 @@ def init(folder: Path, force: bool) -> None:
     configure_logging(logging.WARNING)
     path = write_policy(folder, force=force)
     click.echo(
-        safe(f"{path.read_text(encoding='utf-8')}\nWrote {path}. Commit it, then try it with `patchkiln doctor`.")
+        printable(f"{path.read_text(encoding='utf-8')}\nWrote {path}. Commit it, then try it with `patchkiln doctor`.")
     )
 
 
@@ -121,6 +124,6 @@ def doctor(repos: tuple[str, ...], config_path: Path | None) -> None:
     healthy = True
     for what, ok, detail in diagnose(operator, repos):
         mark = click.style("ok  ", fg="green") if ok else click.style("FAIL", fg="red", bold=True)
-        click.echo(f"{mark}  " + safe(f"{what}: {detail}").replace("\n", "\n      "))
+        click.echo(f"{mark}  " + printable(f"{what}: {detail}").replace("\n", "\n      "))
         healthy &= ok
     sys.exit(not healthy)

@@ -67,9 +67,9 @@ def connect(url: str | None, token: str | None) -> Transport:
         from patchkiln.client.http import HttpTransport
 
         return HttpTransport(url, token or os.environ.get("PATCHKILN_TOKEN"))
-    from patchkiln.queue.desk import Desk
+    from patchkiln.queue.transport import RedisTransport
 
-    return Desk(url)
+    return RedisTransport(url)
 
 
 class Problem(Model):

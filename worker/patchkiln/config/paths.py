@@ -62,14 +62,14 @@ def _plain_part(pattern: str) -> str:
     return max(re.findall(r"[\w.-]+", pattern.partition("[")[0]), key=len, default="")
 
 
-class _Rule(NamedTuple):
+class _Pattern(NamedTuple):
     regex: re.Pattern[str]
     include: bool
 
 
-def _rule(pattern: str) -> _Rule | None:
+def _rule(pattern: str) -> _Pattern | None:
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern  # slow to import, and many commands do without
 
     regex, include = GitIgnoreSpecPattern.pattern_to_regex(pattern)
     # DOTALL: a folder with a newline in its name must not hide what is below it.
-    return _Rule(re.compile(regex, re.DOTALL), bool(include)) if regex else None
+    return _Pattern(re.compile(regex, re.DOTALL), bool(include)) if regex else None

@@ -4,22 +4,22 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection
 from functools import cached_property
 
-from patchkiln.tree import EXECUTABLE, REGULAR, Hunk, Tree
+from patchkiln.tree import EXECUTABLE, REGULAR, ChangedLines, Tree
 
 
 class ChangedFile:
     """One changed file. Lines count from 1, and a side that lacks the file has none."""
 
-    def __init__(self, old: list[str], new: list[str], find_hunks: Callable[[], list[Hunk]]) -> None:
+    def __init__(self, old: list[str], new: list[str], find_hunks: Callable[[], list[ChangedLines]]) -> None:
         self.old, self.new, self._find_hunks = old, new, find_hunks
 
     @cached_property
-    def hunks(self) -> list[Hunk]:
+    def hunks(self) -> list[ChangedLines]:
         if self.old and self.new:
             return self._find_hunks()
-        return [Hunk(range(1, len(self.old) + 1), range(1, len(self.new) + 1))]
+        return [ChangedLines(range(1, len(self.old) + 1), range(1, len(self.new) + 1))]
 
-    def follow(self, old_line: int) -> int | Hunk:
+    def follow(self, old_line: int) -> int | ChangedLines:
         """Where an old line is now, or the hunk that removed it."""
         index = bisect_right(self.hunks, old_line, key=lambda hunk: hunk.old.start)
         if not index:
@@ -27,7 +27,7 @@ class ChangedFile:
         hunk = self.hunks[index - 1]
         return hunk if old_line in hunk.old else old_line - hunk.old.stop + hunk.new.stop
 
-    def added_by(self, new_line: int) -> Hunk | None:
+    def added_by(self, new_line: int) -> ChangedLines | None:
         index = bisect_right(self.hunks, new_line, key=lambda hunk: hunk.new.start)
         return self.hunks[index - 1] if index and new_line in self.hunks[index - 1].new else None
 
@@ -36,14 +36,14 @@ class BatchDiff:
     """Files are read on demand. `hunks` compares two blobs, given their ids."""
 
     def __init__(
-        self, parent: Tree, candidate: Tree, paths: Collection[str], hunks: Callable[[str, str], list[Hunk]]
+        self, parent: Tree, candidate: Tree, paths: Collection[str], hunks: Callable[[str, str], list[ChangedLines]]
     ) -> None:
         self.parent, self.candidate, self.paths = parent, candidate, paths
         self._hunks = hunks
         self._files: dict[str, ChangedFile] = {}
 
     def file(self, path: str) -> ChangedFile:
-        def find_hunks() -> list[Hunk]:
+        def find_hunks() -> list[ChangedLines]:
             old, new = self.parent.entry(path), self.candidate.entry(path)
             assert old and new
             return self._hunks(old.oid, new.oid)

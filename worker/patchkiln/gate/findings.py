@@ -8,7 +8,7 @@ from typing import NamedTuple
 from patchkiln.gate.diff import BatchDiff, indentation
 from patchkiln.gate.pairing import Pairing
 from patchkiln.results import Failure
-from patchkiln.tree import Hunk
+from patchkiln.tree import ChangedLines
 
 # As in "already defined on line 12", which changes whenever code above it does.
 _LINE_NUMBER = re.compile(r"(?<=\bline )\d+|(?<=\w:)\d+(:\d+)?\b")
@@ -28,7 +28,7 @@ class _Finding(NamedTuple):
     failure: Failure
     says: Hashable  # the rule and the message
     place: Hashable = None  # where it is in the candidate, if the diff left its line alone
-    hunk: Hunk | None = None  # otherwise, the hunk that holds its line
+    hunk: ChangedLines | None = None  # otherwise, the hunk that holds its line
     context: _Context | None = None
     file_moves: bool = False  # only one side has its file
 

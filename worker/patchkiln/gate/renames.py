@@ -53,7 +53,7 @@ class _Definition:
         return "\n".join(line for line in lines if not _COMMENT.match(line))
 
 
-class _Test(NamedTuple):
+class _TestBody(NamedTuple):
     id: str
     name: str  # of the innermost level of the id that the diff defines
     inherited: tuple[str, ...]  # the levels below that one, which are defined elsewhere
@@ -87,14 +87,14 @@ class _Side:
                     self.by_name[definition.name].append(definition)
         self.names.update(self.by_name)
 
-    def test(self, test: str, renamed: set[str]) -> _Test | None:
+    def test(self, test: str, renamed: set[str]) -> _TestBody | None:
         levels = _LEVEL.split(test, maxsplit=_DEEPEST)
         file = next((level for level in levels if _FILE_NAME.fullmatch(level)), "")
         for depth in reversed(range(len(levels))):
             for name in _spellings(levels[depth]):
                 if found := [one for one in self.by_name.get(name, ()) if _may_define(one, test, file)]:
                     best = max(found, key=lambda one: _fit(one, test))
-                    return _Test.of(test, tuple(levels[depth + 1 :]), best, renamed)
+                    return _TestBody.of(test, tuple(levels[depth + 1 :]), best, renamed)
         return None
 
 
@@ -115,7 +115,7 @@ def find_renames(gone: Iterable[str], added: Iterable[str], diff: BatchDiff) -> 
     return {old.id: new.id for old, new in pairing.pairs}
 
 
-def _likeness(old: _Test, new: _Test) -> float:
+def _likeness(old: _TestBody, new: _TestBody) -> float:
     # Two tests can share all their set-up, and differ only in the one call that they are about.
     if not old.uses <= new.words.keys():
         return 0

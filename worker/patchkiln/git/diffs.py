@@ -11,7 +11,7 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import GitFailed
 from patchkiln.results import DiffStat
-from patchkiln.tree import Hunk
+from patchkiln.tree import ChangedLines
 
 TIMEOUT = 60.0
 MATCH_BYTES = 1000  # of one matching line, so that a minified file does not fill the answer
@@ -32,14 +32,14 @@ def diff(objects: Objects, old: str, new: str, paths: Sequence[str], limit: int)
     return _run_bounded(objects, ["diff-tree", "-r", "-p", "-M", *trees], paths, limit, width=limit + 1)
 
 
-def hunks(objects: Objects, old_blob: str, new_blob: str) -> list[Hunk]:
+def hunks(objects: Objects, old_blob: str, new_blob: str) -> list[ChangedLines]:
     options = ("--unified=0", "--text", "--histogram", "--ignore-all-space")
     hunks = []
     for header in HUNK_HEADER.findall(objects.cache.git("diff", *options, old_blob, new_blob, "--")):
         old_start, old_size, new_start, new_size = (int(number or 1) for number in header)
         # Git numbers an empty side by the line before it.
         old_start, new_start = old_start + (not old_size), new_start + (not new_size)
-        hunks.append(Hunk(range(old_start, old_start + old_size), range(new_start, new_start + new_size)))
+        hunks.append(ChangedLines(range(old_start, old_start + old_size), range(new_start, new_start + new_size)))
     return hunks
 
 

@@ -22,7 +22,7 @@ from patchkiln.git.refs import HEADS, LandResult, Refused
 from patchkiln.git.remote import Remote
 from patchkiln.git.transport import Source
 from patchkiln.results import DiffStat
-from patchkiln.tree import OBJECT_ID, Changes, Hunk, Tree, is_branch_name
+from patchkiln.tree import OBJECT_ID, ChangedLines, Changes, Tree, is_branch_name
 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
@@ -168,7 +168,7 @@ class Repository:
         """A move counts as a deletion and an addition."""
         return diffs.diffstat(self.objects, old, new)
 
-    def hunks(self, old_blob: str, new_blob: str) -> list[Hunk]:
+    def hunks(self, old_blob: str, new_blob: str) -> list[ChangedLines]:
         """Where two texts differ in more than white space."""
         return diffs.hunks(self.objects, old_blob, new_blob)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from patchkiln.errors import Fault
 from patchkiln.git.process import ScratchRepository, scratch_repository
-from patchkiln.patch.errors import PatchError, abridged, printable, quote
+from patchkiln.patch.errors import PatchError, abridged, one_line, quote
 from patchkiln.patch.paths import clean_path
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, SUBMODULE, Changes, File, Tree
 
@@ -97,7 +97,7 @@ def _line_end_advice(diff: bytes, files: dict[str, File]) -> str:
     crlf = [path for path, file in files.items() if b"\r\n" in file.data and b"\0" not in file.data]
     if not crlf or b"\r\n" in diff:
         return ""
-    return f"\n{printable(crlf[0])} has CRLF line ends and the diff does not. Save it with `git diff --output=FILE`."
+    return f"\n{one_line(crlf[0])} has CRLF line ends and the diff does not. Save it with `git diff --output=FILE`."
 
 
 class _Applier:
@@ -140,7 +140,7 @@ class _Applier:
             )
         except subprocess.TimeoutExpired:
             raise PatchError(f"The diff took more than {TIMEOUT} s to apply.") from None
-        lines = [printable(line.removeprefix(b"error: ")) for line in done.stderr.splitlines()]
+        lines = [one_line(line.removeprefix(b"error: ")) for line in done.stderr.splitlines()]
         message = "\n".join(abridged(lines, "lines"))
         if done.returncode not in (0, 1, 128) or (done.returncode and "No space left on device" in message):
             raise Fault(f"git apply ended with status {done.returncode}: {message}")

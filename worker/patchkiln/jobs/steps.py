@@ -30,7 +30,7 @@ class Rebase(Strict):
     onto: Line | None = None  # None: the branch that the draft came from, as it is now
 
 
-class Check(Strict):
+class RunChecks(Strict):
     action: Literal["check"] = "check"
     names: list[Line] = Field(default=[], max_length=100)
     args: list[Text] = Field(default=[], max_length=1000)
@@ -82,4 +82,4 @@ class Show(Strict):
 
 View = Read | Ls | Grep | Diff | Show
 Edit = Open | Apply | Undo | Rebase
-Step = Annotated[View | Edit | Check | Exec | Land, Field(discriminator="action")]
+Step = Annotated[View | Edit | RunChecks | Exec | Land, Field(discriminator="action")]

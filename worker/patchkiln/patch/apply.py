@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from patchkiln.calls import WriteFile
-from patchkiln.patch.errors import PatchError, abridged, printable, quote
+from patchkiln.patch.errors import PatchError, abridged, one_line, quote
 from patchkiln.patch.match import Matcher, SearchBudget
 from patchkiln.patch.parse import FileSection, Hunk, parse_hunks, parse_new_file
 from patchkiln.patch.paths import clean_path
@@ -36,12 +36,12 @@ class TreeEditor:
             if self.staged.mode(path) is not None:
                 raise PatchError("It already exists. Update it, or delete it first.")
             self.staged.put(path, File(REGULAR, data))
-            return f"Created {printable(path)}."
+            return f"Created {one_line(path)}."
         if stray := section.body.strip().partition(b"\n")[0]:
             raise PatchError(f"A delete takes no lines, but {quote(stray)} follows it.")
         self.staged.existing(path)
         self.staged.remove(path)
-        return f"Deleted {printable(path)}."
+        return f"Deleted {one_line(path)}."
 
     def write_file(self, operation: WriteFile) -> str:
         path = clean_path(operation.path)
@@ -50,13 +50,13 @@ class TreeEditor:
         wanted = operation.mode and (EXECUTABLE if operation.mode.endswith("755") else REGULAR)
         file = File(wanted or mode or REGULAR, operation.data)
         if mode is not None and file == File(mode, self.staged.read(path)):
-            return f"{printable(path)} already has this content."
+            return f"{one_line(path)} already has this content."
         if mode is not None and not self._may_overwrite:
             raise PatchError(
                 "It already exists. To overwrite it, give `base`: the commit that the content was made from."
             )
         self.staged.put(path, file)
-        return f"Wrote {printable(path)}."
+        return f"Wrote {one_line(path)}."
 
     def apply_changes(self, changes: Changes) -> list[str]:
         """Stage what a unified diff did. Deletions go first, since they may free a name."""
@@ -65,12 +65,12 @@ class TreeEditor:
             try:
                 existed = self.staged.mode(clean_path(path)) is not None
             except PatchError as error:
-                raise PatchError(f"{printable(path)}: {error}", list(changes)) from None
+                raise PatchError(f"{one_line(path)}: {error}", list(changes)) from None
             if file is None:
                 self.staged.remove(path)
             else:
                 self.staged.put(path, file)
-            done.append(f"{'Deleted' if file is None else 'Updated' if existed else 'Created'} {printable(path)}.")
+            done.append(f"{'Deleted' if file is None else 'Updated' if existed else 'Created'} {one_line(path)}.")
         return done or ["The diff changes nothing."]
 
     def _update(self, path: str, section: FileSection, *, append: bool) -> str:
@@ -86,11 +86,11 @@ class TreeEditor:
             after, notes = apply_hunks(before, hunks, ambiguous=self._ambiguous, append=append, budget=self._budget)
         if target != path:
             self._remove_for_move(path, target, File(mode, before))
-            summary = f"{'Moved' if after == before else 'Updated and moved'} {printable(path)} to {printable(target)}."
+            summary = f"{'Moved' if after == before else 'Updated and moved'} {one_line(path)} to {one_line(target)}."
         elif after == before:
-            summary = f"The update changes nothing in {printable(path)}."
+            summary = f"The update changes nothing in {one_line(path)}."
         else:
-            summary = f"Updated {printable(path)}."
+            summary = f"Updated {one_line(path)}."
         self.staged.put(target, File(mode, after))
         return "\n".join([summary, *notes])
 

@@ -14,7 +14,7 @@ class PatchError(Exception):
         self.paths = paths
 
 
-def printable(text: str | bytes, limit: int = MAX_QUOTE) -> str:
+def one_line(text: str | bytes, limit: int = MAX_QUOTE) -> str:
     """Someone else's text as part of one line of a message: short, valid Unicode, and with nothing invisible."""
     shown = text[:limit]
     if isinstance(shown, bytes):
@@ -25,7 +25,7 @@ def printable(text: str | bytes, limit: int = MAX_QUOTE) -> str:
 
 
 def quote(text: str | bytes) -> str:
-    return f"`{printable(text)}`"
+    return f"`{one_line(text)}`"
 
 
 def abridged(lines: Sequence[str], what: str) -> list[str]:

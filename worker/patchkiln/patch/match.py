@@ -13,7 +13,7 @@ from itertools import accumulate
 from operator import eq, ne
 from typing import NamedTuple
 
-from patchkiln.patch.errors import PatchError, printable, quote
+from patchkiln.patch.errors import PatchError, one_line, quote
 from patchkiln.patch.parse import Hunk
 
 MAX_SEARCHED_BYTES = 4 << 30
@@ -217,7 +217,7 @@ def describe_miss(matcher: Matcher, old: list[bytes], start: int) -> str:
     agreeing = [*map(ne, wanted, lines[closest : closest + len(wanted)]), True].index(True)
     differing, expected = closest + agreeing, old[agreeing]
     shown = [
-        f"{'>' if position == differing else ' '} {position + 1} | {printable(matcher.lines[position])}"
+        f"{'>' if position == differing else ' '} {position + 1} | {one_line(matcher.lines[position])}"
         for position in range(max(differing - _CONTEXT_LINES, 0), min(differing + _CONTEXT_LINES + 1, len(lines)))
     ]
     if differing >= len(lines):

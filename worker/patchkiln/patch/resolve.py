@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from patchkiln.calls import Call, CreateFile, DeleteFile, Envelope, Malformed, Operation, UnifiedDiff, WriteFile
 from patchkiln.patch.apply import TreeEditor
-from patchkiln.patch.errors import PatchError, abridged, printable
+from patchkiln.patch.errors import PatchError, abridged, one_line
 from patchkiln.patch.parse import FileSection, parse_envelope, parse_operation
 from patchkiln.patch.paths import clean_path, parents
 from patchkiln.patch.place import Ambiguous
@@ -115,7 +115,7 @@ class _Batch:
         try:
             return _FileReport("applied", paths, [apply()])
         except PatchError as error:
-            prefix = f"{printable(paths[0])}: " if len(paths) == len(named) else ""
+            prefix = f"{one_line(paths[0])}: " if len(paths) == len(named) else ""
             return _FileReport("failed", paths, [f"{prefix}{error}"])
 
     def _unified(self, diff: bytes) -> _FileReport:
@@ -131,7 +131,7 @@ class _Batch:
         for path in paths if self._blocked_paths else ():
             blamed = [self._blocked_folders.get(path), *map(self._blocked_paths.get, (path, *parents(path)))]
             if call_id := next(filter(None, blamed), None):
-                text = f"{printable(path)}: Not tried, because it depends on {printable(call_id)}, which did not apply."
+                text = f"{one_line(path)}: Not tried, because it depends on {one_line(call_id)}, which did not apply."
                 return _FileReport("skipped", paths, [text])
         return None
 

@@ -5,7 +5,7 @@ import re
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.commit import COMMITTER, TRAILER, Candidate, Signature
 from patchkiln.git.repository import Repository
-from patchkiln.jobs.job import Change, Job
+from patchkiln.jobs.job import Change, JobRecord
 from patchkiln.pipeline.state import JobStore
 from patchkiln.tree import OBJECT_ID, Changes
 
@@ -13,7 +13,7 @@ _ENDS_IN_TRAILERS = re.compile(r"\n\n([\w-]+: [^\n]+\n)+\Z")
 
 
 class Candidates:
-    def __init__(self, job: Job, repository: Repository, store: JobStore) -> None:
+    def __init__(self, job: JobRecord, repository: Repository, store: JobStore) -> None:
         self._job, self._repository, self._store = job, repository, store
 
     def make(self, parent: str, changes: Changes) -> str:
@@ -71,7 +71,7 @@ class Candidates:
         return Change(parent, named)
 
 
-def _message(job: Job, changes: Changes) -> str:
+def _message(job: JobRecord, changes: Changes) -> str:
     text = (job.request.message or "").replace("\r\n", "\n").strip()
     if not text:
         names = ", ".join(changes) if len(changes) <= 3 else ""

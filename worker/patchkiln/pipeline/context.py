@@ -7,14 +7,14 @@ from patchkiln.config.operator import RepoConfig
 from patchkiln.config.policy import Policy
 from patchkiln.errors import Fault
 from patchkiln.git.repository import Repository
-from patchkiln.jobs.job import Job
+from patchkiln.jobs.job import JobRecord
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.state import JobStore, MergeQueue
 
 
 @dataclass(frozen=True)
 class Context:
-    job: Job
+    job: JobRecord
     config: RepoConfig
     repository: Repository
     candidates: Candidates

@@ -41,7 +41,7 @@ def edit(context: Context, step: steps.Edit, start: Change) -> Edited:
             return Edited(_rebase(context, draft, step.onto or draft.origin))
 
 
-def checked(step: steps.Check, change: Change, verdict: Verdict) -> str:
+def checked(step: steps.RunChecks, change: Change, verdict: Verdict) -> str:
     """The headline for a draft that the gate did not reject. It has passed only if all its checks ran and passed."""
     if all(check.status == "skipped" for check in verdict.checks):
         outcome = "The draft was not checked"

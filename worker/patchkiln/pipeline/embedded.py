@@ -13,9 +13,8 @@ from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.interrupt import Interrupt
-from patchkiln.jobs.job import Job, JobOutcome, Progress, cancelled, denied, errored, new_job_id
+from patchkiln.jobs.job import JobOutcome, JobRecord, Progress, cancelled, denied, errored, new_job_id, report
 from patchkiln.jobs.request import JobRequest
-from patchkiln.jobs.result import report
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Place, Released
 from patchkiln.results import Approval, Event, JobResult
@@ -87,7 +86,7 @@ def run_embedded(
     interrupt: Interrupt,
 ) -> JobResult:
     """`decide` is shown why approval is needed, and the diff. `interrupt` cancels, unless the commit has won."""
-    job = Job(new_job_id(), request, time.time(), Progress())
+    job = JobRecord(new_job_id(), request, time.time(), Progress())
     data_dir = operator.data_dir
     runs = RunFolder(data_dir / "runs")
     state = _OnlyJob(on_event, interrupt, runs)

@@ -114,8 +114,8 @@ def check_request(context: Context, verification: Verification) -> CheckRequest:
         emit=context.store.emit,
         cache=context.store.runs,
         must_pass=request.must_pass,
-        only=step.names if isinstance(step, steps.Check) else (),
-        extra_args=step.args if isinstance(step, steps.Check) else (),
+        only=step.names if isinstance(step, steps.RunChecks) else (),
+        extra_args=step.args if isinstance(step, steps.RunChecks) else (),
         reuse_passes=isinstance(step, steps.Land),
         require_approval=request.require_approval,
     )

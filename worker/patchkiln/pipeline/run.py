@@ -20,7 +20,7 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.verdict import Verdict
 from patchkiln.interrupt import Interrupted
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import Change, Job, JobOutcome, Landing, rejected
+from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, rejected
 from patchkiln.pipeline import approve, drafts, fix, land, merge, resolve, rules, views
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.context import Context
@@ -37,7 +37,7 @@ class Pipeline:
         self.repositories = Repositories(data_dir, owns_work_tree=owns_work_tree)
         self._checks = checks
 
-    def run(self, job: Job, config: RepoConfig, store: JobStore, queue: MergeQueue) -> JobOutcome:
+    def run(self, job: JobRecord, config: RepoConfig, store: JobStore, queue: MergeQueue) -> JobOutcome:
         """Raises Fault when the job should be tried again, and Released when it is no longer this attempt's."""
         with self.repositories.open(config) as repository:
             candidates = Candidates(job, repository, store)
@@ -86,7 +86,7 @@ class Attempt:
         change = self._fix(change)
         if isinstance(change, JobOutcome):
             return change
-        if isinstance(step, steps.Check):
+        if isinstance(step, steps.RunChecks):
             return self._check_draft(step, change)
 
         # The rest is repeated until the job is first in the merge queue and its branch has held still.
@@ -245,7 +245,7 @@ class Attempt:
         self._save(notes=list(notes), candidate=outcome.draft and outcome.draft.head)
         return outcome
 
-    def _check_draft(self, step: steps.Check, change: Change) -> JobOutcome:
+    def _check_draft(self, step: steps.RunChecks, change: Change) -> JobOutcome:
         verification = self._under_policy(change, change.parent, self._context.tip())
         if isinstance(verification, JobOutcome):
             return verification

@@ -15,8 +15,7 @@ from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import JobOutcome, rejected
-from patchkiln.jobs.result import report
+from patchkiln.jobs.job import JobOutcome, rejected, report
 from patchkiln.pipeline.state import Place, Released
 from patchkiln.queue.records import read_candidate, read_job
 from patchkiln.queue.store import Lane, Record, Store, faults, key

@@ -1,13 +1,12 @@
-"""Read what is stored: a job's record as a Job or as the result that a caller sees, and candidates."""
+"""Read what is stored: a job's record as a JobRecord or as the result that a caller sees, and candidates."""
 
 import json
 from typing import cast
 
 from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
-from patchkiln.jobs.job import DraftState, Job, JobOutcome, Progress, cancelled, denied, errored, rejected
+from patchkiln.jobs.job import DraftState, JobOutcome, JobRecord, Progress, cancelled, denied, errored, rejected, report
 from patchkiln.jobs.request import WITHOUT_CALLS, JobRequest
-from patchkiln.jobs.result import report
 from patchkiln.queue.store import FORMAT, Record, Store, faults, key
 from patchkiln.results import Approval, JobResult, Status
 
@@ -33,14 +32,14 @@ def check_format(record: Record) -> None:
         raise Fault(message)
 
 
-def read_job(job_id: str, record: Record) -> Job:
+def read_job(job_id: str, record: Record) -> JobRecord:
     """If the record was read without its `request` field, the job's request has no calls."""
     check_format(record)
     progress = Progress.model_validate_json(record.get(b"progress", b"{}"))
     if progress.approval and b"decision" in record:
         decision = Approval.model_validate_json(record[b"decision"])
         progress.approval = decision.model_copy(update={"reasons": progress.approval.reasons})
-    return Job(
+    return JobRecord(
         id=job_id,
         request=(
             JobRequest.model_validate_json(record[b"request"])
@@ -71,7 +70,7 @@ def read_candidate(store: Store, repo: str, commit: str) -> Candidate | None:
     return Candidate.from_bytes(data) if data else None
 
 
-def _closed(job: Job, cause: str, detail: str) -> JobOutcome:
+def _closed(job: JobRecord, cause: str, detail: str) -> JobOutcome:
     """The outcome of a job that `close` in lua/endings.lua ended."""
     match cause, job.progress.approval:
         case "cancelled", _:

@@ -111,17 +111,17 @@ def celery_queue(entry: str) -> str:
     return key("wake", "checks", entry)
 
 
+class RedisFault(Fault):
+    """Its message may name Redis's address."""
+
+
 @contextmanager
 def faults() -> Iterator[None]:
     """Turn Redis's errors into ours."""
     try:
         yield
     except redis.RedisError as error:
-        raise Fault(f"Redis failed: {error}") from error
-
-
-def is_redis_fault(error: BaseException) -> bool:
-    return isinstance(error.__cause__, redis.RedisError)
+        raise RedisFault(f"Redis failed: {error}") from error
 
 
 class Store:

@@ -22,8 +22,8 @@ from patchkiln.client.asynchronous import AsyncJob
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, PatchkilnError, RequestTooLarge, StillOpen
 from patchkiln.intake import MAX_REQUEST_BYTES
-from patchkiln.queue.desk import EVENT_ID
 from patchkiln.queue.tokens import Tokens
+from patchkiln.queue.transport import EVENT_ID
 from patchkiln.results import DraftInfo, Event, JobResult, Status
 from patchkiln.server.caller import Caller
 from patchkiln.server.submissions import Decision, DraftStep, JobBody, Opening, Submission, accept, parse
@@ -44,7 +44,7 @@ Who = Annotated[Caller, Depends(_caller)]
 
 async def _visible_job(job_id: str, caller: Who) -> AsyncJob:
     await asyncio.to_thread(caller.need_job, job_id)
-    return AsyncJob(caller.desk, job_id)
+    return AsyncJob(caller.transport, job_id)
 
 
 VisibleJob = Annotated[AsyncJob, Depends(_visible_job)]
@@ -68,7 +68,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 async def follow(caller: Caller, job: AsyncJob, after: str) -> AsyncIterator[Event]:
     """A job's events, until it is final or the token is revoked."""
-    tokens, grant, trusted_until = Tokens(caller.desk.store), caller.grant, time.monotonic() + TRUSTED_FOR
+    tokens, grant, trusted_until = Tokens(caller.transport.store), caller.grant, time.monotonic() + TRUSTED_FOR
     with suppress(PatchkilnError):  # the headers have been sent, so the reader learns the cause when it reconnects
         async for event in job.events(after):
             if time.monotonic() > trusted_until:
@@ -161,7 +161,7 @@ async def next_events(
     wait: Annotated[float, Query(ge=0, le=20, description="Seconds to wait for one.")] = 0,
 ) -> list[Event]:
     """The events after the one with that id, for a caller that polls."""
-    return await caller.desk.events_async(job.id, after, wait)
+    return await caller.transport.events_async(job.id, after, wait)
 
 
 @router.post("/jobs/{job_id}/cancel", **_STARTS_A_JOB)
@@ -222,7 +222,7 @@ async def _decide(request: Request, caller: Caller, job_id: str, approved: bool)
 
 async def _answer(caller: Caller, job: JobResult, wait: float) -> Response:
     if wait and not job.final:
-        job = await _awaited(AsyncJob(caller.desk, job.job_id), wait)
+        job = await _awaited(AsyncJob(caller.transport, job.job_id), wait)
     headers = {"Location": f"{router.prefix}/jobs/{job.job_id}"}
     return Response(job.model_dump_json(), 200 if job.final else 202, headers, "application/json")
 

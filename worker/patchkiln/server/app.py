@@ -21,9 +21,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, PatchkilnError
-from patchkiln.queue.desk import Desk
-from patchkiln.queue.store import Store, is_redis_fault
+from patchkiln.queue.store import RedisFault, Store
 from patchkiln.queue.tokens import Grant, Tokens
+from patchkiln.queue.transport import RedisTransport
 from patchkiln.server import api, page
 from patchkiln.server.api import PROBLEMS, Who, describe
 from patchkiln.server.caller import Caller
@@ -47,14 +47,14 @@ log = structlog.get_logger()
 
 
 def make_app(redis_url: str) -> FastAPI:
-    desk, probe = Desk(redis_url), Store(redis_url, retries=1)
-    metrics = Metrics(desk.store)
+    transport, probe = RedisTransport(redis_url), Store(redis_url, retries=1)
+    metrics = Metrics(transport.store)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         yield
-        await desk.close_async()
+        await transport.close_async()
 
     app = FastAPI(
         title="Patchkiln",
@@ -66,8 +66,8 @@ def make_app(redis_url: str) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         responses=PROBLEMS,
     )
-    app.state.tokens = Tokens(desk.store)
-    app.add_middleware(AuthMiddleware, desk=desk)
+    app.state.tokens = Tokens(transport.store)
+    app.add_middleware(AuthMiddleware, transport=transport)
     app.include_router(api.router)
     app.include_router(page.router, include_in_schema=False)
 
@@ -140,8 +140,8 @@ class AuthMiddleware:
     It also adds the security headers, turns exceptions into problem responses, and logs the request.
     """
 
-    def __init__(self, app: ASGIApp, desk: Desk) -> None:
-        self._app, self._desk, self._tokens = app, desk, Tokens(desk.store)
+    def __init__(self, app: ASGIApp, transport: RedisTransport) -> None:
+        self._app, self._transport, self._tokens = app, transport, Tokens(transport.store)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -160,7 +160,7 @@ class AuthMiddleware:
                 grant = await self._identify(request)
                 if not grant:
                     return await _unauthorised(request)(scope, receive, send_with_headers)
-                request.state.caller = Caller(self._desk, grant)
+                request.state.caller = Caller(self._transport, grant)
             await self._app(scope, receive, send_with_headers)
         except (Exception, asyncio.CancelledError) as error:
             problem = _problem(error)
@@ -212,7 +212,7 @@ def _problem(error: BaseException) -> Problem:
     if not isinstance(error, PatchkilnError):
         log.exception("request crashed")
         return Problem.of(Fault(f"An unexpected {type(error).__name__}; the server's log has the details."), 500)
-    if is_redis_fault(error):  # it may name Redis's address, and the caller may have no token
+    if isinstance(error, RedisFault):  # it may name Redis's address, and the caller may have no token
         log.warning("request failed", error=str(error))
         return Problem.of(Fault("Redis failed; the server's log has the details."))
     return Problem.of(error)

@@ -7,15 +7,15 @@ from patchkiln.errors import NotAllowed, UnknownJob
 from patchkiln.git.commit import TRAILER
 from patchkiln.jobs import steps
 from patchkiln.jobs.request import JobRequest
-from patchkiln.queue.desk import Desk, refusal
 from patchkiln.queue.records import read_candidate
 from patchkiln.queue.tokens import Grant, add_writers, read_writers
+from patchkiln.queue.transport import RedisTransport, refusal
 from patchkiln.results import Approval, DraftInfo, JobResult, Status
 
 
 @dataclass(frozen=True)
 class Caller:
-    desk: Desk
+    transport: RedisTransport
     grant: Grant
 
     def submit(self, request: JobRequest) -> JobResult:
@@ -28,8 +28,8 @@ class Caller:
         else:
             grant.need("submit", request.branch)
         if request.draft and isinstance(request.step, steps.Edit):
-            add_writers(self.desk.store, request.draft, grant.name)
-        job = self.desk.look(self.desk.submit(request.model_copy(update={"by": grant.name})))
+            add_writers(self.transport.store, request.draft, grant.name)
+        job = self.transport.look(self.transport.submit(request.model_copy(update={"by": grant.name})))
         self._need_to_see_jobs_of(job.submitted_by)  # a key may have named another token's job
         return job
 
@@ -39,37 +39,37 @@ class Caller:
 
     def look(self, job_id: str) -> JobResult:
         self.need_job(job_id)
-        return self.desk.look(job_id)
+        return self.transport.look(job_id)
 
     def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
         self.grant.need("read")
-        return self.desk.jobs(repo, status, limit, before, self.grant.covers)
+        return self.transport.jobs(repo, status, limit, before, self.grant.covers)
 
     def draft(self, draft_id: str) -> DraftInfo:
-        draft = self.desk.draft(draft_id)
+        draft = self.transport.draft(draft_id)
         if not self.grant.covers(draft.repo):
             raise refusal("unknown_draft", draft=draft_id)
         return draft
 
     def cancel(self, job_id: str) -> None:
         self.grant.need("submit", self.look(job_id).branch)
-        self.desk.cancel(job_id)
+        self.transport.cancel(job_id)
 
     def retry(self, job_id: str) -> JobResult:
         job = self.look(job_id)
         self.grant.need("submit", job.branch)
-        again = self.desk.retry(job_id)
-        add_writers(self.desk.store, again, self.grant.name, *self._writers(job))
+        again = self.transport.retry(job_id)
+        add_writers(self.transport.store, again, self.grant.name, *self._writers(job))
         return self.look(again)
 
     def decide(self, job_id: str, candidate: str, approved: bool, note: str) -> None:
         self._sender(job_id)  # refuses a job of another repository
-        job = self.desk.look(job_id)
+        job = self.transport.look(job_id)
         self.grant.need("approve", job.branch)
         objection = self.objection(job) if approved else None
         if objection:
             raise NotAllowed(objection)
-        self.desk.decide(job_id, Approval(candidate=candidate, approved=approved, by=self.grant.name, note=note))
+        self.transport.decide(job_id, Approval(candidate=candidate, approved=approved, by=self.grant.name, note=note))
 
     def objection(self, job: JobResult) -> str | None:
         """Why this token may not approve the job, if it may not."""
@@ -81,7 +81,7 @@ class Caller:
 
     def _sender(self, job_id: str) -> str | None:
         """A job of another repository is refused just as one that does not exist."""
-        repo, sender = self.desk.origin(job_id)
+        repo, sender = self.transport.origin(job_id)
         if not self.grant.covers(repo):
             raise refusal("unknown_job", id=job_id)
         return sender
@@ -100,18 +100,18 @@ class Caller:
         jobs = [job, *self._built_on(job)]
         senders = {one.submitted_by for one in jobs if one.submitted_by}
         ids = [one.job_id for one in jobs] + [one.draft for one in jobs if one.draft]
-        return senders | read_writers(self.desk.store, ids)
+        return senders | read_writers(self.transport.store, ids)
 
     def _built_on(self, job: JobResult) -> Iterator[JobResult]:
         """The jobs whose candidates lie below this one's, and so would land with it."""
         commit, seen = job.base, set()
         while commit and commit not in seen:
             seen.add(commit)
-            candidate = read_candidate(self.desk.store, job.repo, commit)
+            candidate = read_candidate(self.transport.store, job.repo, commit)
             if candidate is None:
                 return
             try:
-                maker = self.desk.look(candidate.message.rpartition(f"{TRAILER}: ")[2].strip())
+                maker = self.transport.look(candidate.message.rpartition(f"{TRAILER}: ")[2].strip())
             except UnknownJob:
                 commit = candidate.parent
                 continue

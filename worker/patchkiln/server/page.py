@@ -61,7 +61,7 @@ def show_queue(request: Request, caller: Who, before: Annotated[float | None, Qu
     recent = caller.jobs(None, None, LISTED + 1, before)
     workers = [
         (worker, entries)
-        for worker in registry.workers(caller.desk.store)
+        for worker in registry.workers(caller.transport.store)
         if (entries := [entry for entry in worker.entries if grant.touches_entry(entry)])
     ]
     return render(request, "queue.html", open_jobs=open_jobs, recent=recent, workers=workers, listed=LISTED)
@@ -75,7 +75,7 @@ def show_job(request: Request, job_id: str, caller: Who) -> Response:
         request,
         "job.html",
         job=job,
-        brief=caller.desk.brief(job.job_id),
+        brief=caller.transport.brief(job.job_id),
         objection=caller.objection(job) if job.status == "awaiting_approval" else None,
         **_diff(caller, job),
     )
@@ -142,7 +142,7 @@ def _tokens(request: Request) -> Tokens:
 
 def _diff(caller: Caller, job: JobResult) -> dict[str, Any]:
     try:
-        return {"diff": Job(caller.desk, job.job_id).diff(DIFF_WAIT) if job.candidate else ""}
+        return {"diff": Job(caller.transport, job.job_id).diff(DIFF_WAIT) if job.candidate else ""}
     except StillOpen:
         return {"no_diff": "No worker answered in time. Load the page again."}
     except PatchkilnError as error:

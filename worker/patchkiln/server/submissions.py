@@ -14,8 +14,8 @@ from patchkiln.intake import read_batch
 from patchkiln.jobs import steps
 from patchkiln.jobs.fields import CommitId, Line, Strict, Text
 from patchkiln.jobs.request import JobRequest, Options
-from patchkiln.queue.desk import Desk
 from patchkiln.queue.tokens import Grant
+from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import JobResult
 from patchkiln.server.caller import Caller
 
@@ -96,15 +96,15 @@ def accept(caller: Caller, kind: JobBody, body: bytes, key: str | None, draft_id
     with _LARGE_AT_ONCE, ProcessPoolExecutor(1, context) as pool:
         try:
             return pool.submit(
-                _submit_in_subprocess, caller.desk.store.url, caller.grant, kind, body, key, draft_id
+                _submit_in_subprocess, caller.transport.store.url, caller.grant, kind, body, key, draft_id
             ).result()
         except BrokenExecutor:
             raise Fault("The process that was reading the body died, perhaps for want of memory.") from None
 
 
 def _submit_in_subprocess(redis_url: str, grant: Grant, *request: Any) -> JobResult:
-    with closing(Desk(redis_url)) as desk:
-        return _submit(Caller(desk, grant), *request)
+    with closing(RedisTransport(redis_url)) as transport:
+        return _submit(Caller(transport, grant), *request)
 
 
 def _submit(caller: Caller, kind: JobBody, body: bytes, key: str | None, draft_id: str | None) -> JobResult:

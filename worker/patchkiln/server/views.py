@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from patchkiln.text import plain
+from patchkiln.text import printable
 
 # Controls, and the characters that hide text or make it read in another order than a compiler reads it.
 _UNSEEN = re.compile(
@@ -56,7 +56,7 @@ def fill_template(name: str, values: dict[str, Any]) -> str:
 
 def plain_log(text: str) -> str:
     """A tool's output without its terminal codes, as the command line shows it."""
-    return _spell_out(plain(text).replace("\r\n", "\n").replace("\r", "\n"))
+    return _spell_out(printable(text))
 
 
 def split_diff(diff: str) -> list[FileDiff]:

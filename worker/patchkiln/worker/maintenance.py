@@ -18,10 +18,10 @@ import structlog
 from patchkiln.errors import PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
-from patchkiln.queue.desk import Desk
 from patchkiln.queue.feed import Notice, PendingReplies, take_notices
 from patchkiln.queue.lease import wait_for_short_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome
+from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
@@ -45,7 +45,7 @@ class Maintenance:
         self._settings, self._start = settings, settings.current()
         self._runner = JobRunner(settings, self._start)
         self._store = self._runner.store
-        self._desk = Desk(self._start.redis_url)
+        self._transport = RedisTransport(self._start.redis_url)
         self._stop = threading.Event()
         self._busy = threading.Semaphore(SHORT_THREADS)
 
@@ -100,16 +100,16 @@ class Maintenance:
                 self._runner.run_one("short")
 
     def _send_replies(self) -> None:
-        take_notices(self._desk.store, "replies", self._reply_to)
+        take_notices(self._transport.store, "replies", self._reply_to)
 
     def _reply_to(self, notice: Notice) -> None:
         def answer(request: bytes) -> None:
             from patchkiln.worker.app import send_reply
 
-            send_reply(self._celery, request, self._desk.look(notice.job_id).model_dump(mode="json"))
+            send_reply(self._celery, request, self._transport.look(notice.job_id).model_dump(mode="json"))
 
         if notice.status not in OPEN:
-            PendingReplies(self._desk.store).answer_each(notice.job_id, answer)
+            PendingReplies(self._transport.store).answer_each(notice.job_id, answer)
 
     def _sweep_sandboxes(self) -> None:
         self._backend.sweep(self._settings.current().cache_size // 2)

@@ -13,8 +13,8 @@ import structlog
 
 from patchkiln.config.operator import Webhook
 from patchkiln.errors import PatchkilnError, UnknownJob
-from patchkiln.queue.desk import Desk
 from patchkiln.queue.feed import Notice, WebhookOutbox
+from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.settings import Settings
 
@@ -37,13 +37,13 @@ def endpoint_id(hook: Webhook) -> str:
 
 class Webhooks:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._desk = settings, Desk(settings.current().redis_url)
+        self._settings, self._transport = settings, RedisTransport(settings.current().redis_url)
         self._threads: dict[tuple[str, int], threading.Thread] = {}
 
     def start_threads(self) -> None:
         """Start any thread that an endpoint in the operator's file lacks. They end when it leaves the file."""
         for hook in self._settings.current().webhooks:
-            endpoint = _Endpoint(self._desk, hook)
+            endpoint = _Endpoint(self._transport, hook)
             for number, task in enumerate([endpoint.collect, *[endpoint.deliver] * SENDERS]):
                 thread = self._threads.get((endpoint.id, number))
                 if thread is None or not thread.is_alive():
@@ -62,9 +62,9 @@ class Webhooks:
 class _Endpoint:
     """`collect` turns notices into messages in the outbox, and `deliver` sends them."""
 
-    def __init__(self, desk: Desk, hook: Webhook) -> None:
-        self.id, self._desk, self._hook = endpoint_id(hook), desk, hook
-        self._outbox = WebhookOutbox(desk.store, self.id)
+    def __init__(self, transport: RedisTransport, hook: Webhook) -> None:
+        self.id, self._transport, self._hook = endpoint_id(hook), transport, hook
+        self._outbox = WebhookOutbox(transport.store, self.id)
 
     def collect(self) -> None:
         self._outbox.take_notices(self._add_message)
@@ -86,7 +86,7 @@ class _Endpoint:
         if not self._hook.covers(notice.repo):
             return
         try:
-            job = self._desk.look(notice.job_id)
+            job = self._transport.look(notice.job_id)
         except UnknownJob:
             return
         body = {

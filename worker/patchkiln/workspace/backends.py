@@ -1,14 +1,11 @@
 """Choose a sandbox backend, loading only the one that is used."""
 
 from pathlib import Path
-from typing import Literal
 
-from patchkiln_sandbox.api import Backend, SandboxUnavailable
+from patchkiln_sandbox.api import Backend, BackendName, SandboxUnavailable
 
 
-def make_backend(
-    kind: Literal["docker", "bubblewrap"], data_dir: Path, pool_size: int = 0, pool_idle: float = 0
-) -> Backend:
+def make_backend(kind: BackendName, data_dir: Path, pool_size: int = 0, pool_idle: float = 0) -> Backend:
     if kind == "docker":
         from patchkiln_sandbox.docker.backend import DockerBackend
 

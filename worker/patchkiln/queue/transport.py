@@ -27,7 +27,7 @@ from patchkiln.errors import (
     WrongState,
 )
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import DraftState, Job, new_job_id
+from patchkiln.jobs.job import DraftState, JobRecord, new_job_id
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue import registry
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
@@ -61,7 +61,7 @@ def refusal(error: str, /, **facts: object) -> PatchkilnError:
     return kind(message.format(**facts))
 
 
-class Desk:
+class RedisTransport:
     """The client's transport over Redis. Safe across threads."""
 
     def __init__(self, url: str) -> None:
@@ -123,7 +123,7 @@ class Desk:
         request = json.loads(self._record(job_id, b"brief")[b"brief"])
         return request["repo"], request["by"]
 
-    def brief(self, job_id: str) -> Job:
+    def brief(self, job_id: str) -> JobRecord:
         """What was asked, without the calls, and how far an open job has come."""
         return read_job(job_id, self._record(job_id, *BRIEF_FIELDS))
 
