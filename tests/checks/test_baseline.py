@@ -157,6 +157,7 @@ def test_a_script_that_reads_the_changed_list_is_compared_on_the_same_paths(red)
 def test_a_parent_that_cannot_be_built_excuses_nothing_but_can_be_mended(red):
     shop = red({"build.sh": "false"}, build=["sh build.sh"])
 
+    assert "fails on the parent commit too" in shop.run({"a": ""}).summary
     assert not shop.run({"build.sh": "true"}).passed
     assert shop.run({"build.sh": "true", "cases/red": "pass"}).passed
 
@@ -205,3 +206,11 @@ def test_a_failure_is_never_reused(plain):
     plain.run({"a.txt": "b"}, "false")
 
     assert not plain.run({"a.txt": "b"}, "false", reuse_passes=True).passed
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize(("test", "is_unusable"), [("import missing", True), ("def test_a(): assert 0", False)])
+def test_a_policy_is_unusable_if_tests_cannot_load_but_not_if_they_fail(red, test, is_unusable):
+    shop = red({"test_a.py": test}, run=PYTEST)
+
+    assert bool(shop.service.why_unusable(shop.request({}, gate="all_pass").of_parent())) == is_unusable

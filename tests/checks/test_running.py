@@ -34,16 +34,16 @@ def test_checks_run_in_order_in_one_sandbox_after_the_build(plain):
 
 
 def test_nothing_to_run_needs_no_backend(plain, tmp_path):
-    judge = CheckService(lambda: pytest.fail("the backend was started"), tmp_path, background=True)
+    service = CheckService(lambda: pytest.fail("the backend was started"), tmp_path, background=True)
     unconcerned = plain.request(EDIT, checks={"lint": {"run": "false", "paths": ["*.rs"]}})
 
-    assert judge.service(plain.request(EDIT, checks={})).passed
-    assert statuses(judge.service(unconcerned)) == {"lint": "skipped"}
-    assert judge.fix(unconcerned) == {}
+    assert (request := plain.request(EDIT, checks={})).gate.decide(service.check(request)).passed
+    assert statuses(unconcerned.gate.decide(service.check(unconcerned))) == {"lint": "skipped"}
+    assert service.fix(unconcerned) == {}
     with pytest.raises(BadRequest, match="no check is named 'tests'; the policy has: check"):
-        judge.service(plain.request(EDIT, only=["tests"]))
+        service.check(plain.request(EDIT, only=["tests"]))
     with pytest.raises(BadRequest, match="NUL"):
-        judge.service(plain.request(EDIT, extra_args=["a\0"]))
+        service.check(plain.request(EDIT, extra_args=["a\0"]))
 
 
 def test_a_missing_engine_is_a_lasting_fault(plain, tmp_path):
@@ -51,7 +51,7 @@ def test_a_missing_engine_is_a_lasting_fault(plain, tmp_path):
         raise SandboxUnavailable("start the engine")
 
     with pytest.raises(Fault, match="start the engine") as raised:
-        CheckService(no_engine, tmp_path, background=False).service(plain.request(EDIT))
+        CheckService(no_engine, tmp_path, background=False).check(plain.request(EDIT))
     assert raised.value.lasting
 
 

@@ -90,3 +90,18 @@ def test_a_finding_is_new_exactly_when_its_function_had_none(order, before, afte
 
     new = new_findings({"a.py": text(range(6), before)}, {"a.py": text(order, after)})
     assert sorted(new) == sorted(f"a.py:{3 * order.index(n) + 2}" for n in after - before)
+
+
+def test_a_common_enclosing_line_does_not_make_code_the_same():
+    def handler(name, line):
+        return f"def {name}():\n    try:\n        {name}_work()\n    except OSError:\n        {line}\n"
+
+    files = {"a.py": handler("dead", "gone()"), "b.py": handler("live", "pass")}
+    assert new_findings(files, {"a.py": handler("dead", "pass"), "b.py": handler("live", "gone()")}) == ["b.py:5"]
+
+
+def test_a_block_can_be_taken_out_into_a_function():
+    block = "    one()\n    gone()\n    two()\n"
+    changes = {"a.py": "def a():\n    b()\n", "b.py": f"def b():\n{block}"}
+
+    assert new_findings({"a.py": f"def a():\n{block}"}, changes) == []

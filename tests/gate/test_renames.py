@@ -38,6 +38,7 @@ def test_a_renamed_or_moved_test_has_not_vanished(changes, now):
     ("old", "new"),
     [
         ("    assert shop.total() == 3\n", "    assert True\n"),
+        ('    text = """\nx\n"""\n    assert shop.total() == 3\n', '    text = """\nx\n"""\n    assert text\n'),
         ("    assert shop.total() == 3\n", "    assert shop.tax() == 3\n"),
         ("    assert shop.total() == 3\n", "    assert shop.total() > 0\n"),
         ("    assert shop.total() == 3\n", "    shop.total()\n"),
@@ -110,7 +111,9 @@ def test_other_languages(path, source, test):
     assert (outcome("total"), outcome("tax")) == ([], [test.replace("NAME", "Old")])
 
 
-@pytest.mark.parametrize(("before", "after", "is_new"), [("no", "no", False), ("no", "boom", True), (None, "no", True)])
+@pytest.mark.parametrize(
+    ("before", "after", "is_new"), [("no\nin t.py", "no\nin u.py", False), ("no", "boom", True), (None, "no", True)]
+)
 def test_a_moved_test_is_excused_only_if_it_fails_as_it_did(before, after, is_new):
     def report(test, message):
         failures = [Failure(id=test, message=message)] if message else []
@@ -119,3 +122,47 @@ def test_a_moved_test_is_excused_only_if_it_fails_as_it_did(before, after, is_ne
     diff = diff_of({"t.py": TOTAL}, {"t.py": None, "u.py": TOTAL})
     comparison = compare(report("t.py::test_total", before), report("u.py::test_total", after), diff)
     assert (bool(comparison.new), comparison.vanished, comparison.fixed) == (is_new, [], [])
+
+
+def test_a_test_may_change_its_style():
+    files = {"t.py": "class TestA(TestCase):\n    def test_total(self):\n        self.assertEqual(shop.total(), 3)\n"}
+
+    assert vanished(files, {"t.py": TOTAL}, ["t.py::TestA::test_total"], ["t.py::test_total"]) == []
+
+
+def test_a_test_follows_a_function_whose_old_name_stays_as_an_alias():
+    shop = SHOP.replace("total", "amount") + "def total():\n    return amount()\n"
+    changes = {"shop.py": shop, "t.py": TOTAL.replace("total", "amount")}
+
+    assert vanished({"shop.py": SHOP, "t.py": TOTAL}, changes, ["t.py::test_total"], ["t.py::test_amount"]) == []
+
+
+def test_a_title_with_placeholders_can_be_reworded():
+    source = "test.each([1, 2])('tax of %i', (n) => {\n  expect(tax(n)).toBe(n);\n});\n"
+    before, after = ([f"a.js::{title} {n}" for n in (1, 2)] for title in ("tax of", "VAT on"))
+
+    assert vanished({"a.js": source}, {"a.js": source.replace("tax of", "VAT on")}, before, after) == []
+
+
+def test_every_test_follows_the_renaming_of_its_module():
+    files, before = {"go.mod": "module example.com/shop\n"}, ["example.com/shop::TestA"]
+    changes = {"go.mod": "module example.com/shop/v2\n"}
+
+    assert vanished(files, changes, before, ["example.com/shop/v2::TestA"]) == []
+    assert vanished(files, changes, before, ["example.com/other::TestA"]) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "case", "is_gone"),
+    [
+        ({"test_a.py": "CASES = [(7, 7)]"}, "7-7", True),
+        ({"test_a.py": "CASES = [(15, 31)]"}, "15-31", False),
+        ({"test_a.py": "CASES = [param(15, 30, id='usual')]"}, "usual", False),
+        ({"test_a.py": "CASES = [(7, 7)]", "shop.py": "SIZES = 7, 7"}, "7-7", False),
+    ],
+    ids=["swapped", "edited", "named", "follows the code"],
+)
+def test_a_case_cannot_be_traded_for_another(changes, case, is_gone):
+    files = {"test_a.py": "CASES = [(15, 30)]", "shop.py": "SIZES = 15, 30"}
+
+    assert bool(vanished(files, changes, ["test_a.py::t[15-30]"], [f"test_a.py::t[{case}]"])) == is_gone

@@ -296,3 +296,22 @@ def test_a_huge_name_is_not_paid_for_by_each_failure(root):
     assert time.process_time() - started < 10
     assert len(report.failures) > 5000
     assert len(report.model_dump_json()) < 3000 * len(report.failures)
+
+
+@pytest.mark.parametrize(("end", "is_cut_short"), [("no database", True), ("--- FAIL: TestDB (0.00s)", False)])
+def test_a_go_test_that_ends_the_process_cuts_the_run_short(end, is_cut_short):
+    failure = f'<failure message="Failed">=== RUN   TestDB\n{end}</failure>'
+    case = f'<testcase classname="shop" name="TestDB">{failure}</testcase>'
+    report = parse_report("junit", {"": f"<testsuite>{case}</testsuite>".encode()}, root="/r", cwd=".")
+
+    assert bool(report.problem) == is_cut_short
+
+
+def test_a_run_that_failed_for_its_coverage_is_marked():
+    files, log = (
+        {"": b'<testsuite><testcase name="a"/></testsuite>'},
+        "FAIL Required test coverage of 100% not reached.",
+    )
+
+    assert parse_report("junit", files, root="/r", cwd=".", log=log).lacks_coverage
+    assert not parse_report("junit", files, root="/r", cwd=".", log="Required test coverage reached.").lacks_coverage

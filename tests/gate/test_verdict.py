@@ -149,6 +149,44 @@ def test_a_failing_subtest_excuses_only_itself():
     assert not judge(failing(one), failing(("t", "crashed before the first"))).passed
 
 
+def test_a_date_in_a_subtests_label_tells_it_apart_and_an_address_does_not():
+    def subtest(label):
+        return failing(("t", "no", label))
+
+    assert not judge(subtest("day='2024-02-29'"), subtest("day='2024-01-31'")).passed
+    assert judge(subtest("<Cart at 0x7f3a1c2b9d60>"), subtest("<Cart at 0x55e0a8c41f10>")).passed
+
+
+def test_a_large_number_in_a_message_is_a_difference():
+    verdict = judge(failing(("red", "assert 19999 == 3")), failing(("red", "assert 500000 == 3")))
+
+    assert "assert 500000 == 3" in verdict.summary
+
+
+def test_an_old_failure_is_no_cover_for_lost_coverage():
+    low = ran("a", "old")
+    low.report.lacks_coverage = True
+
+    assert "coverage has fallen" in judge(ran("a", "old"), low).summary
+    assert judge(low, low).passed
+
+
+@pytest.mark.parametrize(("options", "passed"), [("--bail", False), ("--bail --no-bail", True)])
+def test_stopping_early_is_seen_in_the_script_that_npm_prints(options, passed):
+    assert judge(ran("a", "b"), ran("a", "b", log=f"\n> shop@1 test\n> mocha {options}\n")).passed == passed
+
+
+def test_fixing_a_finding_may_clear_a_bit_of_the_exit_status():
+    style, warning = ("C0114", "a.py", 1, "docstring"), ("W0611", "a.py", 2, "unused")
+
+    assert judge(linted(style, warning, code=20), linted(style, code=16)).passed
+    assert not judge(linted(style, warning, code=20), linted(style, code=17)).passed
+
+
+def test_tests_that_did_not_load_are_not_said_to_have_run():
+    assert " ran" not in judge(None, ran(failed="a.py", problem=NOT_LOADED)).summary
+
+
 def test_a_red_case_does_not_excuse_another_that_takes_its_place():
     assert not judge(failing(("p[1]", "assert 1 == 5")), failing(("p[2]", "assert 2 == 5"))).passed
 
@@ -169,6 +207,7 @@ def test_a_red_test_that_fails_in_another_way_is_named():
         ("assert 1798898400.25 < 0", "assert 1798898455.125 < 0"),
         ("no file /tmp/pytest-of-kiln/pytest-0/a", "no file /tmp/pytest-of-kiln/pytest-1/a"),
         ("took 1.2s", "took 13.9s"),
+        ("no order 12345678-90ab-cdef-1234-567890abcdef", "no order 7c9e6679-7425-40de-944b-e07fc1f90ae7"),
     ],
 )
 def test_a_message_that_varies_is_neither_refused_nor_named(before, after):

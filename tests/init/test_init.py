@@ -175,3 +175,11 @@ def test_the_probe_fails_when_an_installed_package_would_win(tmp_path):
     shadowed = shell(probe, tmp_path / "copy", PYTHONPATH=f"{tmp_path}/installed")
     assert (shadowed.returncode, f"shop from {tmp_path}/installed" in shadowed.stderr) == (1, True)
     assert "from nowhere" in shell(import_probe(["shop"], "copy"), tmp_path).stderr
+
+
+def test_a_first_dependency_is_installed(tmp_path):
+    policy = proposed(tmp_path, PACKAGE | {"setup.py": "setup(name='shop')"})
+    assert asked_for(policy.setup[0], tmp_path) == []
+
+    write(tmp_path, {"setup.py": "setup(name='shop', install_requires=['six'])"})
+    assert asked_for(policy.setup[0], tmp_path) == ["six"]

@@ -132,3 +132,12 @@ NO_MATCH = "ERROR: No matching distribution found for reqeusts\n"
 )
 def test_a_retry_that_got_an_answer_does_not_excuse_a_misspelt_package(log, unanswered):
     assert ends_unanswered(log) == unanswered
+
+
+@pytest.mark.docker
+def test_a_setup_that_has_stopped_working_for_everyone_is_not_blamed_on_the_batch(project):
+    shop = project({"deps.txt": "1"}, setup_files=["deps.txt"], setup=['test "$RELEASE" = still-published'])
+    assert shop.run({"a": ""}, setup_secrets={"RELEASE": "still-published"}).passed
+
+    with pytest.raises(Fault, match="broken without the batch too"):
+        shop.run({"deps.txt": "2"}, setup_secrets={"RELEASE": "withdrawn"})

@@ -107,3 +107,10 @@ def test_warm_caches_do_not_outlive_a_file_that_they_were_made_from(project):
 
     assert shop.shows({"notes": None}, "echo *.js") == "old.js\n"
     assert shop.shows({"old.ts": None}, "echo *.js") == "*.js\n"
+
+
+def test_a_job_that_runs_prepare_itself_keeps_only_what_a_snapshot_would(project):
+    shop = project({"in": "1"}, prepare=["cp in made; touch ~/.left /tmp/left; sleep 612 & true"])
+    look = "exec 2> /dev/null; ls -d ~/.left /tmp/left; grep -lx sleep /proc/*/comm; cat made"
+
+    assert shop.shows({"in": "2"}, look) == "2"

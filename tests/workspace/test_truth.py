@@ -94,3 +94,11 @@ def test_cargo_sees_a_same_size_edit(project):
     batch = {"src/main.rs": files["src/main.rs"].replace("old", "new")}
 
     assert shop.shows(batch, "test -e Cargo.lock && cargo run -q --offline") == "new"
+
+
+def test_built_in_warming_leaves_no_trace_that_a_test_could_trip_over(project):
+    files = {"pkg/__init__.py": "", "pkg/warns.py": "1 is 1\n", "pkg/data/a.py": "", "examples/a.py": ""}
+    shop = project(files, warm=None)
+    look = "find . -name __pycache__; python3 -W error -c 'import pkg.warns' 2> /dev/null || echo warned"
+
+    assert shop.shows({"examples/a.py": "1"}, look) == "./pkg/__pycache__\nwarned\n"

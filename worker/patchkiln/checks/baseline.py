@@ -86,6 +86,7 @@ class Baseline:
         self._parent = request.of_parent()
         self._planned = [plan(name, check, request.altered) for name, check in checks.items()]
         self._known: dict[str, _Known] = {}
+        self._failed_step: str | None = None  # the first line of what the parent's failed step said
         if wanted := [one for one in self._planned if needs_baseline(request.policy, one.check)]:
             self._environment = provisioner.environments.describe(self._parent)
             self._records = Records(self._parent, self._environment.key)
@@ -94,6 +95,14 @@ class Baseline:
     @property
     def runs(self) -> dict[str, CheckRun]:
         return {name: known.run for name, known in self._known.items()}
+
+    def annotate(self, failure: StepFailed) -> StepFailed:
+        """The candidate's failed step, which now says so if the parent's failed too."""
+        if str(failure).partition("\n")[0] == self._failed_step:
+            failure.verdict.summary += (
+                "\nThis step fails on the parent commit too, so only a batch that fixes it can land."
+            )
+        return failure
 
     def confirm(self, candidate: Mapping[str, CheckRun]) -> None:
         """Run the parent again until all that would excuse or blame the candidate's runs is known well enough."""
@@ -164,7 +173,9 @@ class Baseline:
                 runner = CheckRunner(workspace, {})
                 runs = runner.runs
                 runner.run(planned)
-        except (StepFailed, ServiceFailed):
+        except StepFailed as failure:
+            self._failed_step = str(failure).partition("\n")[0]
+        except ServiceFailed:
             pass
         except Fault as fault:
             if not fault.lasting:

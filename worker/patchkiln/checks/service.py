@@ -92,13 +92,15 @@ class CheckService:
         """What keeps the policy from judging even a commit with no batch on it. Red tests do not."""
         request = replace(request, only=list(request.policy.checks), extra_args=())
         try:
-            verdict = request.gate.decide(self.check(request))
+            found = self.check(request)
         except Fault as fault:
             if not (fault.lasting or isinstance(fault, ServiceFailed)):
                 raise
             return str(fault)
+        verdict = request.gate.decide(found)
         unexplained = any(result.status != "passed" and not result.failures for result in verdict.checks)
-        return verdict.summary if not verdict.passed and (unexplained or not verdict.checks) else None
+        incomplete = any(run.report and (run.report.problem or run.report.capped) for run in found.runs)
+        return verdict.summary if not verdict.passed and (found.failed_step or unexplained or incomplete) else None
 
     def close(self) -> None:
         if self._started:
@@ -125,7 +127,10 @@ class CheckService:
             provisioner.open(request, environment, [one.changed for one in to_run]) as workspace,
         ):
             runner = CheckRunner(workspace, baseline.runs)
-            runner.run(to_run)
+            try:
+                runner.run(to_run)
+            except StepFailed as failure:
+                raise baseline.annotate(failure) from None
         runs |= runner.runs
         baseline.confirm(runs)
         baselines = runs if is_own_parent else baseline.runs

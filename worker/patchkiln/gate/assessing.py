@@ -115,14 +115,27 @@ def _unexplained(check: Check, run: CheckRun, baseline: CheckRun) -> str | None:
     """Why a run with no new failure in its report still cannot be put down to the old ones."""
     assert run.report and baseline.report
     status, old_status, failures = run.result.exit_code, baseline.result.exit_code, len(run.report.failures)
+    old_failures = len(baseline.report.failures)
     if run.result.status != "passed":
+        if run.report.lacks_coverage and not baseline.report.lacks_coverage:
+            return "its coverage has fallen below the required level"
         if not failures:
             return f"exit status {status}, though its report shows no failure"
         if status is None or not 0 < status < _FIRST_CRASH_STATUS:
             return f"it crashed with exit status {status}"
-        counts_failures = (status, old_status) == (failures, len(baseline.report.failures))  # as Mocha does
-        if status != old_status and not counts_failures:
+        counts_failures = (status, old_status) == (failures, old_failures)  # as Mocha does
+        # Pylint sets one bit for each kind of finding, so fixing the last of a kind clears a bit.
+        clears_a_bit = check.report != "junit" and failures < old_failures and status | (old_status or 0) == old_status
+        if status != old_status and not (counts_failures or clears_a_bit):
             return f"exit status {status}, where the parent commit's was {old_status}"
-    if failures and (_STOPPED_EARLY.search(tail(run.result.log)) or _FAIL_FAST_OPTION.search(check.run)):
+    if failures and _stops_at_a_failure(check.run, run.result.log):
         return "it stopped at a failure that the parent commit has too, so the tests after it did not run"
     return None
+
+
+def _stops_at_a_failure(command: str, log: str) -> bool:
+    # npm prints the script that it runs.
+    commands = " ".join([command, *(line for line in log[:2000].split("\n") if line.startswith("> "))])
+    return bool(
+        _STOPPED_EARLY.search(tail(log)) or (_FAIL_FAST_OPTION.search(commands) and "--no-bail" not in commands)
+    )

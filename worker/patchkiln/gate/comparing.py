@@ -1,23 +1,29 @@
 """What changed between the parent's report and the candidate's."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cache
 
 from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.findings import pair_findings
 from patchkiln.gate.pairing import Pairing
 from patchkiln.gate.renames import find_renames
 from patchkiln.gate.report import Report
+from patchkiln.gate.rules import only_tests
 from patchkiln.results import Failure
 
 _GO_SUBTEST = re.compile(r"(::(?:Test|Fuzz)\w*/).*", re.DOTALL)
-# What differs between two runs of the same code: addresses, ids, temporary paths, dates, times and durations.
-_VARYING = re.compile(
-    r"""0x[0-9a-f]+ | \d{5,}\.\d+ | \b[0-9a-f]{8}[0-9a-f-]* | \d{5,} | /tmp/[^\s'"]*
-    | \d{4}-\d\d-\d\d | \d\d?:\d\d:\d\d(\.\d+)? | datetime\([^)]*\)?
-    | \d*\.\d{3,}(e-?\d+)? | [\d.]+\ ?(ms|s|seconds)\b""",
-    re.VERBOSE | re.IGNORECASE,
+# What differs between two runs of the same code. A date or a time in a subtest's label is its input, and stays.
+_ADDRESS = re.compile(
+    r"""0x[0-9a-f]{6,} | \b(?=\d*[a-f])[0-9a-f]{8}[0-9a-f-]* | [0-9a-f]{8}-[0-9a-f-]{27}
+    | /tmp/[^\s'"]*""",
+    re.VERBOSE,
+)
+_TIME = re.compile(
+    r"""\b1\d{9}(\.\d+|\d{3})? | \d{4}-\d\d-\d\d | \d\d?:\d\d:\d\d(\.\d+)? | datetime\([^)]*\)?
+    | \b\d+(\.\d+)?\ ?(ms|s|seconds)\b""",
+    re.VERBOSE,
 )
 
 
@@ -64,26 +70,48 @@ def _compare_tests(before: Report, after: Report, diff: BatchDiff) -> Comparison
 
     failures, new_ids = Pairing(before.failures, after.failures), set(renamed.values())
     failures.by(lambda one: (one.id, one.subtest, _steady(one.message)))
-    # An id that is not exactly the parent's is weaker evidence, so there the message has to agree.
+    # An id that is not exactly the parent's is weaker evidence, so there the message's first line has to agree.
     failures.by(lambda one: None if one.id in new_ids else (one.id, one.subtest))
-    failures.by(lambda one: (one.id, one.subtest and _steady(one.subtest), _steady(one.message)))
-    failures.by(lambda one: function(one.id) and (function(one.id), one.subtest, _steady(one.message)))
+    failures.by(lambda one: (one.id, one.subtest and _ADDRESS.sub("", one.subtest), _first_line(one)))
+    failures.by(lambda one: function(one.id) and (function(one.id), one.subtest, _first_line(one)))
 
     # Marking a passing test as an expected failure hides a regression just as skipping it does.
     given_up = set(after.expected_failures).intersection(before.passed).difference(before.expected_failures)
     tests = Pairing(tests_run(before), (test for test in tests_run(after) if test not in given_up))
     tests.by(lambda test: test)
-    tests.by(function)
+    was_removed = _removed_cases(diff)
+    ids_before = set(tests.old)
+    tests.by(lambda test: None if test in ids_before and was_removed(test) else function(test))
 
-    still_red = {*tests.old, *after.expected_failures, *(failure.id for failure in failures.new)}
+    now_green = set(after.passed) | {failure.id for failure in after.failures if failure.subtest}
+    now_green -= {failure.id for failure in failures.new}
     old_ids = {new: old for old, new in renamed.items()}
     return Comparison(
         new=failures.new,
         old=[(_with_id(old, old_ids), new) for old, new in failures.pairs],
-        fixed=[failure for failure in failures.old if failure.id not in still_red],
+        fixed=[failure for failure in failures.old if failure.id in now_green],
         vanished=[old_ids.get(test, test) for test in tests.old],
         renamed=renamed,
     )
+
+
+def _removed_cases(diff: BatchDiff) -> Callable[[str], bool]:
+    """A test of whether the batch took a case out of the test files, so that no new case can stand for it.
+
+    It did if most words of the case's parameters have left those files, and have not left the code under test too. A
+    case whose id holds a version, or whose expected value was edited, is still the same case.
+    """
+
+    @cache
+    def lost() -> set[str]:
+        in_tests = diff.count_word_changes(only_tests(diff.paths))
+        return {word for word, change in in_tests.items() if change < 0 and diff.word_changes[word] >= change}
+
+    def was_removed(test: str) -> bool:
+        words = re.findall(r"\w+", test.removeprefix(function_of(test)))
+        return 2 * sum(word in lost() for word in words) > len(words)
+
+    return was_removed
 
 
 def _renamed(before: Report, after: Report, diff: BatchDiff) -> dict[str, str]:
@@ -111,5 +139,9 @@ def _with_id(failure: Failure, ids: dict[str, str]) -> Failure:
     return failure.model_copy(update={"id": ids[failure.id]}) if failure.id in ids else failure
 
 
+def _first_line(failure: Failure) -> str:
+    return _steady(failure.message.partition("\n")[0])
+
+
 def _steady(text: str) -> str:
-    return _VARYING.sub("", text)
+    return _TIME.sub("", _ADDRESS.sub("", text))

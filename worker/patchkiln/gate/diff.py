@@ -1,10 +1,21 @@
 """The batch's diff, which the gate needs to tell code that has moved from code that is new."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from patchkiln.tree import EXECUTABLE, REGULAR, ChangedLines, Tree
+
+_DEFINITION = re.compile(
+    r"""\b(?P<keyword>def|class|fn|func|function|fun|void|mod|struct|type)\s+(?:\([^()]*\)\s*)?(?P<name>\w+)
+    | ^\s*(?:await\s+)?(?:\w+\.)?(?:it|test|specify|describe|context|suite|@test)\b(?:\.\w+)*(?:\(.*\)(?=\())?[\s(]*
+      (?P<quote>['"`])(?P<title>.+?)(?P=quote)
+    | ^\s*(?:TEST\w*\(\s*\w+\s*,|add_test\(\s*NAME)\s*(?P<macro>\w+)""",
+    re.VERBOSE,
+)
+CONTINUATIONS = (")", "]", "{")  # a line that starts so belongs to the one above, however it is indented
 
 
 class ChangedFile:
@@ -51,6 +62,25 @@ class BatchDiff:
         if path not in self._files:
             self._files[path] = ChangedFile(_lines(self.parent, path), _lines(self.candidate, path), find_hunks)
         return self._files[path]
+
+    @cached_property
+    def word_changes(self) -> Counter[str]:
+        """For each word, how many more times it stands in the changed files and their names than before."""
+        return self.count_word_changes(self.paths)
+
+    def count_word_changes(self, paths: Iterable[str]) -> Counter[str]:
+        """The same, for some of the changed files."""
+        changes: Counter[str] = Counter()
+        for path in paths:
+            old, new = self.file(path).old, self.file(path).new
+            changes.update(re.findall(r"\w+", "\n".join([path, *new]) if new else ""))
+            changes.subtract(re.findall(r"\w+", "\n".join([path, *old]) if old else ""))
+        return changes
+
+
+def find_definition(line: str) -> re.Match[str] | None:
+    """Where the line starts a function, a class or a test, in any of the usual languages."""
+    return _DEFINITION.search(line[:1000])
 
 
 def indentation(line: str) -> int:

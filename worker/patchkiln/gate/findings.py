@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
-from patchkiln.gate.diff import BatchDiff, indentation
+from patchkiln.gate.diff import CONTINUATIONS, BatchDiff, find_definition, indentation
 from patchkiln.gate.pairing import Pairing
 from patchkiln.results import Failure
 from patchkiln.tree import ChangedLines
@@ -16,12 +16,11 @@ _WORD = re.compile(r"\w+")
 
 
 class _Context(NamedTuple):
-    """A line and its neighbours, without their white space."""
+    """A line and its surroundings, without their white space."""
 
     code: str
-    enclosing: str  # the nearest line above that is indented less; "" at the top level
-    above: str | None
-    below: str | None
+    definition: str  # the first line of the function or class that it is in; "" outside any
+    around: tuple[str | None, ...]  # itself, with the two lines above it and the two below
 
 
 class _Finding(NamedTuple):
@@ -56,10 +55,10 @@ def pair_findings(before: list[Failure], after: list[Failure], diff: BatchDiff) 
 
     pairing = Pairing((locate(one, True) for one in before), (locate(one, False) for one in after))
     pairing.by(lambda f: f.place and (f.says, f.place))
-    # Moved code takes some of its surroundings along. The same short line in another function is other code.
-    pairing.by(lambda f: f.context and (f.says, f.context.code, f.context.enclosing))
-    pairing.by(lambda f: f.context and f.context.above and (f.says, f.context.code, f.context.above))
-    pairing.by(lambda f: f.context and f.context.below and (f.says, f.context.code, f.context.below))
+    # Moved code takes its function along, or at least two neighbours. The same line elsewhere is other code.
+    pairing.by(lambda f: f.context and (f.says, f.context.code, f.context.definition))
+    for start in range(3):
+        pairing.by(partial(_three_lines, start))
     pairing.by(lambda f: f.hunk and (f.says, f.failure.file, f.hunk), _edited_in_place)
     # A finding about a whole file has no line, or the first.
     pairing.by(lambda f: (f.says, f.failure.file) if f.failure.line == 1 else None)
@@ -68,6 +67,11 @@ def pair_findings(before: list[Failure], after: list[Failure], diff: BatchDiff) 
     failures = Pairing((one.failure for one in pairing.old), (one.failure for one in pairing.new))
     failures.pairs = [(old.failure, new.failure) for old, new in pairing.pairs]
     return failures
+
+
+def _three_lines(start: int, finding: _Finding) -> Hashable:
+    lines = finding.context.around[start : start + 3] if finding.context else (None,)
+    return None if None in lines else (finding.says, lines)
 
 
 def _edited_in_place(old: _Finding, new: _Finding) -> float:
@@ -79,14 +83,14 @@ def _edited_in_place(old: _Finding, new: _Finding) -> float:
 
 def _contexts(lines: list[str]) -> dict[int, _Context]:
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    codes = [None, *(" ".join(line.split()) for _, line in filled), None]
+    codes = [None, None, *(" ".join(line.split()) for _, line in filled), None, None]
     contexts = {}
-    open_blocks = [(-1, "")]
+    open_definitions = [(-1, "")]
     for index, (number, line) in enumerate(filled):
-        above, code, below = codes[index : index + 3]
-        assert code
-        while open_blocks[-1][0] >= indentation(line):
-            open_blocks.pop()
-        contexts[number] = _Context(code, open_blocks[-1][1], above, below)
-        open_blocks.append((indentation(line), code))
+        code = " ".join(line.split())
+        while open_definitions[-1][0] >= indentation(line) and not code.startswith(CONTINUATIONS):
+            open_definitions.pop()
+        contexts[number] = _Context(code, open_definitions[-1][1], tuple(codes[index : index + 5]))
+        if find_definition(line):
+            open_definitions.append((indentation(line), code))
     return contexts

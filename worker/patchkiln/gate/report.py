@@ -24,6 +24,7 @@ class Report(Model):
     kind: ReportKind
     problem: str | None = None  # why these results are not complete, as a clause: "its report is missing"
     capped: bool = False  # the linter may have left findings out
+    lacks_coverage: bool = False  # the runner failed the run for its coverage, whatever the tests did
     runner: Literal["pytest", "go"] | None = None  # set for the runners that can be told which tests to run
     passed: list[str] = []
     skipped: list[str] = []  # also those that are disabled, or still to be written

@@ -104,7 +104,9 @@ def _passed(assessment: Assessment) -> str:
 def _remarks(assessment: Assessment, *more: str) -> str:
     comparison, report = assessment.comparison, assessment.run.report
     remarks = [
-        f"{count(len(tests_run(report)), 'test')} ran" if report and assessment.has_tests and tests_run(report) else "",
+        f"{count(len(tests_run(report)), 'test')} ran"
+        if report and assessment.has_tests and not report.problem
+        else "",
         f"{len(report.skipped):,} skipped" if report and report.skipped else "",
         f"{len(comparison.renamed):,} renamed or moved" if comparison.renamed else "",
         f"{count(len(comparison.old), 'older failure')} not counted" if comparison.old else "",

@@ -51,15 +51,15 @@ def propose(project: Project) -> Proposal:
     scripts = dig(manifest, "scripts") or {}
     policy = Proposal("patchkiln/node")
     has_workspaces = dig(manifest, "workspaces") or project.has("pnpm-workspace.yaml")
-    if has_workspaces or dig(manifest, "dependencies") or dig(manifest, "devDependencies"):
-        policy.setup_files = ["package.json" if has_workspaces else "/package.json"]
-        policy.setup_files += [f"/{name}" for name in project.find("/.npmrc", "/pnpm-workspace.yaml")]
-        policy.setup = [f"npm install --no-package-lock {_QUIET}"]
-        policy.prepare = ["npm rebuild"]
-        if lock_file := next(filter(project.has, _MANAGERS), None):
-            install, update = _MANAGERS[lock_file]
-            policy.setup_files.append(f"/{lock_file}")
-            policy.setup, policy.lock, policy.lock_paths = [install], [update], [f"/{lock_file}"]
+    # Also with no dependencies yet, since a batch may add the first.
+    policy.setup_files = ["package.json" if has_workspaces else "/package.json"]
+    policy.setup_files += [f"/{name}" for name in project.find("/.npmrc", "/pnpm-workspace.yaml")]
+    policy.setup = [f"npm install --no-package-lock {_QUIET}"]
+    policy.prepare = ["npm rebuild"]
+    if lock_file := next(filter(project.has, _MANAGERS), None):
+        install, update = _MANAGERS[lock_file]
+        policy.setup_files.append(f"/{lock_file}")
+        policy.setup, policy.lock, policy.lock_paths = [install], [update], [f"/{lock_file}"]
     if "build" in scripts:
         policy.build = ["npm run build"]
     if "lint" in scripts:
@@ -85,8 +85,8 @@ def _tests(project: Project, manifest: Any, script: str) -> Check | None:
         return Check(run=script.replace("node", f"node {_NODE_REPORTERS}", 1), report="junit")
     if script.startswith("vitest"):
         return Check(run=f"npm test -- --run --reporter=default --reporter=junit --outputFile={REPORT}", report="junit")
-    if script.startswith("mocha"):  # the last --reporter wins
-        return Check(run=f"npm test -- --reporter xunit --reporter-option output={REPORT}", report="junit")
+    if script.startswith("mocha"):  # the last --bail and the last --reporter win
+        return Check(run=f"npm test -- --no-bail --reporter xunit --reporter-option output={REPORT}", report="junit")
     if script.startswith("jest") and dig(manifest, "devDependencies", "jest-junit"):
         run = f"JEST_JUNIT_OUTPUT_FILE={REPORT} npm test -- --reporters=default --reporters=jest-junit"
         return Check(run=f"{_JEST_STATUS} && {run}", report="junit")

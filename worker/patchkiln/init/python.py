@@ -111,7 +111,7 @@ def _add_setup(policy: Proposal, project: Project, pyproject: dict[str, Any], ch
         options, chosen = [], []
     elif any(source.kind == "pyproject" for source in chosen):
         options.insert(0, "-r pyproject.toml")
-    elif not any(source.main for source in chosen) and re.search(
+    elif not any(source.main and source.declared for source in chosen) and re.search(
         r'install_requires|dynamic.*["\']dependencies', "".join(map(project.text, files))
     ):
         policy.todo.append("this project computes its dependencies. Add a command that installs them to `setup`.")

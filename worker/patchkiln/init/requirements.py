@@ -40,6 +40,7 @@ class DependencyList(NamedTuple):
     name: str
     packages: frozenset[str]
     main: bool = False  # the project cannot run without it
+    declared: bool = True  # False: the file has no such list yet, but a batch may add one
     expression: str = ""  # reads it, in the script for setup.py or setup.cfg
 
 
@@ -106,12 +107,14 @@ def _in_setup_cfg(project: Project) -> Iterator[DependencyList]:
     with contextlib.suppress(configparser.Error):  # setuptools will say what is wrong with it
         given.read_string(project.text("setup.cfg"))
     places = [("options", key) for key in ("install_requires", "setup_requires", "tests_require")]
+    if given.has_section("metadata") and not given.get("options", "install_requires", fallback=""):
+        yield _not_yet("setup.cfg", 'given.get("options", "install_requires", fallback="")')
     if given.has_section("options.extras_require"):
         places += [("options.extras_require", key) for key in given["options.extras_require"]]
     for section, key in places:
         if (value := given.get(section, key, fallback="")) and not value.strip().startswith("file:"):
             expression = f'given.get("{section}", "{key}", fallback="")'
-            yield DependencyList("setup.cfg", key, _names(value), key.endswith("_requires"), expression)
+            yield DependencyList("setup.cfg", key, _names(value), key.endswith("_requires"), expression=expression)
 
 
 def _in_setup_py(project: Project) -> Iterator[DependencyList]:
@@ -121,6 +124,8 @@ def _in_setup_py(project: Project) -> Iterator[DependencyList]:
         return
     named = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
     given = {node.arg: node.value for node in nodes if isinstance(node, ast.keyword)}
+    if nodes[1:] and "install_requires" not in project.text("setup.py"):
+        yield _not_yet("setup.py", '*read("install_requires")')
     for key in ("install_requires", "setup_requires", "tests_require", "extras_require"):
         try:
             value = ast.literal_eval(named.get(ast.unparse(given[key]), given[key]))
@@ -130,4 +135,10 @@ def _in_setup_py(project: Project) -> Iterator[DependencyList]:
             for name, requirements in value.items():
                 yield DependencyList("setup.py", name, _names(requirements), expression=f'*read("{key}")["{name}"]')
         elif isinstance(value, list | tuple):
-            yield DependencyList("setup.py", key, _names(value), key.endswith("_requires"), f'*read("{key}")')
+            yield DependencyList(
+                "setup.py", key, _names(value), key.endswith("_requires"), expression=f'*read("{key}")'
+            )
+
+
+def _not_yet(kind: Literal["setup.py", "setup.cfg"], expression: str) -> DependencyList:
+    return DependencyList(kind, "install_requires", frozenset(), main=True, declared=False, expression=expression)

@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from patchkiln.errors import Fault
@@ -80,20 +82,31 @@ class Environments:
         """Build it unless it is there. Its key covers all that `setup` sees, so any job with that key may share it."""
         if not environment.spec.layers or self._backend.has_layer(environment.key):
             return
-        setup = request.policy.setup
+        set_up = partial(_set_up, request, environment)
+        build_layer(self._backend, request, environment.key, _spec_for_setup(request, environment), set_up)
 
-        def set_up(sandbox: Sandbox) -> None:
-            credentials = Credentials(request.config.setup_secrets if setup else {})
-            workspace = without_source(request, sandbox, environment.files, credentials)
-            initialise(workspace)
-            run_online(workspace, "setup", setup)
-            workspace.guard("setup", "setup_failed")
-            credentials.scrub(sandbox, {f"{REPO}/{path}" for path in environment.files}, request.policy.limits.disk)
-            if setup:
-                _note_stand_ins(sandbox, environment.files)
+    def try_out(self, request: CheckRequest, environment: Environment) -> None:
+        """Run `setup` now, and keep nothing. Raises StepFailed."""
+        sandbox = self._backend.open(_spec_for_setup(request, environment))
+        with closing(sandbox), request.interrupt.cancelling(sandbox.kill):
+            _set_up(request, environment, sandbox)
 
-        bare = replace(environment.spec, layers=())
-        build_layer(self._backend, request, environment.key, online(request, bare) if setup else bare, set_up)
+
+def _spec_for_setup(request: CheckRequest, environment: Environment) -> Spec:
+    bare = replace(environment.spec, layers=())
+    return online(request, bare) if request.policy.setup else bare
+
+
+def _set_up(request: CheckRequest, environment: Environment, sandbox: Sandbox) -> None:
+    setup = request.policy.setup
+    credentials = Credentials(request.config.setup_secrets if setup else {})
+    workspace = without_source(request, sandbox, environment.files, credentials)
+    initialise(workspace)
+    run_online(workspace, "setup", setup)
+    workspace.guard("setup", "setup_failed")
+    credentials.scrub(sandbox, {f"{REPO}/{path}" for path in environment.files}, request.policy.limits.disk)
+    if setup:
+        _note_stand_ins(sandbox, environment.files)
 
 
 def is_installed(path: str) -> bool:

@@ -4,6 +4,7 @@ import functools
 import os
 import posixpath
 import re
+import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from typing import Any
 
 from patchkiln.errors import Fault
 from patchkiln.results import Event, Model
-from patchkiln.tree import REGULAR, File
+from patchkiln.tree import File
 from patchkiln.workspace.checkout import delta, record_sent_tags, tag_objects, tags_on, write_snapshot
 from patchkiln.workspace.environment import Environment, build_layer, replace_stand_ins
 from patchkiln.workspace.inputs import UNKNOWN, Inputs, Tracer
@@ -84,10 +85,23 @@ def _read(path: str, _version: int) -> Snapshot | None:
     return Snapshot.model_validate(note) if note else None
 
 
-# -I keeps the repository's own modules out of the compiler. Git is told to ignore what it leaves.
+# A __pycache__ in a folder of data could be seen by a test, so only the modules at the top and in the project's own
+# packages are compiled. With -W error, a module that warns is left to warn when it is imported. -I keeps the
+# repository's modules out of the compiler.
+_COMPILE_MODULES = """\
+import compileall, os, pathlib, re
+def compile_package(folder, skipped):
+    compileall.compile_dir(folder, maxlevels=0, quiet=2)
+    for marker in folder.glob("*/__init__.py"):
+        if not marker.parent.is_symlink() and not re.fullmatch(skipped, marker.parent.name):
+            compile_package(marker.parent, "tests?")
+for top in filter(os.path.isdir, (".", "src", "lib")):
+    compile_package(pathlib.Path(top), "test.*|.*tests?|docs?|examples?")
+compileall.compile_dir(os.environ["PATCHKILN_ENV"], quiet=2)
+"""
 _COMPILE = (
     "command -v python3 || exit 0; mkdir -p .git/info; echo __pycache__/ >> .git/info/exclude;"
-    ' python3 -I -m compileall -qq . "$PATCHKILN_ENV"'
+    f" python3 -I -W error -c {shlex.quote(_COMPILE_MODULES)}"
 )
 _BYTECODE = re.compile(rf"{REPO}/(?:.*/)?__pycache__/[^./]+\.([^/]+)\.pyc")
 _GENERATIONS = 8
@@ -226,23 +240,15 @@ def _bytecode(workspace: Workspace, below: Snapshot) -> frozenset[str]:
 def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> None:
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     change = delta(request.repository, snapshot.commit, request.parent, request.candidate, newer_than=snapshot.finished)
-    emptied, removed = _stale_bytecode(request, snapshot)
-    sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
+    sandbox.write(archive(extra, then=change.tar), [*change.delete, *_stale_bytecode(request, snapshot)])
 
 
-def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:
-    """The .pyc files of changed modules, to empty or remove. Python would ignore them, but `grep -r` would not."""
-    emptied, removed = {}, []
+def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> Iterator[str]:
+    """The .pyc files of changed modules. Python would ignore them, but `grep -r` would find the old text there."""
     tree = request.repository.tree(request.candidate)
     differences = request.since(snapshot.commit) if snapshot.bytecode else {}
-    for path, (old, new) in differences.items():
+    for path, (old, _) in differences.items():
         folder, name = posixpath.split(path)
         cache = posixpath.join(folder, "__pycache__")
-        if old and name.endswith(".py") and not tree.entry(cache):
-            for tag in snapshot.bytecode:
-                bytecode = f"{REPO}/{cache}/{name.removesuffix('.py')}.{tag}.pyc"
-                if new:
-                    emptied[bytecode] = File(REGULAR, b"")  # cheaper than starting `rm`
-                elif tree.list(folder):
-                    removed.append(bytecode)
-    return emptied, removed
+        if old and name.endswith(".py") and tree.list(folder) and not tree.entry(cache):
+            yield from (f"{REPO}/{cache}/{name.removesuffix('.py')}.{tag}.pyc" for tag in snapshot.bytecode)

@@ -13,7 +13,13 @@ from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.snapshots import Renewer, Snapshots
 from patchkiln.workspace.tracked import TrackedFiles
 from patchkiln.workspace.workspace import StepFailed, Workspace
-from patchkiln_sandbox.api import Backend, DiskFull, Sandbox, SandboxError
+from patchkiln_sandbox.api import Backend, Command, DiskFull, Sandbox, SandboxError
+
+# A prepared snapshot keeps neither processes nor what is outside the copy, so a job that prepares its own must not.
+_CLEAN_UP = (
+    'kill -9 -1; for folder in /tmp /dev/shm "$HOME"; do'
+    ' chmod -R u+w "$folder"; rm -rf "$folder"/* "$folder"/.[!.]* "$folder"/..?*; done'
+)
 
 
 class _Evicted(SandboxError):
@@ -79,7 +85,8 @@ class Provisioner:
             if before.key == environment.key:
                 raise _not_the_batch(failure) from None
             try:
-                self.environments.build(parent, before)
+                # The parent's cached layer proves nothing: a release may have been withdrawn since it was built.
+                self.environments.try_out(parent, before)
             except StepFailed:
                 raise _not_the_batch(failure) from None
             raise
@@ -89,6 +96,7 @@ class Provisioner:
         request = workspace.request
         try:
             workspace.run("prepare", request.policy.prepare, "setup_failed")
+            workspace.sandbox.run([Command(_CLEAN_UP)])
             workspace.guard("prepare", "setup_failed")
         except StepFailed as failure:
             if request.candidate == request.parent:

@@ -62,6 +62,10 @@ _PYTEST_SUBTEST_TOTAL = re.compile(r"contains \d+ failed subtests?")
 _UNITTEST_SUBTEST = re.compile(r"(\w+) ([\[(].*)", re.DOTALL)
 _UNITTEST_FIXTURE = re.compile(r"((?:setUp|tearDown)(?:Class|Module)) \((\S+)\)")
 _UNITTEST_TEARDOWN = re.compile(r", in (tearDown|asyncTearDown)$", re.M)
+# As pytest-cov, Jest, Vitest, nyc and c8 say it.
+_LOW_COVERAGE = re.compile(
+    r"^FAIL Required test coverage|^Jest: .*threshold.* not met|^ERROR: Coverage for .* threshold"
+)
 _GO_CRASH = re.compile(r"^(panic|fatal error): ", re.M)
 _GO_RERUN = re.compile(r"DONE \d+ runs, ")
 _JS_FILE = re.compile(r"\.[cm]?[jt]sx?$")
@@ -140,6 +144,7 @@ def parse(files: Mapping[str, str], folder: WorkingFolder, log: str, command: st
             tests += (_other_test(case, folder, case.suites[1:] if lone else case.suites) for case in cases)
 
     report = _report(_charge_suite_failures(tests))
+    report.lacks_coverage = any(map(_LOW_COVERAGE.search, lines))
     if by_runner.keys() == {"pytest"}:
         report.runner = "pytest"
     elif by_runner.keys() == {"go"}:
@@ -319,6 +324,9 @@ def _incomplete(case: _Case, fault: Element) -> str | None:
         return "a test crashed its process"
     if message in ("Failed", "Runtime error") and _GO_CRASH.search(fault.text or ""):
         return "a panic cut its run short"
+    # Go ends each failed test with this line, unless the test ended the process, as log.Fatal does.
+    if message == "Failed" and (fault.text or "").startswith("=== RUN") and "--- FAIL" not in (fault.text or ""):
+        return "a test ended its process, so later tests did not run"
     return None
 
 
