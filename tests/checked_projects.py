@@ -1,11 +1,11 @@
-"""Fixtures for checks and workspaces: a real repository, sandbox and CheckService, with no queue or pipeline."""
+"""Fixtures for checks and workspaces: a real repository, sandbox and Checker, with no queue or pipeline."""
 
 import dataclasses
 from contextlib import closing
 
 import pytest
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import local_repo
 from patchkiln.git.commit import COMMITTER, Candidate, Signature
 from patchkiln.git.repository import Repository
@@ -74,7 +74,7 @@ class Cache(dict):
 
 
 class Project:
-    """A real repository with a CheckService. `policy` holds the keys of an operator's entry."""
+    """A real repository with a Checker. `policy` holds the keys of an operator's entry."""
 
     def __init__(self, folder, backend, files, background=False, **policy):
         self.path = make_repo(folder / "project.git", files)
@@ -85,7 +85,7 @@ class Project:
         self.service = self.new_service(background)
 
     def new_service(self, background=False):
-        return CheckService(lambda: self.backend, self.data_dir, background=background)
+        return Checker(lambda: self.backend, self.data_dir, background=background)
 
     def land(self, files, branch="main"):
         return commit_files(self.path, files, branch)

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln_sandbox.api import SandboxUnavailable
@@ -34,7 +34,7 @@ def test_checks_run_in_order_in_one_sandbox_after_the_build(plain):
 
 
 def test_nothing_to_run_needs_no_backend(plain, tmp_path):
-    service = CheckService(lambda: pytest.fail("the backend was started"), tmp_path, background=True)
+    service = Checker(lambda: pytest.fail("the backend was started"), tmp_path, background=True)
     unconcerned = plain.request(EDIT, checks={"lint": {"run": "false", "paths": ["*.rs"]}})
 
     assert (request := plain.request(EDIT, checks={})).gate.decide(service.check(request)).passed
@@ -51,7 +51,7 @@ def test_a_missing_engine_is_a_lasting_fault(plain, tmp_path):
         raise SandboxUnavailable("start the engine")
 
     with pytest.raises(Fault, match="start the engine") as raised:
-        CheckService(no_engine, tmp_path, background=False).check(plain.request(EDIT))
+        Checker(no_engine, tmp_path, background=False).check(plain.request(EDIT))
     assert raised.value.lasting
 
 

@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 import time
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patchkiln.gate.formats import MAX_REPORT_BYTES, parse_report
+from patchkiln.config.policy import ReportKind
+from patchkiln.gate.formats import FORMATS, MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.required import unmet
 
 SUITE = """\
@@ -315,3 +317,7 @@ def test_a_run_that_failed_for_its_coverage_is_marked():
 
     assert parse_report("junit", files, root="/r", cwd=".", log=log).lacks_coverage
     assert not parse_report("junit", files, root="/r", cwd=".", log="Required test coverage reached.").lacks_coverage
+
+
+def test_every_kind_of_report_has_a_format():
+    assert set(FORMATS) == set(get_args(ReportKind))

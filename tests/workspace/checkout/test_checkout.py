@@ -219,7 +219,7 @@ def test_times(repository):
     assert started <= min(times(delta(repository, base, base, commit, newer_than=0).tar)) <= time.time()
 
 
-def test_delta_starts_one_process_and_ignores_the_size_of_the_repository(tmp_path, open_repository, monkeypatch):
+def test_delta_starts_no_process_and_ignores_the_size_of_the_repository(tmp_path, open_repository, monkeypatch):
     files = {f"{n % 30}/{n}.py": f"{n}\n" for n in range(900)} | {".gitattributes": "* text=auto\n*.bat eol=crlf\n"}
     origin = make_repo(tmp_path / "origin", files)
     git(origin, "tag", "-am", "Release", "v1", "main")
@@ -233,7 +233,7 @@ def test_delta_starts_one_process_and_ignores_the_size_of_the_repository(tmp_pat
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda args, **options: started.append(args[1]) or popen(args, **options))
     change = delta(repository, base, parent, commit, newer_than=0)
-    assert started == ["rev-list"]
+    assert started == []
     assert (change.files, change.delete) == (2, [])
     assert len(change.tar) < 20_000
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from pydantic import ValidationError
 
 from patchkiln.checks.plan import Planned
+from patchkiln.config.policy import holds_tests
 from patchkiln.gate.assessing import CheckRun, needs_baseline
 from patchkiln.gate.report import Report
 from patchkiln.results import Model
@@ -57,7 +58,11 @@ class Records:
         known, request = self.known.get(planned.name), self._request
         if not known or not known.passed or known.changed != planned.changed.name:
             return None
-        if request.must_pass and planned.check.report == "junit" and not needs_baseline(request.policy, planned.check):
+        if (
+            request.must_pass
+            and holds_tests(planned.check.report)
+            and not needs_baseline(request.policy, planned.check)
+        ):
             return None  # the names of its tests were not kept
         return known.run.model_copy(update={"result": known.run.result.model_copy(update={"reused": True})})
 

@@ -8,16 +8,16 @@ from collections.abc import Mapping
 
 from patchkiln.checks.plan import Planned
 from patchkiln.checks.services import Services
+from patchkiln.config.policy import Check
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
-from patchkiln.gate.formats import MAX_REPORT_BYTES, parse_report
+from patchkiln.gate.formats import FORMATS, MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import judged_result
 from patchkiln.results import CheckResult, Event
 from patchkiln.workspace.tracked import files_below
 from patchkiln.workspace.workspace import Workspace, result_of
 from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome, Sandbox
 
-_REPORT_SUFFIXES = (".xml", ".sarif", ".json")  # Surefire puts text files and dumps beside its reports
 _REPORTS_AT_ONCE = 16
 
 
@@ -68,7 +68,7 @@ class CheckRunner:
         check, extra_args = planned.check, self._workspace.request.extra_args
         script = f"{check.run.rstrip()} {shlex.join(extra_args)}" if extra_args else check.run
         # No earlier step can guess the name, and so leave a report there.
-        report = f"/tmp/report-{uuid.uuid4().hex}.{'sarif' if check.report == 'sarif' else 'xml'}"
+        report = f"/tmp/report-{uuid.uuid4().hex}{next(iter(_suffixes(check)), '.xml')}"
         env = {**check.env, "PATCHKILN_REPORT": report, **planned.changed.env}
         return self._workspace.command(planned.name, script, env=env, cwd=check.cwd, timeout=check.timeout)
 
@@ -78,9 +78,7 @@ class CheckRunner:
         name, check = planned.name, planned.check
         run = CheckRun(result=result_of(name, outcome))
         if check.report:
-            files = (
-                {} if check.report == "log" else _read_report(self._workspace.sandbox, command.env["PATCHKILN_REPORT"])
-            )
+            files = _read_report(self._workspace.sandbox, command.env["PATCHKILN_REPORT"], _suffixes(check))
             run.report = parse_report(
                 check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run
             )
@@ -98,12 +96,18 @@ class CheckRunner:
         return True
 
 
-def _read_report(sandbox: Sandbox, path: str) -> dict[str, bytes]:
+def _suffixes(check: Check) -> tuple[str, ...]:
+    return FORMATS[check.report].suffixes if check.report else ()
+
+
+def _read_report(sandbox: Sandbox, path: str, suffixes: tuple[str, ...]) -> dict[str, bytes]:
     """The report under the name "", or the files of a folder of reports. Reading stops past the limit on size."""
+    if not suffixes:
+        return {}
     if found := sandbox.read([path], MAX_REPORT_BYTES).get(path):
         mode, data = found
         return {"": data} if stat.S_ISREG(mode) else {}
-    names = sorted(name for name in files_below(sandbox, [path]) if name.endswith(_REPORT_SUFFIXES))
+    names = sorted(name for name in files_below(sandbox, [path]) if name.endswith(suffixes))
     files: dict[str, bytes] = {}
     room = MAX_REPORT_BYTES
     for start in range(0, len(names), _REPORTS_AT_ONCE):

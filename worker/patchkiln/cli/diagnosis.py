@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
 from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.repository import Repository
@@ -39,7 +39,7 @@ def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding
     except (SandboxError, OSError) as error:
         yield "sandbox", False, str(error)
         return
-    checks = CheckService(lambda: backend, operator.data_dir, background=False)
+    checks = Checker(lambda: backend, operator.data_dir, background=False)
     with closing(backend), closing(checks), closing(Repositories(operator.data_dir)) as repositories:
         for name in names or operator.repos or ["."]:
             if "*" in name:
@@ -73,7 +73,7 @@ def _redis(url: str) -> Iterator[Finding]:
         yield f"Redis {name}", ok, value if ok else f"is {settings.get(name)}; set `{name} {value}`, {risk}"
 
 
-def _repository(config: RepoConfig, repository: Repository, checks: CheckService) -> Iterator[Finding]:
+def _repository(config: RepoConfig, repository: Repository, checks: Checker) -> Iterator[Finding]:
     repository.refresh()
     branch = repository.default_branch()
     tip = repository.tip(branch)

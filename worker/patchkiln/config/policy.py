@@ -32,6 +32,11 @@ Environment = dict[VariableName, Annotated[str, Field(pattern=r"^[^\x00]*$")]]
 ReportKind = Literal["junit", "sarif", "log"]
 
 
+def holds_tests(kind: ReportKind | None) -> bool:
+    """Whether reports of this kind list tests. The others list a linter's findings."""
+    return kind == "junit"
+
+
 class _Subtable(Table):
     @classmethod
     def _describe_unknown(cls, key: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from patchkiln.config.policy import Check, Policy
+from patchkiln.config.policy import Check, Policy, holds_tests
 from patchkiln.gate.comparing import Comparison, compare, fails_alike
 from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.report import Report
@@ -33,7 +33,7 @@ class Assessment:
 
     @property
     def has_tests(self) -> bool:
-        return self.run.report is not None and self.run.report.kind == "junit"
+        return self.run.report is not None and holds_tests(self.run.report.kind)
 
     @property
     def failing_differently(self) -> list[tuple[Failure, Failure]]:
@@ -66,14 +66,14 @@ def assess(policy: Policy, diff: BatchDiff, run: CheckRun, baseline: CheckRun | 
         known = Report(kind=run.report.kind, passed=baseline.report.passed if baseline and baseline.report else [])
         cause = (baseline and _unfinished(baseline)) or "it gave no report"
         caveat = f"not compared with the parent commit, where {cause}"
-        assessment = Assessment(run, compare(known, run.report, diff), caveat=caveat, blind=check.report == "junit")
+        assessment = Assessment(run, compare(known, run.report, diff), caveat=caveat, blind=holds_tests(check.report))
         assessment = _on_its_own(assessment)
     elif run.report.capped or baseline.report.capped:
         caveat = "the linter cut its list of findings short, so none is excused; turn its limit off"
         assessment = _on_its_own(replace(uncompared, caveat=caveat))
     else:
         comparison = compare(baseline.report, run.report, diff)
-        noun = "new failure" if check.report == "junit" else "new finding"
+        noun = "new failure" if holds_tests(check.report) else "new finding"
         objection = count(len(comparison.new), noun) if comparison.new else _unexplained(check, run, baseline)
         assessment = Assessment(run, comparison, objection, compared=True)
     vanished = assessment.comparison.vanished
@@ -125,7 +125,9 @@ def _unexplained(check: Check, run: CheckRun, baseline: CheckRun) -> str | None:
             return f"it crashed with exit status {status}"
         counts_failures = (status, old_status) == (failures, old_failures)  # as Mocha does
         # Pylint sets one bit for each kind of finding, so fixing the last of a kind clears a bit.
-        clears_a_bit = check.report != "junit" and failures < old_failures and status | (old_status or 0) == old_status
+        clears_a_bit = (
+            not holds_tests(check.report) and failures < old_failures and status | (old_status or 0) == old_status
+        )
         if status != old_status and not (counts_failures or clears_a_bit):
             return f"exit status {status}, where the parent commit's was {old_status}"
     if failures and _stops_at_a_failure(check.run, run.result.log):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
 
+from patchkiln.config.policy import holds_tests
 from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.findings import pair_findings
 from patchkiln.gate.pairing import Pairing
@@ -37,7 +38,7 @@ class Comparison:
 
 
 def compare(before: Report, after: Report, diff: BatchDiff) -> Comparison:
-    if after.kind == "junit":
+    if holds_tests(after.kind):
         return _compare_tests(before, after, diff)
     findings = pair_findings(before.failures, after.failures, diff)
     return Comparison(findings.new, findings.pairs, findings.old)

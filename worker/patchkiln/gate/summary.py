@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from patchkiln.config.policy import holds_tests
 from patchkiln.gate.assessing import Assessment, CheckRun
 from patchkiln.gate.comparing import function_of, tests_run
 from patchkiln.gate.report import NOT_LOADED
@@ -72,7 +73,7 @@ def _failing_differently(assessment: Assessment) -> list[str]:
 
 def _grouped(failures: list[Failure], run: CheckRun) -> list[list[Failure]]:
     """The cases of one test go together, so that they do not crowd out other tests. Each finding needs its own line."""
-    are_tests = run.report and run.report.kind == "junit"
+    are_tests = run.report and holds_tests(run.report.kind)
     groups: dict[object, list[Failure]] = {}
     for index, failure in enumerate(failures):
         groups.setdefault((function_of(failure.id), failure.line) if are_tests else index, []).append(failure)

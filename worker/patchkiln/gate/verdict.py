@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from patchkiln.config.policy import Policy
+from patchkiln.config.policy import Policy, holds_tests
 from patchkiln.gate.assessing import Assessment, CheckRun, assess
 from patchkiln.gate.diff import BatchDiff
 from patchkiln.gate.report import NOT_LOADED
@@ -79,9 +79,9 @@ class Gate:
         reports = (
             (checks[run.result.name].cwd, run.report)
             for run in runs
-            if run.report and run.report.kind == "junit" and run.result.status != "skipped"
+            if run.report and holds_tests(run.report.kind) and run.result.status != "skipped"
         )
-        if not any(check.report == "junit" for check in checks.values()):
+        if not any(holds_tests(check.report) for check in checks.values()):
             return dict.fromkeys(self.must_pass, 'cannot be seen, as no check has report = "junit"')
         return unmet(self.must_pass, reports)
 

@@ -68,7 +68,7 @@ class Progress(_Stored):
     verdict: Verdict | None = None
     judged: tuple[str, str] | None = None  # the commit and the policy that the verdict is about
     approval: Approval | None = None
-    asked: list[str] = Field(default_factory=list)  # the digests of the reasons that `approval` covers
+    asked_digests: list[str] = Field(default_factory=list, alias="asked")  # of the reasons that `approval` covers
     landing: Landing | None = None
     misses: int = 0  # how often the branch moved just before landing
     timings: dict[str, float] = Field(default_factory=dict)
@@ -139,7 +139,7 @@ _WHAT_NEXT = {
 }
 
 
-def report(job: JobRecord, outcome: JobOutcome) -> JobResult:
+def to_result(job: JobRecord, outcome: JobOutcome) -> JobResult:
     request, progress = job.request, job.progress
     summary = outcome.summary
     if progress.fixes and outcome.status in KEPT:

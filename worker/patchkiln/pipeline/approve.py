@@ -1,4 +1,10 @@
-"""Approve: what a person has to agree to, and whether they already have."""
+"""Approve: what a person has to agree to, and whether they already have.
+
+A question ends the attempt, and run.py records it in the job's progress. On a worker, `write_result` (queue/lease.py)
+then leaves the job waiting. The answer (`decide` in queue/transport.py) queues the job again, and `read_job`
+(queue/records.py) puts it into `progress.approval`. The next attempt runs from the top, and `unapproved` now finds
+nothing. With no queue, embedded.py asks at the terminal and does the same.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,44 +12,44 @@ from collections.abc import Sequence
 from patchkiln.config.policy import POLICY_FILE
 from patchkiln.jobs.job import JobOutcome
 from patchkiln.pipeline.context import Context
-from patchkiln.pipeline.rules import Verification
+from patchkiln.pipeline.rules import CandidateUnderPolicy
 from patchkiln.text import encodable
 
 
-def must_ask_before_running(verification: Verification) -> bool:
+def must_ask_before_running(subject: CandidateUnderPolicy) -> bool:
     """A person first sees a policy that the batch brings, and a setup file that would get the operator's secrets."""
-    return bool(verification.repair or verification.secret_setup_files)
+    return bool(subject.repair or subject.secret_setup_files)
 
 
-def unapproved(context: Context, verification: Verification, gate_reasons: Sequence[str] = ()) -> list[str]:
+def unapproved(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequence[str] = ()) -> list[str]:
     """The reasons to ask that no approval covers yet."""
     progress = context.job.progress
-    granted = set(progress.asked if progress.approval and progress.approval.approved else ())
-    return [reason for key, reason in _reasons(context, verification, gate_reasons).items() if key not in granted]
+    granted = set(progress.asked_digests if progress.approval and progress.approval.approved else ())
+    return [reason for key, reason in _reasons(context, subject, gate_reasons).items() if key not in granted]
 
 
-def question(context: Context, verification: Verification, gate_reasons: Sequence[str] = ()) -> JobOutcome | None:
+def question(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequence[str] = ()) -> JobOutcome | None:
     """The request for approval, if one is still needed. It lists every reason, so that its answer covers them all."""
-    if not unapproved(context, verification, gate_reasons):
+    if not unapproved(context, subject, gate_reasons):
         return None
-    reasons = _reasons(context, verification, gate_reasons)
+    reasons = _reasons(context, subject, gate_reasons)
     lines = [
-        f"Candidate {verification.change.candidate[:12]} waits for approval.",
+        f"Candidate {subject.change.candidate[:12]} waits for approval.",
         *reasons.values(),
-        verification.repair,
+        subject.repair,
     ]
     return JobOutcome(status="awaiting_approval", summary="\n".join(filter(None, lines)), approval_reasons=reasons)
 
 
-def _reasons(context: Context, verification: Verification, gate_reasons: Sequence[str]) -> dict[str, str]:
+def _reasons(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequence[str]) -> dict[str, str]:
     """Each reason under a digest of the policy and the file that it is about, so an approval covers only those."""
-    policy, tree = verification.policy, context.repository.tree(verification.change.candidate)
+    policy, tree = subject.policy, context.repository.tree(subject.change.candidate)
     subjects: dict[str, object] = dict.fromkeys(gate_reasons)
     if policy.require_approval or context.job.request.require_approval:
         subjects["Approval was asked for."] = None
-    if verification.repair:
+    if subject.repair:
         subjects[f"The batch would be judged by its own {POLICY_FILE}, because the branch's is broken."] = None
-    subjects |= {encodable(f"{path} is protected."): tree.entry(path) for path in verification.violations.protected}
+    subjects |= {encodable(f"{path} is protected."): tree.entry(path) for path in subject.violations.protected}
     return {
         hashlib.sha256(repr((policy.fingerprint, reason, subject)).encode()).hexdigest(): reason
         for reason, subject in subjects.items()

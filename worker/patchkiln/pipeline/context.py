@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.config.policy import Policy
 from patchkiln.errors import Fault
@@ -18,7 +18,7 @@ class Context:
     config: RepoConfig
     repository: Repository
     candidates: Candidates
-    checks: CheckService
+    checks: Checker
     store: JobStore
     queue: MergeQueue
 

@@ -7,13 +7,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig
 from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.interrupt import Interrupt
-from patchkiln.jobs.job import JobOutcome, JobRecord, Progress, cancelled, denied, errored, new_job_id, report
+from patchkiln.jobs.job import JobOutcome, JobRecord, Progress, cancelled, denied, errored, new_job_id, to_result
 from patchkiln.jobs.request import JobRequest
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Place, Released
@@ -91,7 +91,7 @@ def run_embedded(
     runs = RunFolder(data_dir / "runs")
     state = _OnlyJob(on_event, interrupt, runs)
     backend = functools.cache(lambda: any_backend(data_dir))
-    checks = CheckService(backend, data_dir, background=False)
+    checks = Checker(backend, data_dir, background=False)
     with closing(Pipeline(data_dir, checks, owns_work_tree=True)) as pipeline:
 
         def run_until_decided() -> JobOutcome:
@@ -114,7 +114,7 @@ def run_embedded(
             outcome = cancelled() if interrupt.is_set and not unsure else errored(f"{fault}{unsure}")
         if job.progress.verdict and job.progress.verdict.sandbox:
             _sweep_now_and_then(backend(), runs, operator)
-    return report(job, outcome)
+    return to_result(job, outcome)
 
 
 def _sweep_now_and_then(backend: Backend, runs: RunFolder, operator: OperatorConfig) -> None:

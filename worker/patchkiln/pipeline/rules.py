@@ -1,4 +1,4 @@
-"""Which policy judges a candidate, and what it says before anything is run."""
+"""Which policy judges a candidate, and what its rules say before any of the candidate's code runs."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,11 +22,11 @@ _KEPT_IN_REPAIR = (
 
 
 @dataclass(frozen=True)
-class Verification:
+class CandidateUnderPolicy:
     """A candidate on its parent, under a policy."""
 
     change: Change
-    tip: str  # the nearest commit below the candidate that is on a branch; the parent may be another candidate
+    tip: str  # the branch's; for a draft or a new branch, the commit that the change started from
     policy: Policy
     files: Changes
     diffstat: DiffStat
@@ -60,7 +60,9 @@ def closed_branch(context: Context) -> JobOutcome | None:
     return None
 
 
-def under_policy(context: Context, change: Change, tip: str, policy_from: str | None) -> Verification | JobOutcome:
+def under_policy(
+    context: Context, change: Change, tip: str, policy_from: str | None
+) -> CandidateUnderPolicy | JobOutcome:
     """The change under the policy of the commit `policy_from`, or the refusal if that policy is not valid.
 
     If the policy is broken and the batch changes it, the batch's own version is used instead.
@@ -68,28 +70,26 @@ def under_policy(context: Context, change: Change, tip: str, policy_from: str | 
     repository, policy_from = context.repository, policy_from or context.default_tip()
     files, diffstat = repository.changes(*change), repository.diffstat(*change)
     try:
-        verification = Verification(change, tip, context.policy_at(policy_from), files, diffstat)
+        subject = CandidateUnderPolicy(change, tip, context.policy_at(policy_from), files, diffstat)
     except ConfigError as error:
         problem = f"The repository's policy at {policy_from[:12]} is not valid: {error}"
         if POLICY_FILE not in files:
             return rejected("policy", f"{problem}\nA batch may repair it, with approval.")
         try:
-            verification = Verification(change, tip, context.policy_at(change.candidate), files, diffstat, problem)
+            subject = CandidateUnderPolicy(change, tip, context.policy_at(change.candidate), files, diffstat, problem)
         except ConfigError as still:
             return rejected("policy", f"{problem}\nThe batch does not repair it. {still}")
     else:
-        if POLICY_FILE in files and not verification.violations.refusals:
-            verification = _repaired_if_broken(context, verification, policy_from)
+        if POLICY_FILE in files and not subject.violations.refusals:
+            subject = _repaired_if_broken(context, subject, policy_from)
     if not context.config.setup_secrets:
-        return verification
-    return replace(
-        verification, secret_setup_files=context.checks.changed_setup_files(check_request(context, verification))
-    )
+        return subject
+    return replace(subject, secret_setup_files=context.checks.changed_setup_files(check_request(context, subject)))
 
 
-def refusal(context: Context, verification: Verification) -> JobOutcome | None:
+def refusal(context: Context, subject: CandidateUnderPolicy) -> JobOutcome | None:
     """The refusal, if the candidate breaks a path or size rule, or there is nothing to check it with."""
-    violations, policy = verification.violations, verification.policy
+    violations, policy = subject.violations, subject.policy
     if violations.refusals:
         return rejected("policy", "\n".join(["Rejected by policy.", *violations.refusals]), violations.offending)
     if not (policy.checks or policy.allow_no_checks or isinstance(context.job.request.step, steps.Exec)):
@@ -101,15 +101,15 @@ def refusal(context: Context, verification: Verification) -> JobOutcome | None:
     return None
 
 
-def check_request(context: Context, verification: Verification) -> CheckRequest:
+def check_request(context: Context, subject: CandidateUnderPolicy) -> CheckRequest:
     request, step = context.job.request, context.job.request.step
     return CheckRequest(
         config=context.config,
-        policy=verification.policy,
+        policy=subject.policy,
         repository=context.repository,
-        parent=verification.change.parent,
-        candidate=verification.change.candidate,
-        tip=verification.tip,
+        parent=subject.change.parent,
+        candidate=subject.change.candidate,
+        tip=subject.tip,
         interrupt=context.queue.interrupt,
         emit=context.store.emit,
         cache=context.store.runs,
@@ -121,11 +121,11 @@ def check_request(context: Context, verification: Verification) -> CheckRequest:
     )
 
 
-def _repaired_if_broken(context: Context, verification: Verification, policy_from: str) -> Verification:
-    cause = context.checks.why_unusable(check_request(context, verification).of_parent())
+def _repaired_if_broken(context: Context, subject: CandidateUnderPolicy, policy_from: str) -> CandidateUnderPolicy:
+    cause = context.checks.why_unusable(check_request(context, subject).of_parent())
     if cause is None:
-        return verification
-    kept = {key: getattr(verification.policy, key) for key in _KEPT_IN_REPAIR}
-    policy = context.policy_at(verification.change.candidate).model_copy(update=kept)
+        return subject
+    kept = {key: getattr(subject.policy, key) for key in _KEPT_IN_REPAIR}
+    policy = context.policy_at(subject.change.candidate).model_copy(update=kept)
     problem = f"The policy at {policy_from[:12]} fails even without the batch: {clip(cause.splitlines()[0], 200)}"
-    return replace(verification, policy=policy, repair=problem)
+    return replace(subject, policy=policy, repair=problem)

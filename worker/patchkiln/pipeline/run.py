@@ -1,8 +1,8 @@
 """A job's whole path: resolve, fix, merge, check, gate, approve, land.
 
 Each stage is a function of a module beside this one, which takes values and returns values. A stage that ends the job
-returns a JobOutcome. Only this module writes `job.progress`. An attempt may start after any crash or wait, so it goes
-on from whatever the progress holds.
+returns a JobOutcome. No stage writes `job.progress`: this module does, and whoever runs the job adds a person's
+answer to it. An attempt may start after any crash or wait, so it goes on from whatever the progress holds.
 
 Commits have four names. The model read the *base*. The batch makes a *candidate*, which is on no branch yet. The
 candidate's *parent* is the branch's *tip*, or else the candidate of the job ahead in the merge queue.
@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.verdict import Verdict
@@ -25,7 +25,7 @@ from patchkiln.pipeline import approve, drafts, fix, land, merge, resolve, rules
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.repositories import Repositories
-from patchkiln.pipeline.rules import Verification
+from patchkiln.pipeline.rules import CandidateUnderPolicy
 from patchkiln.pipeline.state import JobStore, MergeQueue, Released
 from patchkiln.results import Approval, Event
 
@@ -33,7 +33,7 @@ from patchkiln.results import Approval, Event
 class Pipeline:
     """What a process keeps open between jobs. Safe across threads."""
 
-    def __init__(self, data_dir: Path, checks: CheckService, *, owns_work_tree: bool = False) -> None:
+    def __init__(self, data_dir: Path, checks: Checker, *, owns_work_tree: bool = False) -> None:
         self.repositories = Repositories(data_dir, owns_work_tree=owns_work_tree)
         self._checks = checks
 
@@ -56,11 +56,11 @@ class Pipeline:
 
 
 class Attempt:
-    """One try at one job. The methods are in the order in which a batch meets them."""
+    """One try at one job. `run` calls the stages, which follow it in the order in which a batch meets them."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._job = context, context.job
-        self._verifications: dict[object, Verification | JobOutcome] = {}
+        self._policies: dict[object, CandidateUnderPolicy | JobOutcome] = {}
 
     def run(self) -> JobOutcome:
         context, step = self._context, self._job.request.step
@@ -93,7 +93,7 @@ class Attempt:
         while True:
             try:
                 if outcome := self._take_turn(change):
-                    return self._ask_if_waiting(outcome)
+                    return self._record_question(outcome)
             except Interrupted:
                 context.queue.refresh()
             context.repository.refresh()
@@ -104,10 +104,10 @@ class Attempt:
             with self._stage("resolve"):
                 if progress.original_parent is None or progress.base is None:
                     parent, base = resolve.starting_point(self._context)
-                    self._save(original_parent=parent, base=base)
+                    self._update(original_parent=parent, base=base)
                 assert progress.original_parent and progress.base
                 notes, candidate = resolve.resolve_batch(self._context, Change(progress.original_parent, progress.base))
-                self._save(notes=notes, original_candidate=candidate, candidate=candidate)
+                self._update(notes=notes, original_candidate=candidate, candidate=candidate)
         if progress.original_parent is None or progress.original_candidate is None:
             return resolve.patch_failed(progress.notes)
         self._context.candidates.need(progress.original_candidate)
@@ -117,32 +117,32 @@ class Attempt:
         """The formatter and the lock file's update run once for each job, before any merge."""
         if self._job.progress.fixes is not None:
             return change
-        verification = self._under_policy(change, change.parent, self._context.tip())
-        if isinstance(verification, JobOutcome):
-            return verification
+        subject = self._under_policy(change, policy_from=self._context.tip())
+        if isinstance(subject, JobOutcome):
+            return subject
         fixed: fix.Fixed | Verdict = fix.Fixed(change.candidate)
-        if change.candidate != change.parent and (verification.policy.fix or verification.policy.lock):
-            if outcome := self._admit(verification):
-                return self._ask_if_waiting(outcome)
+        if change.candidate != change.parent and (subject.policy.fix or subject.policy.lock):
+            if outcome := self._admit(subject):
+                return self._record_question(outcome)
             with self._stage("fix"):
-                fixed = fix.fix(self._context, verification)
+                fixed = fix.fix(self._context, subject)
         if isinstance(fixed, Verdict):
-            self._save(verdict=fixed, judged=verification.key)
+            self._update(verdict=fixed, judged=subject.key)
             return _rejection(fixed)
-        self._save(original_candidate=fixed.candidate, candidate=fixed.candidate, fixes=fixed.note)
+        self._update(original_candidate=fixed.candidate, candidate=fixed.candidate, fixes=fixed.note)
         return Change(change.parent, fixed.candidate)
 
     def _take_turn(self, change: Change) -> JobOutcome | None:
         """One round in the merge queue. Only the first job acts on what it finds. None asks for another round."""
         queue, request = self._context.queue, self._job.request
         if queue.place.first:
-            result = self._verify(change, ahead=None)
+            result = self._merge_check_approve(change, ahead=None)
             return self._land(result) if isinstance(result, Landing) else result
 
         # While it waits, a job is checked on the candidate ahead. If that lands as it is, the verdict is ready.
         if queue.place.parent and not (request.expect or request.replace):
             try:
-                if self._verify(change, ahead=queue.place.parent) is None:
+                if self._merge_check_approve(change, ahead=queue.place.parent) is None:
                     return None
             except Fault as fault:
                 if not fault.lasting:  # a lasting one may be the doing of a job ahead, and if not, it will come again
@@ -150,87 +150,90 @@ class Attempt:
         queue.wait_for_turn()
         return None
 
-    def _verify(self, change: Change, ahead: str | None) -> Landing | JobOutcome | None:
-        """Merge, check, gate and approve. None if the jobs ahead have changed, so that the parent is out of date."""
+    def _merge_check_approve(self, change: Change, ahead: str | None) -> Landing | JobOutcome | None:
+        """Merge, check, gate and approve, on the tip or on the candidate `ahead`. None if the jobs ahead changed."""
         context, tip = self._context, self._context.tip()
-        policy_from = ahead or tip
-        parent = change.parent if policy_from is None or self._job.request.replace else policy_from
-        context.candidates.need(parent)
+        target = ahead or tip
+        parent = change.parent if target is None or self._job.request.replace else target
 
         def stop(outcome: JobOutcome) -> JobOutcome | None:
-            """The jobs behind are to build on the parent, without this change."""
+            """End this round. The jobs behind are offered the parent, so that they build without this change."""
             return outcome if ahead is None or context.queue.offer(parent, parent) else None
 
-        # Merge. The result names the merged commit only when no job that has yet to land is below it.
-        self._save(candidate=change.candidate)
-        merged = merge.merge(context, change, parent, tip)
+        merged = self._merge(change, parent, tip, is_first=ahead is None)
         if isinstance(merged, JobOutcome):
             return stop(merged)
-        if ahead is None:
-            self._save(candidate=merged.commit if isinstance(merged, merge.Unchanged) else merged.candidate)
-        if isinstance(merged, merge.Unchanged):
-            return stop(merged.outcome)
 
-        verification = self._under_policy(merged, tip or change.parent, policy_from)
-        if isinstance(verification, JobOutcome):
-            return stop(verification)
-        if outcome := self._admit(verification):
+        subject = self._under_policy(merged, policy_from=target, tip=tip or change.parent)
+        if isinstance(subject, JobOutcome):
+            return stop(subject)
+        if outcome := self._admit(subject):
             return stop(outcome)
 
         # The jobs behind build on this candidate, unless it has failed already or will stop to wait for a person.
-        known = self._known_verdict(verification)
-        is_hopeful = not approve.unapproved(context, verification) and (known is None or known.passed)
+        known = self._known_verdict(subject)
+        is_hopeful = not approve.unapproved(context, subject) and (known is None or known.passed)
         if not context.queue.offer(parent, merged.candidate if is_hopeful else parent):
             return None
 
-        verdict = self._check_and_gate(verification)
+        verdict = self._check_and_gate(subject)
         if not verdict.passed:
             return stop(_rejection(verdict))
 
         if not self._job.request.lands:
             headline = f"Verified as candidate {merged.candidate[:12]}, which is on no branch: nothing was committed."
-            return self._verified(headline, verification, verdict)
-        if question := approve.question(context, verification, verdict.approval_reasons):
+            return self._verified(headline, subject, verdict)
+        if question := approve.question(context, subject, verdict.approval_reasons):
             return stop(question)
         return Landing(tip, merged.candidate)
 
-    def _admit(self, verification: Verification) -> JobOutcome | None:
-        """What stops a candidate before any of its code runs: a path rule, or a question for a person."""
-        self._save(diffstat=verification.diffstat, touched_tests=verification.touched_tests)
-        if refusal := rules.refusal(self._context, verification):
-            return refusal
-        return approve.question(self._context, verification) if approve.must_ask_before_running(verification) else None
+    def _merge(self, change: Change, parent: str, tip: str | None, *, is_first: bool) -> Change | JobOutcome:
+        self._context.candidates.need(parent)
+        # The job's status must not show the changes of a job ahead, which may never land. So until the job is first,
+        # its status names the candidate as it was before the merge.
+        self._update(candidate=change.candidate)
+        merged = merge.merge(self._context, change, parent, tip)
+        if is_first and not isinstance(merged, JobOutcome):
+            self._update(candidate=merged.commit if isinstance(merged, merge.Unchanged) else merged.candidate)
+        return merged.outcome if isinstance(merged, merge.Unchanged) else merged
 
-    def _check_and_gate(self, verification: Verification) -> Verdict:
+    def _admit(self, subject: CandidateUnderPolicy) -> JobOutcome | None:
+        """What stops a candidate before any of its code runs: a path rule, or a question for a person."""
+        self._update(diffstat=subject.diffstat, touched_tests=subject.touched_tests)
+        if refusal := rules.refusal(self._context, subject):
+            return refusal
+        return approve.question(self._context, subject) if approve.must_ask_before_running(subject) else None
+
+    def _check_and_gate(self, subject: CandidateUnderPolicy) -> Verdict:
         """Run the checks in a sandbox, and have the gate turn their results into yes or no."""
-        if known := self._known_verdict(verification):
+        if known := self._known_verdict(subject):
             return known
-        self._save(verdict=None)
+        self._update(verdict=None)
         with self._stage("check"):
-            request = rules.check_request(self._context, verification)
+            request = rules.check_request(self._context, subject)
             runs = self._context.checks.check(request)
             verdict = request.gate.decide(runs)
-        self._save(verdict=verdict, judged=verification.key)
+        self._update(verdict=verdict, judged=subject.key)
         return verdict
 
-    def _ask_if_waiting(self, outcome: JobOutcome) -> JobOutcome:
+    def _record_question(self, outcome: JobOutcome) -> JobOutcome:
         # Replace the stored approval request only when we ask again. Otherwise the earlier approval would cover
         # reasons that nobody saw.
         if reasons := outcome.approval_reasons:
             assert self._job.progress.candidate
             approval = Approval(candidate=self._job.progress.candidate, reasons=list(reasons.values()))
-            self._save(approval=approval, asked=list(reasons))
+            self._update(approval=approval, asked_digests=list(reasons))
         return outcome
 
     def _land(self, landing: Landing) -> JobOutcome | None:
         """None if someone else moved the branch first, so that the change has to be merged and checked again."""
         context = self._context
         with self._stage("land"):
-            self._save(landing=landing)
-            context.store.begin_landing()
+            self._update(landing=landing)
+            context.store.begin_landing()  # the commit point
             if outcome := land.land(context, landing):
                 return outcome
-        self._save(landing=None, misses=self._job.progress.misses + 1)
+        self._update(landing=None, misses=self._job.progress.misses + 1)
         context.store.missed_landing()
         return land.too_many_misses(context)
 
@@ -240,57 +243,59 @@ class Attempt:
         if isinstance(step, steps.Open):
             self._context.repository.refresh()
         start = resolve.starting_point(self._context)
-        self._save(base=start.candidate)
+        self._update(base=start.candidate)
         outcome, notes = drafts.edit(self._context, step, start)
-        self._save(notes=list(notes), candidate=outcome.draft and outcome.draft.head)
+        self._update(notes=list(notes), candidate=outcome.draft and outcome.draft.head)
         return outcome
 
     def _check_draft(self, step: steps.RunChecks, change: Change) -> JobOutcome:
-        verification = self._under_policy(change, change.parent, self._context.tip())
-        if isinstance(verification, JobOutcome):
-            return verification
-        if outcome := self._admit(verification):
-            return self._ask_if_waiting(outcome)
-        verdict = self._check_and_gate(verification)
+        subject = self._under_policy(change, policy_from=self._context.tip())
+        if isinstance(subject, JobOutcome):
+            return subject
+        if outcome := self._admit(subject):
+            return self._record_question(outcome)
+        verdict = self._check_and_gate(subject)
         if not verdict.passed:
             return _rejection(verdict)
-        return self._verified(drafts.checked(step, change, verdict), verification, verdict)
+        return self._verified(drafts.checked(step, change, verdict), subject, verdict)
 
     def _execute_in_draft(self, step: steps.Exec, change: Change) -> JobOutcome:
-        verification = self._under_policy(change, change.parent, self._context.tip())
-        if isinstance(verification, JobOutcome):
-            return verification
-        if not verification.policy.allow_exec:
+        subject = self._under_policy(change, policy_from=self._context.tip())
+        if isinstance(subject, JobOutcome):
+            return subject
+        if not subject.policy.allow_exec:
             return rejected("policy", "Rejected by policy: the operator does not allow commands in this repository.")
-        if outcome := self._admit(verification):
-            return self._ask_if_waiting(outcome)
+        if outcome := self._admit(subject):
+            return self._record_question(outcome)
         with self._stage("check"):
-            request = rules.check_request(self._context, verification)
+            request = rules.check_request(self._context, subject)
             verdict = self._context.checks.execute(request, step.command, step.timeout)
-        self._save(verdict=verdict)
+        self._update(verdict=verdict)
         return JobOutcome(status="unchanged", summary=verdict.summary) if verdict.passed else _rejection(verdict)
 
     # What the stages above share.
 
-    def _under_policy(self, change: Change, tip: str, policy_from: str | None) -> Verification | JobOutcome:
-        """Remembered, because it compares the two trees, and runs the checks of a policy that may be broken."""
-        key = change, tip, policy_from or self._context.default_tip()
-        if key not in self._verifications:
-            self._verifications[key] = rules.under_policy(self._context, *key)
-        return self._verifications[key]
+    def _under_policy(
+        self, change: Change, *, policy_from: str | None, tip: str | None = None
+    ) -> CandidateUnderPolicy | JobOutcome:
+        """Choose the policy. If the batch edits it, this runs the parent's checks, so the result is cached."""
+        key = change, tip or change.parent, policy_from or self._context.default_tip()
+        if key not in self._policies:
+            self._policies[key] = rules.under_policy(self._context, *key)
+        return self._policies[key]
 
-    def _known_verdict(self, verification: Verification) -> Verdict | None:
+    def _known_verdict(self, subject: CandidateUnderPolicy) -> Verdict | None:
         progress = self._job.progress
-        return progress.verdict if progress.judged == verification.key else None
+        return progress.verdict if progress.judged == subject.key else None
 
-    def _verified(self, headline: str, verification: Verification, verdict: Verdict) -> JobOutcome:
+    def _verified(self, headline: str, subject: CandidateUnderPolicy, verdict: Verdict) -> JobOutcome:
         lines = [headline, verdict.summary]
-        if reasons := approve.unapproved(self._context, verification, verdict.approval_reasons):
+        if reasons := approve.unapproved(self._context, subject, verdict.approval_reasons):
             lines += ["Landing it will need approval.", *reasons]
         return JobOutcome(status="verified", summary="\n".join(filter(None, lines)))
 
-    def _save(self, **fields: Any) -> None:
-        """Update the job's progress. It is stored with the next call that JobStore or MergeQueue says saves."""
+    def _update(self, **fields: Any) -> None:
+        """Change the job's progress in memory. It is stored with the next `offer`, landing, wait or result."""
         for name, value in fields.items():
             setattr(self._job.progress, name, value)
 
@@ -302,7 +307,7 @@ class Attempt:
             yield
         finally:
             timings, spent = self._job.progress.timings, (time.perf_counter() - started) * 1000
-            self._save(timings=timings | {name: timings.get(name, 0) + spent})
+            self._update(timings=timings | {name: timings.get(name, 0) + spent})
 
 
 def _rejection(verdict: Verdict) -> JobOutcome:

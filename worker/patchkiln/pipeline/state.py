@@ -1,6 +1,6 @@
 """What the pipeline needs from whoever runs it. A worker keeps this in Redis, and `patchkiln run` in memory.
 
-A method that says that it saves also stores `job.progress`, and raises Released if the job is no longer this attempt's.
+A method that stores the job's progress raises Released if the job is no longer this attempt's.
 """
 
 from typing import NamedTuple, Protocol
@@ -24,15 +24,15 @@ class JobStore(Protocol):
     def emit(self, event: Event) -> None: ...
 
     def add_candidate(self, commit: str, candidate: Candidate) -> None:
-        """Store a candidate with the next save, so that any worker can rebuild it."""
+        """Store a candidate along with the progress, so that any worker can rebuild it."""
 
     def candidate(self, commit: str) -> Candidate | None: ...
 
     def begin_landing(self) -> None:
-        """Saves. This is the commit point: nothing ends the job now but knowing whether `progress.landing` landed."""
+        """Stores the progress. From now on, the job cannot end until it is known whether its commit landed."""
 
     def missed_landing(self) -> None:
-        """Saves. The branch has moved without the commit, so the job can be cancelled again."""
+        """Stores the progress. The branch has moved without the commit, so the job can be cancelled again."""
 
 
 class Place(NamedTuple):
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 class MergeQueue(Protocol):
-    """The jobs for one branch, which are checked side by side and land in order. Every save updates `place`."""
+    """The jobs for one branch, which are checked side by side and land in order. Each method updates `place`."""
 
     @property
     def place(self) -> Place: ...
@@ -53,10 +53,10 @@ class MergeQueue(Protocol):
         """Set when the work under way has become pointless: the job was cancelled, or the jobs ahead changed."""
 
     def offer(self, parent: str, candidate: str) -> bool:
-        """Saves. Has the jobs behind build on `candidate`. False if the jobs ahead changed since `place` was read."""
+        """Stores the progress, and has the jobs behind build on `candidate`. False if `place` was out of date."""
 
     def wait_for_turn(self) -> None:
-        """Saves. Gives up the slot, by raising Released, unless `place` has already changed."""
+        """Stores the progress. Gives up the slot, by raising Released, unless `place` has already changed."""
 
     def refresh(self) -> None:
-        """Saves. Learns why the work was interrupted."""
+        """Stores the progress. Learns why the work was interrupted."""

@@ -15,7 +15,7 @@ from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import JobOutcome, rejected, report
+from patchkiln.jobs.job import JobOutcome, rejected, to_result
 from patchkiln.pipeline.state import Place, Released
 from patchkiln.queue.records import read_candidate, read_job
 from patchkiln.queue.store import Lane, Record, Store, faults, key
@@ -214,7 +214,7 @@ class RedisMergeQueue:
 def write_result(job_store: RedisJobStore, outcome: JobOutcome) -> JobResult:
     """End the attempt: store the job's result, or have the job wait for approval."""
     job = job_store.lease.job
-    result = report(job, outcome)
+    result = to_result(job, outcome)
     if result.approval and not result.final:
         question = json.dumps({"summary": result.summary})
         with suppress(Released):  # asking always gives up the lease

@@ -5,7 +5,17 @@ from typing import cast
 
 from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
-from patchkiln.jobs.job import DraftState, JobOutcome, JobRecord, Progress, cancelled, denied, errored, rejected, report
+from patchkiln.jobs.job import (
+    DraftState,
+    JobOutcome,
+    JobRecord,
+    Progress,
+    cancelled,
+    denied,
+    errored,
+    rejected,
+    to_result,
+)
 from patchkiln.jobs.request import WITHOUT_CALLS, JobRequest
 from patchkiln.queue.store import FORMAT, Record, Store, faults, key
 from patchkiln.results import Approval, JobResult, Status
@@ -36,6 +46,7 @@ def read_job(job_id: str, record: Record) -> JobRecord:
     """If the record was read without its `request` field, the job's request has no calls."""
     check_format(record)
     progress = Progress.model_validate_json(record.get(b"progress", b"{}"))
+    # A person's answer is stored beside the progress, and replaces the question in it.
     if progress.approval and b"decision" in record:
         decision = Approval.model_validate_json(record[b"decision"])
         progress.approval = decision.model_copy(update={"reasons": progress.approval.reasons})
@@ -60,8 +71,10 @@ def read_result(job_id: str, record: Record) -> JobResult:
     job = read_job(job_id, record)
     stored = json.loads(record.get(b"ending", b"{}"))
     if "cause" in stored:
-        return report(job, _closed(job, stored["cause"], stored.get("detail", "")))
-    return report(job, JobOutcome(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", "")))
+        return to_result(job, _closed(job, stored["cause"], stored.get("detail", "")))
+    return to_result(
+        job, JobOutcome(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", ""))
+    )
 
 
 def read_candidate(store: Store, repo: str, commit: str) -> Candidate | None:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import structlog
 
-from patchkiln.checks.service import CheckService
+from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.pipeline.run import Pipeline
@@ -26,7 +26,7 @@ class JobRunner:
         """`start` has the settings that only a restart changes."""
         self._settings = settings
         self.store = Store(start.redis_url, REDIS_RETRIES)
-        checks = CheckService(
+        checks = Checker(
             lambda: make_backend(start.sandbox, start.data_dir, start.pool_size, start.pool_idle),
             start.data_dir,
             background=True,

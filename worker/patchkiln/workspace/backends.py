@@ -1,18 +1,23 @@
 """Choose a sandbox backend, loading only the one that is used."""
 
 from pathlib import Path
+from typing import assert_never
 
 from patchkiln_sandbox.api import Backend, BackendName, SandboxUnavailable
 
 
 def make_backend(kind: BackendName, data_dir: Path, pool_size: int = 0, pool_idle: float = 0) -> Backend:
-    if kind == "docker":
-        from patchkiln_sandbox.docker.backend import DockerBackend
+    match kind:
+        case "docker":
+            from patchkiln_sandbox.docker.backend import DockerBackend
 
-        return DockerBackend(data_dir, pool_size=pool_size, pool_idle=pool_idle)
-    from patchkiln_sandbox.bubblewrap.backend import BubblewrapBackend
+            return DockerBackend(data_dir, pool_size=pool_size, pool_idle=pool_idle)
+        case "bubblewrap":
+            from patchkiln_sandbox.bubblewrap.backend import BubblewrapBackend
 
-    return BubblewrapBackend(data_dir)
+            return BubblewrapBackend(data_dir)
+        case _:
+            assert_never(kind)
 
 
 def any_backend(data_dir: Path) -> Backend:

@@ -15,7 +15,7 @@ from typing import Any
 
 from patchkiln.errors import Fault
 from patchkiln.results import Event, Model
-from patchkiln.tree import File
+from patchkiln.tree import REGULAR, File
 from patchkiln.workspace.checkout import delta, record_sent_tags, tag_objects, tags_on, write_snapshot
 from patchkiln.workspace.environment import Environment, build_layer, replace_stand_ins
 from patchkiln.workspace.inputs import UNKNOWN, Inputs, Tracer
@@ -38,7 +38,7 @@ class Snapshot(Model):
     prepared: Inputs | None = None  # what `prepare` read, if it has run
     prepare_seconds: float = 0
     warmed: Inputs | None = None  # what warming read, if it has run
-    bytecode: frozenset[str] = frozenset()  # tags of the .pyc files beside the source
+    bytecode: dict[str, frozenset[str]] = {}  # for each __pycache__ in the copy, its tags, such as `cpython-312`
     caught_up: bool = False  # its top layer only brings the snapshot below it up to `commit`
 
 
@@ -103,14 +103,15 @@ _COMPILE = (
     "command -v python3 || exit 0; mkdir -p .git/info; echo __pycache__/ >> .git/info/exclude;"
     f" python3 -I -W error -c {shlex.quote(_COMPILE_MODULES)}"
 )
-_BYTECODE = re.compile(rf"{REPO}/(?:.*/)?__pycache__/[^./]+\.([^/]+)\.pyc")
+_BYTECODE = re.compile(rf"{REPO}/((?:.*/)?__pycache__)/[^./]+\.([^/]+)\.pyc")
+_NOTE_FORMAT = 2  # part of each key, so that no note of another shape is ever read
 _GENERATIONS = 8
 _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
 
 def family_of(request: CheckRequest, environment: Environment) -> str:
     policy = request.policy
-    return digest(environment.key, policy.prepare, policy.warm, policy.runtime, policy.limits.cpus)
+    return digest(environment.key, policy.prepare, policy.warm, policy.runtime, policy.limits.cpus, _NOTE_FORMAT)
 
 
 def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:
@@ -231,24 +232,33 @@ def _after_running(workspace: Workspace, below: Snapshot) -> dict[str, Any]:
     return {"trusted": trusted, "bytecode": _bytecode(workspace, below)}
 
 
-def _bytecode(workspace: Workspace, below: Snapshot) -> frozenset[str]:
-    """A tag such as `cpython-312` for each Python that has left bytecode in the copy."""
-    made = map(_BYTECODE.fullmatch, workspace.tracked.untracked(workspace.sandbox))
-    return below.bytecode | {found[1] for found in made if found}
+def _bytecode(workspace: Workspace, below: Snapshot) -> dict[str, frozenset[str]]:
+    caches = dict(below.bytecode)
+    for path in workspace.tracked.untracked(workspace.sandbox):
+        if found := _BYTECODE.fullmatch(path):
+            caches[found[1]] = caches.get(found[1], frozenset()) | {found[2]}
+    return caches
 
 
 def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> None:
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     change = delta(request.repository, snapshot.commit, request.parent, request.candidate, newer_than=snapshot.finished)
-    sandbox.write(archive(extra, then=change.tar), [*change.delete, *_stale_bytecode(request, snapshot)])
+    emptied, removed = _stale_bytecode(request, snapshot)
+    sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
 
 
-def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> Iterator[str]:
-    """The .pyc files of changed modules. Python would ignore them, but `grep -r` would find the old text there."""
+def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:
+    """The .pyc files of changed modules, to empty or remove. Python would ignore them, but `grep -r` would not."""
+    emptied, removed = {}, []
     tree = request.repository.tree(request.candidate)
-    differences = request.since(snapshot.commit) if snapshot.bytecode else {}
-    for path, (old, _) in differences.items():
+    for path, (old, new) in request.since(snapshot.commit).items():
         folder, name = posixpath.split(path)
         cache = posixpath.join(folder, "__pycache__")
-        if old and name.endswith(".py") and tree.list(folder) and not tree.entry(cache):
-            yield from (f"{REPO}/{cache}/{name.removesuffix('.py')}.{tag}.pyc" for tag in snapshot.bytecode)
+        if old and name.endswith(".py") and cache in snapshot.bytecode and not tree.entry(cache):
+            for tag in snapshot.bytecode[cache]:
+                bytecode = f"{REPO}/{cache}/{name.removesuffix('.py')}.{tag}.pyc"
+                if new:
+                    emptied[bytecode] = File(REGULAR, b"")  # starting `rm` would add a fifth to a small job
+                elif tree.list(folder):
+                    removed.append(bytecode)
+    return emptied, removed

@@ -36,7 +36,7 @@ class CheckRequest:
     repository: Repository
     parent: str
     candidate: str
-    tip: str  # the nearest commit below the candidate that is on a branch; the parent may be another candidate
+    tip: str  # the branch's; for a draft or a new branch, the commit that the change started from
     interrupt: Interrupt
     emit: Callable[[Event], None]
     cache: RunCache | None = None

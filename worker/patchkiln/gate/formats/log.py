@@ -1,6 +1,7 @@
 """Findings in a check's own output, written as compilers write them: `file:line: message`."""
 
 import re
+from collections.abc import Mapping
 
 from patchkiln.gate.report import NOT_CHECKED, Report, WorkingFolder, apply_golangci_limits, gist
 from patchkiln.results import Failure
@@ -33,7 +34,7 @@ _LONGEST_LINE = 2000
 _MOST_LINES = 8  # that are read below a finding
 
 
-def parse(text: str, folder: WorkingFolder, command: str) -> Report:
+def parse(_files: Mapping[str, str], folder: WorkingFolder, text: str, command: str) -> Report:
     report = Report(kind="log")
     lines = [line[:_LONGEST_LINE] for line in lines_of(text)]
     linters = 0

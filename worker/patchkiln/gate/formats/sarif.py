@@ -88,7 +88,7 @@ class _Log(_Object):
     runs: Many[_Run]
 
 
-def parse(files: Mapping[str, str], folder: WorkingFolder, command: str) -> Report:
+def parse(files: Mapping[str, str], folder: WorkingFolder, _log: str, command: str) -> Report:
     # A folder may hold other JSON too.
     texts = [text for name, text in files.items() if not name or name.endswith(".sarif") or _SARIF.search(text)]
     if not texts:

@@ -92,6 +92,7 @@ end)
 operations.ask = as_holder(function(job)
   move(job, 'ask')
   leave(job)
+  -- `asked` is the candidate that the answer must name, and `ending` holds the question's summary.
   set(job, { asked = args.candidate, decision = false, ending = ARGV[4] })
   for _, commit in ipairs({ args.original, args.candidate }) do
     redis.call('PEXPIRE', key('candidate', job.repo, commit), job.approval_ttl + job.patience + job.ttl)

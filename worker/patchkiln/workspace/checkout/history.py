@@ -14,6 +14,7 @@ from patchkiln.git.process import as_lines
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
 
+SHORT_WALK = 32  # commits
 SENT_TAGS = "snapshot-tags"  # a folder in the private git dir
 SENT_TAGS_LIFE = 30 * 86400  # seconds
 
@@ -30,8 +31,13 @@ def shallow_boundary(repository: Repository) -> set[str]:
 
 def commits_beyond(repository: Repository, snapshot: str, head: str) -> set[str]:
     """The history of `head` that the snapshot lacks."""
-    if head == snapshot:
-        return set()
+    # Most often a few commits have landed in a row, and following them saves starting git.
+    commits, commit = set[str](), head
+    while commit != snapshot and len(commits) < SHORT_WALK and len(parents := repository.objects.parents(commit)) == 1:
+        commits.add(commit)
+        commit = parents[0]
+    if commit == snapshot:
+        return commits
     return set(repository.git("rev-list", head, f"^{snapshot}", "--").decode().split())
 
 

@@ -14,7 +14,7 @@ from patchkiln.checks.records import Records, Remembered
 from patchkiln.checks.runner import CheckRunner, start_up
 from patchkiln.checks.services import ServiceFailed
 from patchkiln.config.paths import matcher
-from patchkiln.config.policy import Check
+from patchkiln.config.policy import Check, holds_tests
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.verdict import CheckRuns, Verdict, judged_result
@@ -28,7 +28,7 @@ from patchkiln.workspace.workspace import StepFailed, ending, result_of
 from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable, UnknownPackage
 
 
-class CheckService:
+class Checker:
     """Safe across threads. With `background`, snapshots are warmed and renewed between jobs."""
 
     def __init__(self, backend: Callable[[], Backend], data_dir: Path, *, background: bool) -> None:
@@ -187,7 +187,7 @@ def _due(request: CheckRequest) -> dict[str, Check]:
         return {name: check for name, check in checks.items() if name in request.only}
 
     def is_due(check: Check) -> bool:
-        holds_named_tests = bool(request.must_pass) and check.report == "junit"
+        holds_named_tests = bool(request.must_pass) and holds_tests(check.report)
         return not check.paths or holds_named_tests or any(map(matcher(check.paths), request.differences))
 
     return {name: check for name, check in checks.items() if is_due(check)}
