@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -43,6 +44,8 @@ class Objects:
         diff_tree = ("diff-tree", "--stdin", "-r")
         self._lister = cache.coprocess(*diff_tree, "-t", "-z", "--ignore-submodules=none", max_requests=200)
         self._counter = cache.coprocess(*diff_tree, "--numstat", max_requests=200)
+        # A job compares the same two or three pairs of trees several times.
+        self._raw_diff = lru_cache(4)(partial(self._diff_trees, self._lister, read=_read_raw_diff))
 
     def has_commit(self, oid: str) -> bool:
         """Asks the disk and not our memory, because other git processes will look for the commit there."""
@@ -94,7 +97,7 @@ class Objects:
         """
         if old_tree == new_tree:
             return
-        fields = self._diff_trees(self._lister, old_tree, new_tree, _read_raw_diff)
+        fields = self._raw_diff(old_tree, new_tree)
         for details, path in zip(fields[::2], fields[1::2], strict=True):
             old_mode, new_mode, old_oid, new_oid, _ = details.decode().removeprefix(":").split()
             before, after = Entry(int(old_mode, 8), old_oid), Entry(int(new_mode, 8), new_oid)
