@@ -2,8 +2,9 @@
 
 A question ends the attempt, and run.py records it in the job's progress. On a worker, `write_result` (queue/lease.py)
 then leaves the job waiting. The answer (`decide` in queue/transport.py) queues the job again, and `read_job`
-(queue/records.py) puts it into `progress.approval`. The next attempt runs from the top, and `unapproved` now finds
-nothing. With no queue, embedded.py asks at the terminal and does the same.
+(queue/records.py) puts it into `progress.approval`. The next attempt skips the work that its progress holds, checks
+again if the commit or the policy has changed, and asks again only for a new reason. With no queue,
+embedded.py asks at the terminal and does the same.
 """
 
 import hashlib

@@ -8,7 +8,7 @@ from patchkiln.git.merging import MergeConflict
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import CallNote, Change, DraftState, JobOutcome, rejected
 from patchkiln.pipeline.context import Context
-from patchkiln.pipeline.resolve import apply_calls, patch_failed
+from patchkiln.pipeline.resolve import Start, apply_calls, patch_failed
 
 UNDO_DEPTH = 100
 
@@ -18,18 +18,18 @@ class Edited(NamedTuple):
     notes: tuple[CallNote, ...] = ()
 
 
-def edit(context: Context, step: steps.Edit, start: Change) -> Edited:
+def edit(context: Context, step: steps.Edit, start: Start) -> Edited:
     if isinstance(step, steps.Open):
         return Edited(_open(context, step, start))
     draft = context.job.draft
     assert draft
     match step:
         case steps.Apply():
-            notes, candidate = apply_calls(context, start.candidate)
+            notes, candidate = apply_calls(context, start.base)
             if candidate is None:
                 return Edited(patch_failed(notes), tuple(notes))
             change = Change(start.parent, candidate)
-            history = draft.history if change == start else [*draft.history[-UNDO_DEPTH:], change]
+            history = draft.history if candidate == start.base else [*draft.history[-UNDO_DEPTH:], change]
             summary = "Staged in the draft, which is on no branch until it lands."
             return Edited(_staged(draft, history, summary), tuple(notes))
         case steps.Undo():
@@ -56,13 +56,13 @@ def checked(step: steps.RunChecks, change: Change, verdict: Verdict) -> str:
     return f"{outcome}. It is on no branch yet." + "\nThe draft has no changes." * (change.candidate == change.parent)
 
 
-def _open(context: Context, step: steps.Open, start: Change) -> JobOutcome:
+def _open(context: Context, step: steps.Open, start: Start) -> JobOutcome:
     job = context.job
     # A candidate expires with the job that made it, so the draft starts from a copy of its own.
-    copy = context.candidates.replay(start, onto=start.parent)
+    copy = context.candidates.replay(Change(start.parent, start.base), onto=start.parent)
     origin = job.request.base if job.request.base and context.repository.tip(job.request.base) else None
     draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, history=[])
-    return _staged(draft, [Change(start.parent, copy)], f"Opened a draft at {start.candidate[:12]}.")
+    return _staged(draft, [Change(start.parent, copy)], f"Opened a draft at {start.base[:12]}.")
 
 
 def _rebase(context: Context, draft: DraftState, revision: str | None) -> JobOutcome:

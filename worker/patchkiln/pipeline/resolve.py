@@ -12,27 +12,31 @@ from patchkiln.text import encodable
 MAX_SUMMARISED_CALLS = 5
 
 
+class Start(NamedTuple):
+    parent: str  # the nearest commit at or below the base that is on a branch
+    base: str  # the commit that the model read
+
+
 class Resolved(NamedTuple):
     notes: list[CallNote]  # one for each call
     candidate: str | None  # None if a call did not apply
 
 
-def starting_point(context: Context) -> Change:
-    """The base, which the model read, as the `candidate`. It differs from the `parent` only if it is on no branch."""
+def starting_point(context: Context) -> Start:
     job, request = context.job, context.job.request
     if job.draft:
         context.candidates.need(job.draft.head)
-        return job.draft.history[-1]
+        return Start(*job.draft.history[-1])
     if revision := request.base or (None if request.replace else request.expect):
-        return context.candidates.locate(revision)
+        return Start(*context.candidates.locate(revision))
     # A branch that is being replaced is no base for its replacement.
     tip = (None if request.replace else context.tip()) or context.default_tip()
-    return Change(tip, tip)
+    return Start(tip, tip)
 
 
-def resolve_batch(context: Context, start: Change) -> Resolved:
+def resolve_batch(context: Context, start: Start) -> Resolved:
     """The job's calls, with any earlier edits that the base holds, as one commit on `start.parent`."""
-    base = start.candidate
+    base = start.base
     context.candidates.need(base)
     notes, candidate = apply_calls(context, base) if context.job.request.calls else ([], base)
     if candidate and base != start.parent:

@@ -106,7 +106,8 @@ class Attempt:
                     parent, base = resolve.starting_point(self._context)
                     self._update(original_parent=parent, base=base)
                 assert progress.original_parent and progress.base
-                notes, candidate = resolve.resolve_batch(self._context, Change(progress.original_parent, progress.base))
+                start = resolve.Start(progress.original_parent, progress.base)
+                notes, candidate = resolve.resolve_batch(self._context, start)
                 self._update(notes=notes, original_candidate=candidate, candidate=candidate)
         if progress.original_parent is None or progress.original_candidate is None:
             return resolve.patch_failed(progress.notes)
@@ -157,8 +158,11 @@ class Attempt:
         parent = change.parent if target is None or self._job.request.replace else target
 
         def stop(outcome: JobOutcome) -> JobOutcome | None:
-            """End this round. The jobs behind are offered the parent, so that they build without this change."""
-            return outcome if ahead is None or context.queue.offer(parent, parent) else None
+            if ahead is None:
+                return outcome
+            # Offering the parent itself has the jobs behind build without this change.
+            is_current = context.queue.offer(parent, candidate=parent)
+            return outcome if is_current else None
 
         merged = self._merge(change, parent, tip, is_first=ahead is None)
         if isinstance(merged, JobOutcome):
@@ -172,8 +176,8 @@ class Attempt:
 
         # The jobs behind build on this candidate, unless it has failed already or will stop to wait for a person.
         known = self._known_verdict(subject)
-        is_hopeful = not approve.unapproved(context, subject) and (known is None or known.passed)
-        if not context.queue.offer(parent, merged.candidate if is_hopeful else parent):
+        expects_to_land = not approve.unapproved(context, subject) and (known is None or known.passed)
+        if not context.queue.offer(parent, merged.candidate if expects_to_land else parent):
             return None
 
         verdict = self._check_and_gate(subject)
@@ -243,7 +247,7 @@ class Attempt:
         if isinstance(step, steps.Open):
             self._context.repository.refresh()
         start = resolve.starting_point(self._context)
-        self._update(base=start.candidate)
+        self._update(base=start.base)
         outcome, notes = drafts.edit(self._context, step, start)
         self._update(notes=list(notes), candidate=outcome.draft and outcome.draft.head)
         return outcome
