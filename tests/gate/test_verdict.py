@@ -346,9 +346,12 @@ def test_the_cases_of_one_test_do_not_crowd_out_other_tests():
     assert lines[1:] == ["  many[0] (and 49 more cases)", "  other"]
 
 
-@pytest.mark.parametrize("error", ["a.c:3:1: error: expected expression", "error[E0308]: mismatched\n  --> a.rs:1:1"])
+@pytest.mark.parametrize(
+    "error",
+    ["a.c:3:1: error: expected expression", "    a.c:3:1: error: indented", "error[E0308]: mismatched\n  --> a.rs:1:1"],
+)
 def test_a_compilers_first_error_is_shown_however_much_follows(error):
     log = "\n".join(["noise"] * 50 + [error] + ["warning: deprecated " * 5] * 200 + ["build failed"])
     lines = judge(None, finished(None, 1, log=log)).summary.splitlines()
-    assert (lines[2].strip(), lines[-1].strip()) == (error.split("\n")[0], "build failed")
+    assert (lines[2].strip(), lines[-1].strip()) == (error.split("\n")[0].strip(), "build failed")
     assert len("".join(lines)) < 2200

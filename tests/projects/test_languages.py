@@ -14,7 +14,8 @@ def test_a_c_extension(checkout):
     markupsafe.lands(markupsafe.appending(source, "/* Harmless. */\n"))
     markupsafe.refuses(markupsafe.replacing(source, "*outp++ = 'g';", "*outp++ = 'G';"), "test_escape.py::test_escape")
     # Its setup.py falls back on plain Python, with which the tests would pass.
-    markupsafe.refuses(markupsafe.appending(source, "int broken = ;\n"), "_speedups.c", "expected expression")
+    broken = markupsafe.appending(source, "int broken = ;\n")
+    markupsafe.refuses(broken, "_speedups.c", "expected expression", reason="setup_failed")
 
 
 def test_a_version_from_setuptools_scm(checkout):
@@ -26,8 +27,8 @@ def test_a_version_from_setuptools_scm(checkout):
 def test_django_with_one_test_module(checkout):
     django, source = checkout(sdist, "django", "5.2"), "django/db/models/base.py"
     assert "tests/runtests.py looks like the project's own test runner" in django.text("patchkiln.toml")
-    policy = django.text("patchkiln.toml").partition("[checks.")[0]
-    tests = '[checks.tests]\nrun = "python runtests.py --parallel 1 basic"\ncwd = "tests"\n'
+    policy = django.text("patchkiln.toml").partition("\n[checks.")[0]
+    tests = '\n[checks.tests]\nrun = "python runtests.py --parallel 1 basic"\ncwd = "tests"\n'
     django.commit({"patchkiln.toml": policy + tests})
     django.lands(django.appending(source, "# Harmless.\n"))
     django.refuses(django.replacing(source, "return hash(self.pk)", "return 1 + hash(self.pk)"), "ModelTest.test_hash")

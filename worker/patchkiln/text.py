@@ -7,8 +7,8 @@ from collections.abc import Iterable
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 )
-# As gcc, rustc and tsc write one.
-_COMPILER_ERROR = re.compile(r"^(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
+# As gcc, rustc and tsc write one. An installer may indent it.
+_COMPILER_ERROR = re.compile(r"^ *(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
 _RULED = re.compile(r"\s*[-=*_]{20,}")
 
 

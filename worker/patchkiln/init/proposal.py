@@ -19,8 +19,9 @@ _REMARKS = {
     "lock": "Brings the lock file into step with a batch that changes a dependency.",
 }
 _ON_REMOVED_TESTS = (
-    'A batch that removes or skips a test: "reject" it, ask a person to "approve" it, or only "report" it.',
-    'Under "reject", a job with require_approval asks a person. Renaming or moving a test is always allowed.',
+    "A batch may rename or move a test. One that removes or skips a test is rejected, unless its job has",
+    'require_approval. To ask a person every time, choose "approve" below; to list such tests and go on, "report".',
+    'vanished_tests = "approve"',
 )
 
 
@@ -42,7 +43,7 @@ class Proposal:
         lines = ["# How Patchkiln checks a batch before it lands. It is read from the branch, so commit it."]
         lines += [f"# TODO: {item}" for item in self.todo]
         lines += ["", f"image = {_quote(self.image)}", f'gate = "no_new_failures"  # {_REMARKS["gate"]}']
-        lines += ["", *(f"# {line}" for line in _ON_REMOVED_TESTS), 'vanished_tests = "reject"']
+        lines += ["", *(f"# {line}" for line in _ON_REMOVED_TESTS)]
         for key in ("setup_files", "setup", "prepare", "build", "warm", "lock", "lock_paths"):
             if values := getattr(self, key):
                 lines += ["", f"# {_REMARKS[key]}"] if key in _REMARKS else []
