@@ -6,7 +6,7 @@ copy-on-write view of a stack of layers. It is used once.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Literal, Protocol
+from typing import IO, Literal, NamedTuple, Protocol, Self
 
 ROOT = "/kiln"
 REPO = "repo"  # folders under ROOT
@@ -54,27 +54,6 @@ class Egress:
 
 
 @dataclass(frozen=True)
-class Spec:
-    """Everything that is fixed when a sandbox starts. Equal specs may be served by the same pool."""
-
-    image: str  # from Backend.pin
-    layers: tuple[str, ...] = ()  # keys of built layers, lowest first
-    limits: Limits = Limits()
-    runtime: str | None = None  # not for a sandbox with an egress, which gets the engine's default
-    egress: Egress | None = None  # None: only loopback
-
-
-@dataclass(frozen=True)
-class Command:
-    script: str  # for `sh -c`
-    cwd: str = REPO  # relative to ROOT
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    path: tuple[str, ...] = ()  # absolute folders to put before the image's PATH
-    timeout: float = 600.0
-    on_output: Callable[[bytes], None] | None = None  # live output, up to the output limit
-
-
-@dataclass(frozen=True)
 class Outcome:
     # "aborted": ended because a command beside it timed out.
     ending: Literal["exited", "timed_out", "out_of_memory", "aborted"]
@@ -87,7 +66,59 @@ class Outcome:
         return self.ending == "exited" and self.exit_code == 0
 
 
-class Sandbox(Protocol):
+Files = dict[str, tuple[int, bytes]]  # by path, the `st_mode` and the content
+
+
+class Reader(Protocol):
+    def read(self, paths: Iterable[str], limit: int) -> Files:
+        """The `st_mode` and content (a link's target) of those paths that are files or links. Links are not followed.
+
+        Content is cut after `limit + 1` bytes, so that the caller can tell that a file is too large.
+        """
+
+
+class Messages(NamedTuple):
+    """A line of output that starts with `mark` is taken out of the log, and the rest of it is given to `receive`."""
+
+    mark: bytes
+    receive: Callable[[bytes], None]
+
+
+@dataclass(frozen=True)
+class Command:
+    script: str  # for `sh -c`
+    cwd: str = REPO  # relative to ROOT
+    env: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    path: tuple[str, ...] = ()  # absolute folders to put before the image's PATH
+    timeout: float = 600.0
+    on_output: Callable[[bytes], None] | None = None  # live output, up to the output limit
+    messages: Messages | None = None
+    # Called if it exits, while the commands beside it may still run. A lack of memory is not known by then.
+    on_exit: Callable[[Outcome, Reader], None] | None = None
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """What a sandbox that is started ahead does while it waits. Any other sandbox does none of it."""
+
+    side_by_side: int = 1  # it gets ready to run this many commands at once
+    command: Command | None = None  # is started, as by `Sandbox.start`
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that is fixed when a sandbox starts. Equal specs may be served by the same pool."""
+
+    image: str  # from Backend.pin
+    layers: tuple[str, ...] = ()  # keys of built layers, lowest first
+    limits: Limits = Limits()
+    runtime: str | None = None  # not for a sandbox with an egress, which gets the engine's default
+    egress: Egress | None = None  # None: only loopback
+    ahead: Ahead = Ahead()
+    background: bool = False  # nobody waits for it: it is never started ahead, and gets only the CPU that is left over
+
+
+class Sandbox(Reader, Protocol):
     """One throwaway sandbox. Paths are relative to ROOT unless they are absolute."""
 
     warm: bool  # it was started ahead
@@ -108,10 +139,9 @@ class Sandbox(Protocol):
         Files that were written are each listed, also in such a folder. The folder `ignoring` is not looked into.
         """
 
-    def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
-        """The `st_mode` and content (a link's target) of those paths that are files or links. Links are not followed.
-
-        Content is cut after `limit + 1` bytes, so that the caller can tell that a file is too large.
+    def copy(self, paths: Iterable[str], target: Self) -> int:
+        """Make these paths, with all below them, in another sandbox as they are here, times included, or remove them
+        there if they are not here. Returns their size.
         """
 
     def kill(self) -> None:
@@ -131,6 +161,9 @@ class Backend(Protocol):
 
     def open(self, spec: Spec) -> Sandbox:
         """A fresh sandbox: one started ahead if there is one. Demand refills the pool, if the backend keeps one."""
+
+    def start_ahead(self, spec: Spec) -> None:
+        """Fill the pool for this spec, if the backend keeps one, and wait until its sandboxes have started."""
 
     def has_layer(self, key: str) -> bool: ...
 

@@ -28,7 +28,7 @@ CallState = Literal[
     "rolled_back",  # it was fine, but the batch was not kept
     "skipped",  # it depends on a failed call
 ]
-CheckStatus = Literal["passed", "failed", "timed_out", "out_of_memory", "skipped"]
+CheckStatus = Literal["passed", "failed", "timed_out", "out_of_memory", "stopped", "skipped"]
 
 
 class Model(BaseModel):
@@ -130,11 +130,12 @@ class DraftInfo(Model):
 class Event(Model):
     """One step in a job's life.
 
-    `status` has `status`; `stage` has `stage`; `log` has `check` and `text`; `check` has `name` and `status`.
+    `status` has `status`; `stage` has `stage`; `log` has `check` and `text`; `check` has `name` and `status`;
+    `failure` has `check`, `id` and `message`, and tells of a failed test at once, before the gate has judged it.
     """
 
     id: str = ""
-    type: Literal["status", "stage", "log", "check"]
+    type: Literal["status", "stage", "log", "check", "failure"]
     data: dict[str, Any]
 
     @property

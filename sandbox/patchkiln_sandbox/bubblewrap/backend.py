@@ -64,6 +64,9 @@ class BubblewrapBackend:
             layers = self._cache.require(self._entry_names(spec))
         return self._launch(spec, layers)
 
+    def start_ahead(self, spec: Spec) -> None:
+        """There is no pool, since a sandbox starts in milliseconds."""
+
     def has_layer(self, key: str) -> bool:
         with _host_errors():
             return self._cache.find(self._entry_name(key)) is not None

@@ -74,6 +74,9 @@ class DockerBackend:
         self._cache.require(_entry_names(spec, self._overlay), verify=False)  # a spare may hold a dropped layer
         return self._pool.take(spec)
 
+    def start_ahead(self, spec: Spec) -> None:
+        self._pool.fill(spec)
+
     def has_layer(self, key: str) -> bool:
         return self._cache.find(_entry_name(key, self._overlay), verify=not self._pool.holds(key)) is not None
 
@@ -140,7 +143,7 @@ class DockerBackend:
         self, spec: Spec, build: Callable[[Sandbox], None], overlay: bool, entry: CacheEntry, layers: list[CacheEntry]
     ) -> None:
         """The build runs in an ordinary sandbox, within its limits. A second sandbox copies the result to disk."""
-        with closing(self._pool.lend(self._launcher.launch(spec, layers, overlay=overlay))) as builder:
+        with closing(self._pool.lend(self._launcher.launch(spec, layers, overlay=overlay), spec)) as builder:
             build(builder)
             with engine_errors("keep a layer"):
                 entry.volumes[MAIN] = self._engine.create_volume("layer", {ENTRY: entry.name})

@@ -3,6 +3,7 @@
 import re
 import secrets
 import struct
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -230,8 +231,12 @@ class DockerContainer(Container[AttachedShell]):
         return False
 
     def _kill(self) -> None:
-        with suppress(*ENGINE_ERRORS):
-            self._engine.api.kill(self.id)
+        def kill() -> None:
+            with suppress(*ENGINE_ERRORS):
+                self._engine.api.kill(self.id)
+
+        # The engine answers only once it has cleaned up, and a verdict may be waiting.
+        threading.Thread(target=kill, name="sandbox-kill", daemon=True).start()
 
     def remove(self) -> None:
         self._killed = True

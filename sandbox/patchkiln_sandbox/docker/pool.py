@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,7 +14,6 @@ SPECS = 4  # the cap over all specs is this many full pools
 # Seconds to wait before starting or removing a container, so that the engine does not slow down a short job.
 REFILL_DELAY = 0.06
 REMOVAL_DELAY = 0.04
-UNHURRIED_REFILL_DELAY = 5.0  # with another spare at hand, a refill can wait until a job has ended
 
 
 @dataclass(eq=False)
@@ -32,7 +31,8 @@ class Pool:
         self.cap = SPECS * size
         self._lock = threading.RLock()
         self._spares: list[Spare] = []  # oldest first
-        self._in_use: set[SupervisedSandbox] = set()
+        self._in_use: dict[SupervisedSandbox, Spec] = {}
+        self._used: list[SupervisedSandbox] = []  # closed, and to be removed when the job's other sandboxes are
         self._closed = threading.Event()
         self._starters = ThreadPoolExecutor(max(self.cap, 1), "sandbox-start")
         self._removers = ThreadPoolExecutor(8, "sandbox-remove")
@@ -42,17 +42,29 @@ class Pool:
             spares = [spare for spare in self._spares if spare.spec == spec]
             if spares:
                 self._spares.remove(spares[0])
-            # A spec that is seen once gets one spare. Each further use adds one, up to the size.
-            if not spec.egress and not self._closed.is_set():
+            # A spec that is seen once gets one spare. Each further use adds one, up to the size. Starting one takes CPU
+            # from the checks, so that is put off until the job has ended, unless it would leave none at hand.
+            if not spec.egress and not spec.background:
                 for _ in range(min(len(spares) + 1, self._size) - len(spares[1:])):
-                    self._add(spec, UNHURRIED_REFILL_DELAY if spares[1:] else REFILL_DELAY)
-        return self.lend((self._claim(spares[0]) if spares else None) or self._launch(spec))
+                    self._add(spec, None if spares[1:] or self._is_busy() else REFILL_DELAY)
+        try:
+            return self.lend((self._claim(spares[0]) if spares else None) or self._launch(spec), spec)
+        except SandboxError:
+            self._start_refills()  # no sandbox will be taken back
+            raise
 
-    def lend(self, sandbox: SupervisedSandbox) -> SupervisedSandbox:
+    def fill(self, spec: Spec) -> None:
+        with self._lock:
+            for _ in range(self._size - sum(spare.spec == spec for spare in self._spares)):
+                self._add(spec, 0)
+            spares = [spare for spare in self._spares if spare.spec == spec]
+        wait([spare.sandbox for spare in spares])
+
+    def lend(self, sandbox: SupervisedSandbox, spec: Spec) -> SupervisedSandbox:
         """Have the pool remove this sandbox once it is closed."""
         with self._lock:
             if not self._closed.is_set():
-                self._in_use.add(sandbox)
+                self._in_use[sandbox] = spec
                 sandbox.on_close = self._take_back
                 return sandbox
         sandbox.remove()
@@ -80,7 +92,9 @@ class Pool:
         self._starters.shutdown()
         self._removers.shutdown()
 
-    def _add(self, spec: Spec, delay: float) -> None:
+    def _add(self, spec: Spec, delay: float | None) -> None:
+        if self._closed.is_set():
+            return
         wanted = threading.Event()
 
         def start() -> SupervisedSandbox:
@@ -89,7 +103,7 @@ class Pool:
                 raise SandboxError("The sandbox backend is closed.")
             sandbox = self._launch(spec)
             with suppress(SandboxError):  # whoever claims it finds that it has died
-                sandbox.container.shell.expect_files()
+                sandbox.get_ready(spec.ahead)
             return sandbox
 
         self._spares.append(Spare(spec, self._starters.submit(start), wanted, time.monotonic()))
@@ -109,15 +123,22 @@ class Pool:
             sandbox.remove()
         return None
 
+    def _start_refills(self) -> None:
+        for spare in self._spares.copy():
+            spare.wanted.set()
+
+    def _is_busy(self) -> bool:
+        return any(not spec.background for spec in self._in_use.values())
+
     def _take_back(self, sandbox: SupervisedSandbox) -> None:
-        def remove() -> None:
+        def remove(used: SupervisedSandbox) -> None:
             if self._size:  # with no pool, the process is about to wait for this
                 self._closed.wait(REMOVAL_DELAY)
-            for spare in self._spares.copy():
-                spare.wanted.set()
-            sandbox.remove()
+            self._start_refills()
+            used.remove()
 
         with self._lock:
-            if sandbox in self._in_use:
-                self._in_use.remove(sandbox)
-                self._removers.submit(remove)
+            if self._in_use.pop(sandbox, None):
+                self._used.append(sandbox)
+            while self._used and (not self._is_busy() or len(self._used) > self._size):
+                self._removers.submit(remove, self._used.pop(0))

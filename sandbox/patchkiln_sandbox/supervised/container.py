@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError
 from patchkiln_sandbox.output import Output
+from patchkiln_sandbox.supervised.files import ShellReader
 from patchkiln_sandbox.supervised.shell import TOOLS, Shell, ShellTimeout, StreamEnded
 
 # Runs a script with no supervisor. It waits for a line on stdin first, because Docker's client drops any output that
@@ -102,6 +104,8 @@ def launch_script(command: Command, env: Mapping[str, str]) -> str:
 class RunningCommand(NamedTuple):
     wait: Callable[[float], int]  # returns the status, or raises ShellTimeout after so many seconds
     stop: Callable[[], None]  # kills every process, though a command can make this fail
+    idle_shell: Callable[[], Shell]  # once the command has ended, one that nothing else uses
+    finish: Callable[[], None] = lambda: None
 
 
 class CommandRunner:
@@ -113,10 +117,16 @@ class CommandRunner:
         self._output_bytes = output_bytes
         self._oom_kills = 0
         self._timed_out = False
+        self._ready: SimpleQueue[tuple[Shell, str]] = SimpleQueue()
+
+    def get_ready(self, side_by_side: int) -> None:
+        """Start the shells now that so many commands will need. The engine takes a while to start each."""
+        for _ in range(side_by_side - 1 if self._container.shielded else 0):
+            self._ready.put(self._container.another_shell())
 
     def run(self, commands: Sequence[Command]) -> list[Outcome]:
         began = time.monotonic()
-        outputs = [Output(self._output_bytes, command.on_output) for command in commands]
+        outputs = [Output(self._output_bytes, command.on_output, command.messages) for command in commands]
         try:
             outcomes = self._run_all(commands, outputs) if commands else []
             return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_memory(outcomes)
@@ -126,12 +136,13 @@ class CommandRunner:
             return [Outcome("out_of_memory", None, output.text(), _ms_since(began)) for output in outputs]
 
     def start(self, command: Command) -> Callable[[], str]:
-        output = Output(self._output_bytes, command.on_output)
+        output = Output(self._output_bytes, command.on_output, command.messages)
         running = self._launch(command, output, first=False)
 
         def drain() -> None:
             with suppress(SandboxError):
                 running.wait(FOREVER)
+                running.finish()
 
         threading.Thread(target=drain, name="sandbox-service", daemon=True).start()
         return output.text
@@ -156,6 +167,14 @@ class CommandRunner:
 
     def _run_one(self, command: Command, output: Output, *, first: bool) -> Outcome:
         running = self._launch(command, output, first=first)
+        outcome = self._wait(command, running, output)
+        if command.on_exit and outcome.ending == "exited":
+            with suppress(StreamEnded):  # a command beside it has killed the shell
+                command.on_exit(outcome, ShellReader(running.idle_shell))
+        running.finish()
+        return outcome
+
+    def _wait(self, command: Command, running: RunningCommand, output: Output) -> Outcome:
         began = time.monotonic()
         try:
             status = running.wait(command.timeout)
@@ -175,7 +194,8 @@ class CommandRunner:
     def _launch(self, command: Command, output: Output, *, first: bool) -> RunningCommand:
         container, script = self._container, launch_script(command, self._env)
         if first:
-            return RunningCommand(container.shell.launch(script, output.add), container.shell.time_out)
+            main = container.shell
+            return RunningCommand(main.launch(script, output.add), main.time_out, lambda: main)
         if not container.shielded:
             shell, exec_id = container.execute(script)
 
@@ -185,22 +205,28 @@ class CommandRunner:
                     raise StreamEnded("The connection to a command was cut.")
                 return status
 
-            return RunningCommand(wait_for_exit, self._kill_from_outside)
+            return RunningCommand(wait_for_exit, self._kill_from_outside, cache(lambda: container.another_shell()[0]))
 
-        shell, exec_id = container.another_shell()
+        shell, exec_id = self._another_shell()
         wait = shell.launch(script, output.add)
 
         def wait_for_shell(seconds: float) -> int:
             try:
-                status = wait(seconds)
+                return wait(seconds)
             except StreamEnded:
                 if killed := container.exit_code(exec_id):
                     return killed
                 raise
-            shell.hang_up()
-            return status
 
-        return RunningCommand(wait_for_shell, shell.time_out)
+        return RunningCommand(wait_for_shell, shell.time_out, lambda: shell, shell.hang_up)
+
+    def _another_shell(self) -> tuple[Shell, str]:
+        with suppress(Empty):
+            while True:
+                shell, exec_id = self._ready.get_nowait()
+                if shell.answers():  # an earlier command may have killed it
+                    return shell, exec_id
+        return self._container.another_shell()
 
     def _kill_from_outside(self) -> None:
         self._container.another_shell()[0].send("kill -9 -1; exit\n")

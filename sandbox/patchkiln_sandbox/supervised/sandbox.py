@@ -4,21 +4,17 @@ import io
 import os
 import posixpath
 import re
-import stat
-import tarfile
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import accumulate
-from typing import IO, Any, cast
+from typing import IO, Any, Self
 
-from patchkiln_sandbox.api import ENV, REPO, ROOT, Command, DiskFull, Outcome, SandboxError
+from patchkiln_sandbox.api import ENV, REPO, ROOT, Ahead, Command, DiskFull, Files, Outcome, SandboxError
 from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
 from patchkiln_sandbox.cache import CacheEntry
 from patchkiln_sandbox.supervised.container import KILLED, CommandRunner, Container
+from patchkiln_sandbox.supervised.files import ShellReader, batches
 from patchkiln_sandbox.supervised.shell import BULK_TIMEOUT, Shell, quote
-
-ARGUMENT_BYTES = 100_000
 
 
 def room_for_copy(layers: Sequence[CacheEntry], *, overlay: bool) -> int:
@@ -45,8 +41,15 @@ class SupervisedSandbox:
         self._overlay = overlay
         self._closed = False
 
+    def get_ready(self, ahead: Ahead) -> None:
+        """Use the time for which a spare waits."""
+        if ahead.command:
+            self.start(ahead.command)
+        self._runner.get_ready(ahead.side_by_side)
+        self._shell.expect_files()
+
     def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
-        for batch in _batches(posixpath.join(ROOT, path) for path in delete):
+        for batch in batches(posixpath.join(ROOT, path) for path in delete):
             if self._shell.call(f"remove {batch}", BULK_TIMEOUT)[0]:
                 raise SandboxError("Files could not be removed from the sandbox.")
         size = tar.seek(0, io.SEEK_END)
@@ -70,36 +73,22 @@ class SupervisedSandbox:
         changed = changed_paths(self._shell.call(quote(["changes", ignoring or ""]), BULK_TIMEOUT)[1]) - {ignoring}
         return changed if self._overlay else changed | {REPO, ENV}
 
-    def read(self, paths: Iterable[str], limit: int) -> dict[str, tuple[int, bytes]]:
-        wanted = {path: "." + posixpath.normpath(posixpath.join(ROOT, path)) for path in paths}
-        folders = {folder for path in wanted.values() for folder in _folders(path)}
-        found: dict[str, tuple[int, bytes]] = {}
-        for batch in _batches({*wanted.values(), *folders}):
-            reply = self._shell.ask(f"pack --no-recursion -C / {batch}", BULK_TIMEOUT)
-            with suppress(tarfile.ReadError), tarfile.open(fileobj=cast(IO[bytes], reply), mode="r|") as tar:
-                for member in tar:
-                    if member.issym():
-                        found[member.name] = stat.S_IFLNK | member.mode, os.fsencode(member.linkname)[: limit + 1]
-                    elif member.islnk() and member.linkname in found:
-                        found[member.name] = found[member.linkname]
-                    elif member.isfile() and (content := tar.extractfile(member)):
-                        found[member.name] = stat.S_IFREG | member.mode, content.read(limit + 1)
-            if reply.status() > 128:
-                raise SandboxError("Reading from the sandbox was cut short.")
-        return {
-            name: found[path]
-            for name, path in wanted.items()
-            if path in found and found.keys().isdisjoint(_folders(path))  # not if a parent folder is a link
-        }
+    def read(self, paths: Iterable[str], limit: int) -> Files:
+        return ShellReader(lambda: self._shell).read(paths, limit)
 
-    def export(self, target: "SupervisedSandbox") -> int:
+    def export(self, target: Self) -> int:
         """Stop every process, and make the same changes in another sandbox. Returns their size."""
         self._shell.call("kill -9 -1")
         listed = self.changed()
-        changed = sorted(path for path in listed if posixpath.dirname(path) not in listed)
-        target.write(io.BytesIO(), changed)
+        size = self.copy((path for path in listed if posixpath.dirname(path) not in listed), target)
+        target.write(archive({REPO: EMPTY_FOLDER, ENV: EMPTY_FOLDER}, mtime=0))
+        return size
+
+    def copy(self, paths: Iterable[str], target: Self) -> int:
+        paths = sorted(paths)
+        target.write(io.BytesIO(), paths)
         size = 0
-        for batch in _batches(f"./{path}" for path in changed):
+        for batch in batches(f"./{path}" for path in paths):
             present = quote(_names(self._shell.call(f"present {batch}")[1]))
             if not present:
                 continue
@@ -112,7 +101,6 @@ class SupervisedSandbox:
                 if reply.status():
                     raise SandboxError("A layer could not be kept, because some of its files cannot be read.")
                 target.write(tar)
-        target.write(archive({REPO: EMPTY_FOLDER, ENV: EMPTY_FOLDER}, mtime=0))
         return size
 
     def kill(self) -> None:
@@ -126,26 +114,8 @@ class SupervisedSandbox:
             self.on_close(self)
 
 
-def _folders(path: str) -> Iterator[str]:
-    return accumulate(path.split("/")[:-1], "{}/{}".format)
-
-
 def _names(listing: bytes) -> list[str]:
     return os.fsdecode(listing).split("\0")[:-1]
-
-
-def _batches(paths: Iterable[str]) -> Iterator[str]:
-    """Quoted paths, as many at a time as fit on a command line."""
-    batch: list[str] = []
-    size = 0
-    for path in paths:
-        batch.append(path)
-        size += len(path) + 9  # with its NUL and its pointer in argv
-        if size > ARGUMENT_BYTES:
-            yield quote(batch)
-            batch, size = [], 0
-    if batch:
-        yield quote(batch)
 
 
 INODE = (1 << 48) - 1  # the overlay puts a lower layer's number in the bits above

@@ -25,6 +25,7 @@ from patchkiln.errors import ConfigError
 
 POLICY_FILE = "patchkiln.toml"
 OPERATOR_ONLY = ("allow_no_checks", "allow_exec")
+MAX_SHARDS = 64
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.:-]*$", max_length=64)]
 Package = Annotated[str, Field(pattern=r"^[a-z0-9][A-Za-z0-9+.:=~-]+$")]
@@ -54,6 +55,7 @@ class Check(_Subtable):
     cwd: Text = "."
     paths: Patterns = []  # empty: every change concerns it
     retries: Annotated[Count, Field(le=10)] = 0
+    shards: Annotated[Positive, Field(le=MAX_SHARDS)] | Literal["auto"] = 1
 
     @field_validator("cwd")
     @classmethod
@@ -104,6 +106,7 @@ class _Keys(Table):
     checks: dict[Name, Check] = {}
     services: dict[Name, Service] = {}
     parallel: Flag = False
+    grace_period: Annotated[float, Field(ge=0, strict=True)] = 2.0  # seconds for the other checks, after a rejection
     gate: Literal["all_pass", "no_new_failures"] = "all_pass"
     vanished_tests: Literal["reject", "approve", "report"] = "reject"
     ambiguous: Literal["refuse", "first"] = "refuse"

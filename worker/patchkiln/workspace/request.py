@@ -29,6 +29,19 @@ class RunCache(Protocol):
     def put(self, key: str, value: bytes) -> None: ...
 
 
+class OtherSlots(Protocol):
+    """Runs shards of a request's checks in idle slots, of this worker or of others. Safe across threads."""
+
+    def idle(self) -> int:
+        """How many slots could start a shard now."""
+
+    def run(self, shard: bytes, receive: Callable[[bytes], None], interrupt: Interrupt) -> bool:
+        """Have a slot call `Checker.run_shard` with the same request, and pass on each message that it sends.
+
+        Returns False if no slot took the shard at once, or if the one that did was lost or failed.
+        """
+
+
 @dataclass(frozen=True)
 class CheckRequest:
     config: RepoConfig
@@ -45,6 +58,7 @@ class CheckRequest:
     extra_args: Sequence[str] = ()
     reuse_passes: bool = False
     require_approval: bool = False
+    other_slots: OtherSlots | None = None  # None: shards run in this process
     _compared: dict[str, Differences] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property

@@ -17,6 +17,7 @@ import structlog
 
 from patchkiln.git.repository import Repository
 from patchkiln.interrupt import Interrupt, Interrupted
+from patchkiln.workspace.ahead import ahead_of
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.layers import Snapshot, SnapshotBuilder, SnapshotIndex, family_of, stacked
 from patchkiln.workspace.request import CheckRequest
@@ -108,7 +109,7 @@ class Snapshots:
 
     def spec(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
         """The spec to open. If it is new, the sandboxes started ahead for the repository's other specs go."""
-        spec = stacked(environment, snapshot.layers)
+        spec = replace(stacked(environment, snapshot.layers), ahead=ahead_of(request))
         with self._lock:
             seen = self._specs.setdefault(request.config.name, OrderedDict())
             superseded = [] if spec in seen else list(seen)

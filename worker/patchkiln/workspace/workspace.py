@@ -5,6 +5,7 @@ import math
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from patchkiln.gate.verdict import Verdict
@@ -34,8 +35,6 @@ class Workspace:
     ) -> None:
         self.request, self.sandbox, self.tracked = request, sandbox, tracked
         self.credentials = credentials
-        cpus = min(math.ceil(request.policy.limits.cpus), os.cpu_count() or 1)
-        self._variables = {"PATCHKILN_ENV": f"{ROOT}/{ENV}", "PATCHKILN_CPUS": str(cpus)}
 
     def command(
         self,
@@ -47,15 +46,10 @@ class Workspace:
         timeout: float | None = None,
     ) -> Command:
         """A command with the policy's variables. Its output becomes live events if it has a name."""
-        policy = self.request.policy
-        return Command(
-            script,
-            cwd=posixpath.normpath(f"{REPO}/{cwd}"),
-            env={**policy.env, **self.credentials.env, **self._variables, **(env or {})},
-            path=(GIT_SHIM_DIR, f"{ROOT}/{ENV}/bin"),
-            timeout=min(timeout or math.inf, policy.limits.timeout),
-            on_output=self._live_log(name) if name else None,
+        command = policy_command(
+            self.request, script, env={**self.credentials.env, **(env or {})}, cwd=cwd, timeout=timeout
         )
+        return replace(command, on_output=self._live_log(name) if name else None)
 
     def run(self, name: str, scripts: list[str], reason: Reason, env: Mapping[str, str] | None = None) -> None:
         """Run the scripts in order, and raise StepFailed at the first that fails."""
@@ -86,6 +80,20 @@ class Workspace:
                 self.request.emit(Event(type="log", data={"check": name, "text": text}))
 
         return on_output
+
+
+def policy_command(
+    request: CheckRequest, script: str, *, env: Mapping[str, str], cwd: str, timeout: float | None
+) -> Command:
+    policy = request.policy
+    cpus = min(math.ceil(policy.limits.cpus), os.cpu_count() or 1)
+    return Command(
+        script,
+        cwd=posixpath.normpath(f"{REPO}/{cwd}"),
+        env={**policy.env, "PATCHKILN_ENV": f"{ROOT}/{ENV}", "PATCHKILN_CPUS": str(cpus), **env},
+        path=(GIT_SHIM_DIR, f"{ROOT}/{ENV}/bin"),
+        timeout=min(timeout or math.inf, policy.limits.timeout),
+    )
 
 
 def result_of(name: str, outcome: Outcome) -> CheckResult:
