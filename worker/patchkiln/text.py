@@ -3,6 +3,13 @@
 import re
 from collections.abc import Iterable
 
+from patchkiln.errors import BadRequest
+
+# How much of a file or a log a model gets at once: unasked, and at most.
+WINDOW_LINES, WINDOW_CHARS = 300, 16_000
+MAX_WINDOW_LINES, MAX_WINDOW_CHARS = 2000, 64_000
+MAX_LINE_CHARS = 2000
+
 # Colours and cursor moves, then titles and links, then any other control character but tab and line ends.
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
@@ -57,6 +64,28 @@ def _fitting(lines: Iterable[str], limit: int) -> list[str]:
         if limit < 40:
             break
     return kept
+
+
+def numbered_window(lines: Iterable[str], name: str, *, total: int, start: int | None, end: int | None) -> str:
+    """A part of a text that has `total` lines, and how to get the next part. `lines` begin at `start`."""
+    first = start or 1
+    if not total:
+        return f"[{name} is empty]\n"
+    if first > min(end or total, total):
+        raise BadRequest(f"{name} has lines 1 to {total}, so there are none from {first} to {end or 'the end'}.")
+    most, room = (MAX_WINDOW_LINES, MAX_WINDOW_CHARS) if end else (WINDOW_LINES, WINDOW_CHARS)
+    shown = []
+    for number, line in zip(range(first, min(end or total, total, first + most - 1) + 1), lines, strict=False):
+        cut = " [line cut]" * (len(line) > MAX_LINE_CHARS)
+        row = f"{number}\t{line[:MAX_LINE_CHARS].removesuffix(chr(13))}{cut}\n"
+        if (room := room - len(row)) < 0:
+            break
+        shown.append(row)
+    last = first + len(shown) - 1
+    if first > 1 or last < total:
+        more = f"; the next part starts at {last + 1}" * (last < total)
+        shown.append(f"[lines {first} to {last} of {total}{more}]\n")
+    return "".join(shown)
 
 
 def some(names: list[str], most: int = 5) -> str:

@@ -12,6 +12,9 @@ COMMITTER = ("Patchkiln", "patchkiln@localhost")
 TRAILER = "Patchkiln-Job"
 FORMAT = 1  # of a stored candidate
 
+_TRAILER_LINE = re.compile(r"[A-Za-z0-9-]+[ \t]*:")
+_GIT_OWN_TRAILERS = ("Signed-off-by: ", "(cherry picked from commit ")
+
 
 class Signature(NamedTuple):
     name: str
@@ -52,6 +55,23 @@ class Candidate:
                 changes[path] = File(mode, data[start : start + size])
                 start += size
         return cls(head["parent"], changes, head["message"], Signature(*head["author"]), Signature(*head["committer"]))
+
+
+def with_trailer(message: str, job_id: str) -> str:
+    """Git reads trailers from the last paragraph alone, so ours joins any that the caller wrote there."""
+    lines = message.rstrip().split("\n")
+    blank = max((number for number, line in enumerate(lines) if not line.strip()), default=len(lines))
+    trailers = others = 0
+    in_trailer = False
+    last_paragraph = [line for line in lines[blank + 1 :] if not line.startswith("#")]
+    for line in last_paragraph:
+        if not (in_trailer and line[0].isspace()):  # an indented line goes on with the trailer above it
+            in_trailer = line.startswith(_GIT_OWN_TRAILERS) or bool(_TRAILER_LINE.match(line))
+            trailers, others = trailers + in_trailer, others + (not in_trailer)
+    # Git's rule: the paragraph is all trailers, or a quarter of it is and one of them is of a kind that git writes.
+    has_gits_own = any(line.startswith(_GIT_OWN_TRAILERS) for line in last_paragraph)
+    joins = trailers and (not others or (has_gits_own and 3 * trailers >= others))
+    return "\n".join([*lines, *([] if joins else [""]), f"{TRAILER}: {job_id}", ""])
 
 
 def format_commit(tree: str, parent: str | None, author: Signature, committer: Signature, message: str) -> bytes:

@@ -44,10 +44,20 @@ def hunks(objects: Objects, old_blob: str, new_blob: str) -> list[ChangedLines]:
 
 
 def grep(
-    objects: Objects, commit: str, pattern: str, paths: Sequence[str], fixed: bool, ignore_case: bool, limit: int
+    objects: Objects,
+    commit: str,
+    pattern: str,
+    paths: Sequence[str],
+    fixed: bool,
+    ignore_case: bool,
+    limit: int,
+    *,
+    context: int = 0,
+    files_only: bool = False,
 ) -> str:
     tree = objects.commit(commit).tree
     options = ["-F" if fixed else "-P", *(["-i"] if ignore_case else [])]
+    options += ["-l"] if files_only else [f"-C{context}"]
     command = ["grep", "-I", "-n", *options, "-e", pattern, tree]
     return _run_bounded(objects, command, paths, limit, width=MATCH_BYTES, prefix=f"{tree}:".encode())
 
@@ -70,7 +80,7 @@ def _run_bounded(
             output = _read_lines(process.stdout, limit, width, prefix)
             if len(output) > limit:
                 process.terminate()
-                kept = output[: output.rfind(b"\n", 0, limit) + 1 or limit].decode(errors="replace")
+                kept = output[: output.rfind(b"\n", 0, limit) + 1 or limit].decode(errors="backslashreplace")
                 return kept.removesuffix("\n") + f"\n[cut at {limit} bytes; name paths to see the rest]\n"
             status = process.wait()
         finally:
@@ -84,7 +94,7 @@ def _run_bounded(
     if status > 1 or "error: " in failure.detail:  # 1 is "no match", even when a file could not be read
         with objects.cache.watching():
             raise failure
-    return output.decode(errors="replace")
+    return output.decode(errors="backslashreplace")
 
 
 def _read_lines(stream: IO[bytes], limit: int, width: int, prefix: bytes) -> bytearray:

@@ -5,9 +5,18 @@ import os
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from patchkiln.errors import BadRequest, explain
+from patchkiln.patch.paths import clean_root
 from patchkiln.tree import OBJECT_ID, is_branch_name
 
 # Git could make these branches, but it or a terminal would read their names as something else.
@@ -54,9 +63,14 @@ def _no_nul(text: str) -> str:
     return text
 
 
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Branch = Annotated[str, StringConstraints(max_length=200), AfterValidator(_branch)]
 Line = Annotated[str, StringConstraints(min_length=1, max_length=1000), AfterValidator(_one_line)]
 Text = Annotated[str, StringConstraints(max_length=100_000), AfterValidator(_no_nul)]
+Root = Annotated[Line, BeforeValidator(_path_as_text), AfterValidator(clean_root)]
 CommitId = Annotated[str, StringConstraints(pattern=f"^({OBJECT_ID.pattern})$")]
 
 

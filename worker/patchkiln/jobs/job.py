@@ -30,6 +30,10 @@ class DraftState(_Stored):
     repo: str
     origin: str | None  # the branch that it was opened at; None: the default branch
     ttl: float
+    root: str | None = None
+    # For the model's tools, from the policy as it was when the draft was last opened or rebased.
+    checks: dict[str, str] = Field(default_factory=dict)  # each one's command, by name
+    allow_exec: bool = True  # a draft that was stored without this finds out when it runs a command
     # The last is the present, and `undo` drops it. Each parent is on a branch.
     history: list[Change] = Field(validation_alias="frames", serialization_alias="frames")
 

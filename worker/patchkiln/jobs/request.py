@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_va
 
 from patchkiln.calls import Call
 from patchkiln.jobs import steps
-from patchkiln.jobs.fields import Author, Branch, CommitId, Line, Strict, Text
+from patchkiln.jobs.fields import Author, Branch, CommitId, Line, Root, Strict, Text
 
 MAX_METADATA_BYTES = 64 << 10
 WITHOUT_CALLS = "without calls"  # the validation context for a request whose calls were left out for their size
@@ -21,6 +21,7 @@ class Options(Strict):
 
     branch: Branch | None = None
     base: Line | None = None
+    root: Root | None = None  # the folder that the model believes the repository to be in
     expect: CommitId | None = None  # land only on this tip, with no merging
     replace: bool = False
     message: Text | None = None

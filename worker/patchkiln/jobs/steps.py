@@ -42,6 +42,16 @@ class Exec(Strict):
     timeout: float | None = Field(default=None, gt=0)
 
 
+class Installed(Strict):
+    """Read, list or search a dependency in the sandbox."""
+
+    action: Literal["installed"] = "installed"
+    path: Text = ""
+    pattern: Line | None = None
+    start: PositiveInt | None = None
+    end: PositiveInt | None = None
+
+
 class Land(Strict):
     action: Literal["land"] = "land"
 
@@ -51,12 +61,14 @@ class Read(Strict):
     path: Line
     start: PositiveInt | None = None  # lines count from 1, and both ends are included
     end: PositiveInt | None = None
+    numbered: bool = False  # for a model: a window of numbered lines, or a folder's listing
 
 
 class Ls(Strict):
     action: Literal["ls"] = "ls"
     path: Text = ""
     recursive: bool = False
+    glob: Line | None = None
 
 
 class Grep(Strict):
@@ -65,6 +77,8 @@ class Grep(Strict):
     paths: list[Line] = Field(default=[], max_length=1000)
     fixed: bool = False
     ignore_case: bool = False
+    context: int = Field(default=0, ge=0, le=100)  # lines before and after each match
+    files_only: bool = False
 
 
 class Diff(Strict):
@@ -82,4 +96,4 @@ class Show(Strict):
 
 View = Read | Ls | Grep | Diff | Show
 Edit = Open | Apply | Undo | Rebase
-Step = Annotated[View | Edit | RunChecks | Exec | Land, Field(discriminator="action")]
+Step = Annotated[View | Edit | RunChecks | Exec | Installed | Land, Field(discriminator="action")]

@@ -22,6 +22,16 @@ def clean_path(path: str) -> str:
     return "/".join(name for name in path.split("/") if name not in ("", "."))
 
 
+def clean_root(root: str) -> str:
+    """The one spelling of a root: with `/` between its names, also on Windows, and with none at the end."""
+    if not _ABSOLUTE.match(root) or _CLIMBS.search(root):
+        raise ValueError(f"should be an absolute path with no `..`, not {quote(root)}")
+    is_share = root.startswith(("\\\\", "//"))
+    names = (root if root.startswith("/") else root.replace("\\", "/")).split("/")
+    rest = "/".join(name for name in names[1:] if name not in ("", "."))
+    return f"{names[0]}/{'/' * is_share}{rest}"
+
+
 def parents(path: str) -> list[str]:
     """The folders that hold a clean path, outermost first and without the root."""
     return [path[: slash.start()] for slash in re.finditer("/", path)]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from patchkiln.errors import BadRequest
+from patchkiln.errors import BadRequest, ConfigError
 from patchkiln.gate.verdict import Verdict
 from patchkiln.git.merging import MergeConflict
 from patchkiln.jobs import steps
@@ -61,8 +61,8 @@ def _open(context: Context, step: steps.Open, start: Start) -> JobOutcome:
     # A candidate expires with the job that made it, so the draft starts from a copy of its own.
     copy = context.candidates.replay(Change(start.parent, start.base), onto=start.parent)
     origin = job.request.base if job.request.base and context.repository.tip(job.request.base) else None
-    draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, history=[])
-    return _staged(draft, [Change(start.parent, copy)], f"Opened a draft at {start.base[:12]}.")
+    draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, root=job.request.root, history=[])
+    return _staged(_with_policy(context, draft), [Change(start.parent, copy)], f"Opened a draft at {start.base[:12]}.")
 
 
 def _rebase(context: Context, draft: DraftState, revision: str | None) -> JobOutcome:
@@ -74,7 +74,18 @@ def _rebase(context: Context, draft: DraftState, revision: str | None) -> JobOut
         change = Change(onto, context.candidates.replay(draft.history[-1], onto))
     except MergeConflict as conflict:
         return rejected("conflict", f"The draft conflicts with {onto[:12]}, and stays as it was.\n{conflict.text}")
-    return _staged(draft, [*draft.history[-UNDO_DEPTH:], change], f"The draft is now based on {onto[:12]}.")
+    history = [*draft.history[-UNDO_DEPTH:], change]
+    return _staged(_with_policy(context, draft), history, f"The draft is now based on {onto[:12]}.")
+
+
+def _with_policy(context: Context, draft: DraftState) -> DraftState:
+    """Note what the model's tools may offer."""
+    try:
+        policy = context.policy_at(context.tip())
+    except ConfigError:  # the draft may be meant to repair it
+        policy = context.config.policy(None)
+    checks = {name: check.run for name, check in policy.checks.items()}
+    return draft.model_copy(update={"checks": checks, "allow_exec": policy.allow_exec})
 
 
 def _staged(draft: DraftState, history: list[Change], summary: str) -> JobOutcome:

@@ -21,7 +21,7 @@ from patchkiln.gate.verdict import Verdict
 from patchkiln.interrupt import Interrupted
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, rejected
-from patchkiln.pipeline import approve, drafts, fix, land, merge, resolve, rules, views
+from patchkiln.pipeline import approve, drafts, fix, installed, land, merge, resolve, rules, views
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.repositories import Repositories
@@ -80,7 +80,7 @@ class Attempt:
         change = self._resolve()
         if isinstance(change, JobOutcome):
             return change
-        if isinstance(step, steps.Exec):
+        if isinstance(step, steps.Exec | steps.Installed):
             return self._execute_in_draft(step, change)
 
         change = self._fix(change)
@@ -263,14 +263,16 @@ class Attempt:
             return _rejection(verdict)
         return self._verified(drafts.checked(step, change, verdict), subject, verdict)
 
-    def _execute_in_draft(self, step: steps.Exec, change: Change) -> JobOutcome:
+    def _execute_in_draft(self, step: steps.Exec | steps.Installed, change: Change) -> JobOutcome:
         subject = self._under_policy(change, policy_from=self._context.tip())
         if isinstance(subject, JobOutcome):
             return subject
-        if not subject.policy.allow_exec:
+        if isinstance(step, steps.Exec) and not subject.policy.allow_exec:
             return rejected("policy", "Rejected by policy: the operator does not allow commands in this repository.")
         if outcome := self._admit(subject):
             return self._record_question(outcome)
+        if isinstance(step, steps.Installed):
+            return installed.read_installed(self._context, subject, step)
         with self._stage("check"):
             request = rules.check_request(self._context, subject)
             verdict = self._context.checks.execute(request, step.command, step.timeout)
