@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos verdicts bench lint format venv constraints images all-images up down engine-images
+.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -39,8 +39,11 @@ test-projects: system-test venv all-images ## Run the slow tests on other people
 test-install: system-test venv images image-worker image-redis ## Run the slow tests of a wheel and of compose.yaml
 	$(RUN) COMPOSE="$(COMPOSE)" pytest -m slow tests/docs $(PYTEST_ARGS)
 
-bench: system-demo $(BENCH_VENV)/.installed engine-images ## Run the benchmarks; BENCH_ARGS adds options
-	$(call activated,$(BENCH_VENV)) python -m benchmarks $(BENCH_ARGS)
+bench: system-demo $(BENCH_VENV)/.installed images image-go image-rust ## Time real projects' checks against the peers; BENCH_ARGS adds options
+	$(call activated,$(BENCH_VENV)) python -m benchmarks suites $(BENCH_ARGS)
+
+bench-overhead: system-demo $(BENCH_VENV)/.installed images ## Time what Patchkiln itself costs; BENCH_ARGS adds options
+	$(call activated,$(BENCH_VENV)) python -m benchmarks overhead $(BENCH_ARGS)
 
 lint: venv ## Check style, types and the layers of imports
 	$(RUN) ruff check .

@@ -1,6 +1,5 @@
 """Scenarios that need no container: the patch engine, and a draft's steps."""
 
-import statistics
 import time
 import timeit
 from collections.abc import Callable
@@ -8,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks.lab import Lab, ratio, since
-from benchmarks.report import OURS, Series
+from benchmarks.lab import Lab
+from benchmarks.report import OURS, Series, since
 from benchmarks.work import expect
 from patchkiln.patch.apply import apply_hunks
 from patchkiln.patch.errors import PatchError
@@ -22,7 +21,7 @@ PATTERN = "def slugify"  # it has few matches, so that bounded output cannot end
 
 def drafts(lab: Lab) -> None:
     """A draft's apply, read and grep on Django."""
-    usual, work = lab.ours("django").p50, lab.works["django"]
+    work = lab.warmed("django")
     draft, files, path = lab.kiln.client.draft(work.name), work.files, next(iter(work.files))
 
     def apply() -> float:
@@ -50,30 +49,29 @@ def drafts(lab: Lab) -> None:
 
     for name, step in ("apply", apply), ("read", read):
         step()
-        lab.report.add(f"draft {name} / warm job", lab.our_series(f"draft {name}", step).p50 / usual, "x", "< 0.5")
+        lab.report.finish(lab.our_series(f"draft {name}", step))
 
     in_commit = partial(git, work.repo, "grep", "-n", PATTERN, "main")
     matches, checkout = in_commit().splitlines(), Path(lab.folder, "checkout")
     git(lab.folder, "clone", "-q", work.repo, checkout)
-    ours = lab.series("draft grep", OURS, partial(grep, partial(draft.grep, PATTERN))).p50
-    theirs = lab.series("draft grep", "git, a commit", partial(grep, in_commit)).p50
-    lab.series("draft grep", "git, a checkout", partial(grep, partial(git, checkout, "grep", "-n", PATTERN)))
-    lab.report.add("draft grep / git grep of a commit", ours / theirs, "x", "<= 1.5")
+    searches = {
+        OURS: partial(draft.grep, PATTERN),
+        "git, a commit": in_commit,
+        "git, a checkout": partial(git, checkout, "grep", "-n", PATTERN),
+    }
+    ours, *theirs = (lab.series("draft grep", who, partial(grep, search)) for who, search in searches.items())
+    lab.report.finish(ours, theirs)
 
 
 def patch(lab: Lab) -> None:
     """The patch engine against the Agents SDK's `apply_diff`: ten hunks, of which the last hits or misses."""
     for case in "hit", "miss":
-        medians = []
         for size in SIZES:
             text, diff, wanted = _sample(size, case == "hit")
             name = f"patch {case}, {size:,} lines"
             ours = _time(lab, name, OURS, partial(_ours, text.encode(), diff.encode()), wanted and wanted.encode())
-            theirs = _time(lab, name, "apply_diff", partial(_theirs, text, diff), wanted) if lab.peer_names else None
-            lab.report.add(f"{name}: apply_diff / ours", ratio(theirs, ours), "x", ">= 2")
-            medians.append(ours / size)
-        growth = medians[-1] / statistics.mean(medians[:-1])
-        lab.report.add(f"patch {case}: time per line, largest file / the others", growth, "x", "<= 1.5")
+            theirs = [_time(lab, name, "apply_diff", partial(_theirs, text, diff), wanted)] if lab.peer_names else []
+            lab.report.finish(ours, theirs)
 
 
 def _sample(size: int, hits: bool) -> tuple[str, str, str | None]:
@@ -101,8 +99,6 @@ def _theirs(text: str, diff: str) -> str | None:
     return None
 
 
-def _time(lab: Lab, work: str, who: str, apply: Callable[[], object], wanted: object) -> float:
+def _time(lab: Lab, work: str, who: str, apply: Callable[[], object], wanted: object) -> Series:
     expect(apply() == wanted, f"{who} gave a wrong answer for {work}")
-    series = Series(work, who, [seconds * 1000 for seconds in timeit.repeat(apply, number=1, repeat=lab.runs)])
-    lab.report.series.append(series)
-    return series.p50
+    return Series(work, who, [seconds * 1000 for seconds in timeit.repeat(apply, number=1, repeat=lab.runs)])

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 from images.build import DIGEST_LABEL, PROJECT, inspect, write_host_settings
 from tests.support import git, make_repo
 
-CACHE = PROJECT / ".bench_cache"
+CACHE = Path(os.environ.get("PATCHKILN_BENCH_CACHE") or PROJECT / ".bench_cache").resolve()
 IMAGE = "patchkiln/bench"
 SDISTS = {"small": "itsdangerous==2.2.0", "django": "django==5.2"}
 EDITED = {

@@ -1,6 +1,10 @@
 """Patchkiln as an operator runs it: an fsynced Redis and `patchkiln worker`, with every setting at its default."""
 
+import os
+import shutil
+import statistics
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,24 +18,33 @@ from patchkiln import Client, Job, JobResult
 from tests.cluster import Worker
 from tests.support import RedisServer, until
 
-TIMEOUT = 600
+TIMEOUT = 1800
 QUIET = 0.7  # seconds without work, after which a worker counts as idle
 
 
 class Kiln:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder, self.stack, self.api = folder, stack, docker.from_env().api
+        shutil.rmtree(folder / "redis", ignore_errors=True)  # a kept folder has that of the last invocation
         self.redis = RedisServer(folder / "redis").start()
         stack.callback(self.redis.kill)
         self.client = stack.enter_context(Client(self.redis.url))
         self.workers: list[Worker] = []
         self.results: list[JobResult] = []
 
-    def start_worker(self, *works: Work) -> Worker:
-        folder, repos = self.folder / f"worker-{len(self.workers)}", {work.name: work.entry for work in works}
-        worker = Worker(folder, self.redis.url, repos, sandbox="docker", defaults={"image": image()})
-        self.workers.append(self.stack.enter_context(worker))
+    def start(self, repos: dict[str, dict], keep: bool = False, **settings: object) -> Worker:
+        """With `keep`, its cached layers outlast it."""
+        folder = self.folder / f"worker-{len(self.workers)}"
+        worker = Worker(folder, self.redis.url, repos, sandbox="docker", network=_network(), **settings)
+        if keep:
+            self.stack.callback(worker.start().stop)
+        else:
+            self.stack.enter_context(worker)
+        self.workers.append(worker)
         return worker
+
+    def start_worker(self, *works: Work) -> Worker:
+        return self.start({work.name: work.entry for work in works}, defaults={"image": image()})
 
     def submit(self, work: Work, edit: Edit, client: Client | None = None, base: str | None = None) -> Job:
         return (client or self.client).submit(work.name, edit.calls, branch=edit.branch, base=base)
@@ -99,6 +112,16 @@ class Kiln:
         before = _cpu_seconds(processes)
         time.sleep(QUIET)
         return abs(_cpu_seconds(processes) - before) < 0.04 and containers == self.containers()
+
+
+def stage_medians(results: list[JobResult]) -> dict[str, float]:
+    names = dict.fromkeys(name for result in results for name in result.timings)
+    return {name: statistics.median(result.timings.get(name, 0) for result in results) for name in names}
+
+
+def _network() -> dict[str, object]:
+    path = os.environ.get("PATCHKILN_TEST_CONFIG")
+    return tomllib.loads(Path(path).read_text()).get("network", {}) if path else {}
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

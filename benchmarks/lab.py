@@ -1,32 +1,25 @@
 """What scenarios share: the repositories, one worker, and the way that a job is timed."""
 
 import functools
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks.kiln import Kiln
+from benchmarks.kiln import Kiln, stage_medians
 from benchmarks.peers import PEERS
-from benchmarks.report import OURS, Report, Series
+from benchmarks.report import OURS, Report, Series, since
 from benchmarks.work import Contender, Edit, Work
-from patchkiln import JobResult
 from tests.git_servers import HttpsRemote
 
 PAUSE = 0.4  # seconds before every timed job, for everyone
 PEER_SECONDS, PEER_RUNS = 10, 5  # a slow peer stops early, once it has had both
-REAL_CHECK = (
-    "PYTHONPATH=. python tests/runtests.py --parallel=1 utils_tests.test_text"
-    " && ruff check --no-fix --select=E9,F63,F7 django"
-)
 WORKS = {
     "small": {"source": "small"},
     "django": {"source": "django"},
     "large": {"source": "large"},
     "django-moving": {"source": "django"},
-    "django-check": {"source": "django", "check": REAL_CHECK},
     "small-remote": {"source": "small"},
     "django-remote": {"source": "django"},
     "unchecked": {"source": "small", "checks": {}, "allow_no_checks": True},
@@ -81,14 +74,13 @@ class Lab:
             series.samples.append(once())
             if who != OURS and len(series.samples) >= PEER_RUNS and time.monotonic() > deadline:
                 break
-        self.report.series.append(series)
         return series
 
     def our_series(self, work: str, once: Callable[[], float], first: float | None = None) -> Series:
         """Also keeps the stages of the results that `once` adds to the kiln's."""
         self.kiln.results.clear()
         series = self.series(work, OURS, once, first)
-        series.stages = _stages(self.kiln.results)
+        series.stages = stage_medians(self.kiln.results)
         if starts := [result.warm for result in self.kiln.results if result.warm is not None]:
             series.warm_starts = sum(starts)
         return series
@@ -101,23 +93,15 @@ class Lab:
             self._ours[name] = self.our_series(name, lambda: time_job(work, job), self._first[name])
         return self._ours[name]
 
-    def fastest_peer(self, name: str, among: Sequence[str] = tuple(PEERS)) -> float | None:
-        """The lowest of the peers' medians."""
+    def peers(self, name: str, among: Sequence[str] = tuple(PEERS)) -> list[Series]:
         work, peers = self.works[name], [who for who in self.peer_names if who in among]
         for who in peers:
             if (name, who) not in self._peers:
                 self._peers[name, who] = None
-                with self.noting_failure(f"{who} on {name}"), PEERS[who](work) as job:
+                with self.report.noting_failure(f"{who} on {name}"), PEERS[who](work) as job:
                     once = functools.partial(time_job, work, job)
                     self._peers[name, who] = self.series(name, who, once, first=once())
-        return min((series.p50 for who in peers if (series := self._peers[name, who])), default=None)
-
-    @contextmanager
-    def noting_failure(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report.failures[what] = f"{type(error).__name__}: {str(error)[-1000:]}"
+        return [series for who in peers if (series := self._peers[name, who])]
 
 
 def time_job(work: Work, job: Contender, edit: Edit | None = None) -> float:
@@ -128,16 +112,3 @@ def time_job(work: Work, job: Contender, edit: Edit | None = None) -> float:
         elapsed = since(started)
     work.verify(edit)
     return elapsed
-
-
-def since(started: float) -> float:
-    return (time.perf_counter() - started) * 1000
-
-
-def ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above and below else None
-
-
-def _stages(results: list[JobResult]) -> dict[str, float]:
-    names = dict.fromkeys(name for result in results for name in result.timings)
-    return {name: statistics.median(result.timings.get(name, 0) for result in results) for name in names}

@@ -11,8 +11,8 @@ from http.client import HTTPConnection
 
 from benchmarks.inputs import image
 from benchmarks.kiln import TIMEOUT
-from benchmarks.lab import Lab, ratio, since, time_job
-from benchmarks.report import OURS
+from benchmarks.lab import Lab, time_job
+from benchmarks.report import OURS, since
 from benchmarks.work import Edit, expect
 from patchkiln.workspace.backends import make_backend
 from tests.cluster import PATCHKILN, toml
@@ -22,27 +22,22 @@ from tests.support import commit_files, git
 
 def small(lab: Lab) -> None:
     """A warm job on itsdangerous, against the peers."""
-    _against_peers(lab, "small", ">= 5")
+    lab.report.finish(lab.ours("small"), lab.peers("small"))
 
 
 def django(lab: Lab) -> None:
     """A warm job on Django, against the peers."""
-    _against_peers(lab, "django", ">= 20")
-
-
-def check(lab: Lab) -> None:
-    """A real check on Django: one test module, and ruff."""
-    _against_peers(lab, "django-check", ">= 2")
+    lab.report.finish(lab.ours("django"), lab.peers("django"))
 
 
 def large(lab: Lab) -> None:
     """A warm job on 70,000 files."""
-    lab.report.add("large: ours / ours on small", lab.ours("large").p50 / lab.ours("small").p50, "x", "<= 1.5")
+    lab.report.finish(lab.ours("large"))
 
 
 def moving(lab: Lab) -> None:
     """A branch of Django that someone else moves after each job's base was read."""
-    usual, work, numbers = lab.ours("small"), lab.warmed("django-moving"), itertools.count()
+    work, numbers = lab.warmed("django-moving"), itertools.count()
     files = work.files
 
     def once() -> float:
@@ -53,21 +48,18 @@ def moving(lab: Lab) -> None:
         expect(git(work.repo, "rev-parse", "main^") == theirs, "the job did not land on the other commit")
         return elapsed
 
-    lab.report.add(
-        "django-moving: ours / ours on small", lab.our_series(work.name, once).p50 / usual.p50, "x", "<= 1.5"
-    )
+    lab.report.finish(lab.our_series(work.name, once))
 
 
 def remote(lab: Lab) -> None:
     """The same jobs against a git remote over HTTPS on loopback, and the script."""
     for name in "small-remote", "django-remote":
-        ours = lab.ours(name).p50
-        lab.report.add(f"{name}: script / ours", ratio(lab.fastest_peer(name, ["script"]), ours), "x")
+        lab.report.finish(lab.ours(name), lab.peers(name, ["script"]))
 
 
 def miss(lab: Lab) -> None:
     """A batch whose last call does not apply."""
-    usual, work = lab.ours("small"), lab.works["small"]
+    work = lab.warmed("small")
 
     def once() -> float:
         edit = work.edit()
@@ -80,7 +72,7 @@ def miss(lab: Lab) -> None:
         lab.kiln.results.append(result)
         return elapsed
 
-    lab.report.add("miss: ours / ours on small", lab.our_series("small-miss", once).p50 / usual.p50, "x", "< 0.333")
+    lab.report.finish(lab.our_series("small-miss", once))
 
 
 def run(lab: Lab) -> None:
@@ -100,11 +92,11 @@ def run(lab: Lab) -> None:
 
     once = partial(time_job, work, job)
     try:
-        ours = lab.series("django, patchkiln run", OURS, once, first=once()).p50
+        ours = lab.series("django, patchkiln run", OURS, once, first=once())
     finally:
         with closing(make_backend("docker", data_dir)) as backend:
             backend.sweep(0)
-    lab.report.add("patchkiln run: script / ours", ratio(lab.fastest_peer("django", ["script"]), ours), "x", "> 1")
+    lab.report.finish(ours, lab.peers("django", ["script"]))
 
 
 def http(lab: Lab) -> None:
@@ -115,13 +107,11 @@ def http(lab: Lab) -> None:
         token = server.token(repos=["unchecked"])
         with server.client(repos=[work.name]) as client:
             once = partial(time_job, work, partial(kiln.job, work, client=client))
-            alone = lab.our_series("small, HTTP", once, first=once()).p50
+            lab.report.finish(lab.our_series("small, HTTP", once, first=once()))
             with _open_streams(lab, int(server.port), token, streams):
-                watched = lab.our_series(f"small, HTTP, {streams} streams", once).p50
+                lab.report.finish(lab.our_series(f"small, HTTP, {streams} streams", once))
     finally:
         server.stop()
-    lab.report.add("HTTP / direct", alone / lab.ours("small").p50, "x", "<= 1.25")
-    lab.report.add(f"HTTP with {streams} open streams / HTTP", watched / alone, "x", "<= 1.25")
 
 
 @contextmanager
@@ -138,8 +128,3 @@ def _open_streams(lab: Lab, port: int, token: str, count: int) -> Iterator[None]
         with closing(connection):
             job.cancel()
             expect(b"cancelled" in response.read(), f"a stream did not stay open: HTTP {response.status}")
-
-
-def _against_peers(lab: Lab, name: str, target: str) -> None:
-    ours = lab.ours(name).p50
-    lab.report.add(f"{name}: fastest peer / ours", ratio(lab.fastest_peer(name), ours), "x", target)

@@ -8,30 +8,26 @@ import docker
 import psutil
 
 from benchmarks.kiln import TIMEOUT, Kiln
-from benchmarks.lab import PEER_SECONDS, Lab, ratio, since, time_job
+from benchmarks.lab import PEER_SECONDS, Lab, time_job
 from benchmarks.peers import PEERS
-from benchmarks.report import OURS, Series
+from benchmarks.report import OURS, Series, since
 from benchmarks.work import Contender, Edit, Work, expect
 from patchkiln import Job
 from tests.cluster import Worker
 from tests.support import until
 
-FLAT = "<= 1.1"  # "does not grow", with room for noise
-
 
 def burst(lab: Lab) -> None:
     """100 jobs back to back, teardown included. Peers run two at a time, and a slow one stops early."""
     count = lab.count(100)
-    for name, target in ("small", ">= 1.5"), ("django", ">= 8"):
-        work, rates = lab.warmed(name), []
+    for name in "small", "django":
+        work = lab.warmed(name)
         ours = count / lab.kiln.burst(work, count)
         lab.report.add(f"{name} burst: {OURS}, {count} jobs", ours, "jobs/s")
         for who in lab.peer_names:
-            with lab.noting_failure(f"{who} on {name} burst"), PEERS[who](work) as job:
+            with lab.report.noting_failure(f"{who} on {name} burst"), PEERS[who](work) as job:
                 done, seconds = _two_at_a_time(work, job, count)
-                rates.append(done / seconds)
-                lab.report.add(f"{name} burst: {who}, {done} jobs", rates[-1], "jobs/s")
-        lab.report.add(f"{name} burst: ours / fastest peer", ratio(ours, max(rates, default=None)), "x", target)
+                lab.report.add(f"{name} burst: {who}, {done} jobs", done / seconds, "jobs/s")
 
 
 def memory(lab: Lab) -> None:
@@ -49,9 +45,8 @@ def memory(lab: Lab) -> None:
     for edit in edits:
         work.verify(edit)
     for when, (pss, rss) in ("warm and idle", idle), (f"after {count:,} jobs", used):
-        add(f"worker {when}: PSS", pss, "MB", "< 250")
+        add(f"worker {when}: PSS", pss, "MB")
         add(f"worker {when}: summed RSS", rss, "MB")
-    add(f"worker PSS after {count:,} jobs / before", used[0] / idle[0], "x", FLAT)
     for (name, unit), total in after.items():
         add(f"each job: {name}", (total - before[name, unit]) / count, unit)
 
@@ -76,14 +71,10 @@ def queue(lab: Lab) -> None:
             kiln.landed(job)
             work.verify(edit)
         loaded = kiln.memory()[0]
-    empty, full = (
-        Series("submit, empty queue", OURS, times[:sample]),
-        Series("submit, full queue", OURS, times[-sample:]),
-    )
-    lab.report.series += empty, full
-    add(f"submit behind {count:,} jobs / on an empty queue", full.p50 / empty.p50, "x", FLAT)
-    add(f"client's growth in RSS over {count:,} submits", client_growth, "MB", "< 5")
-    add(f"worker PSS at work on {count:,} queued jobs / on 20", loaded / usual, "x", FLAT)
+    lab.report.finish(Series("submit, empty queue", OURS, times[:sample]))
+    lab.report.finish(Series(f"submit behind {count:,} jobs", OURS, times[-sample:]))
+    add(f"client's growth in RSS over {count:,} submits", client_growth, "MB")
+    add(f"worker PSS at work on {count:,} queued jobs / on 20", loaded / usual, "x")
 
 
 def recovery(lab: Lab) -> None:
@@ -100,8 +91,7 @@ def recovery(lab: Lab) -> None:
             expect(job.cancel().status == "cancelled", "the job was not cancelled")
             return (death.result() - started) * 1000
 
-        slowest = max(lab.series("cancel to dead container", OURS, cancel).samples)
-        lab.report.add("cancel to dead container, slowest", slowest / 1000, "s", "<= 1")
+        lab.report.finish(lab.series("cancel to dead container", OURS, cancel))
 
         restarts = Series("SIGKILL to restarted check", OURS)
         for _ in range(lab.count(2)):
@@ -114,8 +104,7 @@ def recovery(lab: Lab) -> None:
             expect(kiln.landed(job).attempts == 2, "the job did not run twice")
             work.verify(edit)
             worker.start()
-    lab.report.series.append(restarts)
-    lab.report.add("SIGKILL to restarted check, slowest", max(restarts.samples) / 1000, "s", "<= 15")
+    lab.report.finish(restarts)
 
 
 def _two_at_a_time(work: Work, job: Contender, count: int) -> tuple[int, float]:

@@ -15,7 +15,7 @@ import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import docker
@@ -54,17 +54,20 @@ def script(work: Work) -> Iterator[Contender]:
     yield job
 
 
-@contextmanager
-def llm_sandbox(work: Work) -> Iterator[Contender]:
-    """A pool of containers that are started ahead and used once."""
+def used_once_pool(image: str, options: dict[str, object]) -> AbstractContextManager[object]:
+    """llm-sandbox's pool of containers that are started ahead and used once."""
     from llm_sandbox.pool import PoolConfig
     from llm_sandbox.pool.docker_pool import DockerPoolManager
-    from llm_sandbox.pool.session import PooledSandboxSession
 
     config = PoolConfig(min_pool_size=2, max_pool_size=4, max_container_uses=1)
     # Its containers ignore SIGTERM, so each teardown would otherwise take ten seconds.
-    runtime = {"network_disabled": True, "stop_signal": "SIGKILL", "working_dir": "/repo", "labels": {LABEL: RUN_ID}}
-    runtime["tmpfs"] = {"/repo": "exec"}
+    runtime = {"stop_signal": "SIGKILL", "labels": {LABEL: RUN_ID}, **options}
+    return DockerPoolManager(config, "python", image, runtime_configs=runtime, skip_environment_setup=True)
+
+
+@contextmanager
+def llm_sandbox(work: Work) -> Iterator[Contender]:
+    from llm_sandbox.pool.session import PooledSandboxSession
 
     @contextmanager
     def job(edit: Edit) -> Iterator[None]:
@@ -76,7 +79,7 @@ def llm_sandbox(work: Work) -> Iterator[Contender]:
             _commit(work, edit)
             yield
 
-    with DockerPoolManager(config, "python", IMAGE, runtime_configs=runtime, skip_environment_setup=True) as pool:
+    with used_once_pool(IMAGE, {"network_disabled": True, "working_dir": "/repo", "tmpfs": {"/repo": "exec"}}) as pool:
         yield job
 
 

@@ -1,16 +1,16 @@
-"""What was measured, and how it is shown."""
+"""What was measured, and how it is shown. Each row is printed as soon as it is finished."""
 
-import operator
+import dataclasses
+import json
 import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from rich import box
-from rich.console import Console
-from rich.markup import escape
-from rich.table import Column, Table
+import click
 
 OURS = "Patchkiln"
-_COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
 @dataclass
@@ -20,34 +20,32 @@ class Series:
     work: str
     who: str
     samples: list[float] = field(default_factory=list)
-    first: float | None = None  # with nothing cached or started
+    first: float | None = None  # with nothing started, and nothing cached unless the data folder was kept
     stages: dict[str, float] = field(default_factory=dict)  # the medians of `result.timings`
     warm_starts: int | None = None  # how many jobs found a container waiting
+    background: list[float] = field(default_factory=list)  # CPU seconds from each answer until the machine was idle
 
     @property
     def p50(self) -> float:
         return statistics.median(self.samples)
 
-    @property
-    def p95(self) -> float:
-        if len(self.samples) == 1:
-            return self.samples[0]
-        return statistics.quantiles(self.samples, n=20, method="inclusive")[-1]
+    def describe(self) -> str:
+        parts = [f"{number(self.p50)} ms", f"{number(min(self.samples))} to {number(max(self.samples))}"]
+        parts.append(f"{len(self.samples)} runs")
+        if self.first is not None:
+            parts.append(f"first {number(self.first)}")
+        if self.background:
+            parts.append(f"then {statistics.mean(self.background):.2f} s of CPU")
+        if self.warm_starts is not None:
+            parts.append(f"{self.warm_starts} warm")
+        return f"{parts[0]:>10}  ({', '.join(parts[1:])})"
 
 
 @dataclass
 class Figure:
     name: str
-    value: float | None  # None: there was no peer to compare with
+    value: float
     unit: str
-    target: str = ""  # such as ">= 5"
-
-    @property
-    def verdict(self) -> str:
-        if not self.target or self.value is None:
-            return "not measured" if self.target else ""
-        comparison, limit = self.target.split()
-        return "met" if _COMPARE[comparison](self.value, float(limit)) else "missed"
 
 
 @dataclass
@@ -57,34 +55,35 @@ class Report:
     figures: list[Figure] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # what did not run, and why
 
-    def add(self, name: str, value: float | None, unit: str, target: str = "") -> None:
-        self.figures.append(Figure(name, value, unit, target))
+    def finish(self, ours: Series, others: Sequence[Series] = ()) -> None:
+        """Keep and print a row. Beside each of the others stands our speed as a multiple of its own."""
+        self.series += [one for one in (ours, *others) if one not in self.series]
+        click.echo(f"{ours.work}\n  {ours.who:16}{'':8}{ours.describe()}")
+        for other in others:
+            click.echo(f"  {other.who:16}{other.p50 / ours.p50:6.2f}x {other.describe()}")
+        if ours.stages:
+            click.echo("  stages: " + ", ".join(f"{name} {number(ms)}" for name, ms in ours.stages.items()))
 
-    def show(self) -> None:
-        times = _table("Work", "Who", ">Runs", ">p50 ms", ">p95 ms", ">First ms")
-        stages = _table("Our work", ">Warm starts", "Median ms by stage")
-        for one in sorted(self.series, key=lambda one: [other.work for other in self.series].index(one.work)):
-            times.add_row(one.work, one.who, str(len(one.samples)), *map(number, (one.p50, one.p95, one.first)))
-            if one.stages:
-                warm = "" if one.warm_starts is None else f"{one.warm_starts}/{len(one.samples)}"
-                stages.add_row(one.work, warm, ", ".join(f"{name} {number(ms)}" for name, ms in one.stages.items()))
-        figures = _table("Figure", ">Value", "Unit", "Target", "")
-        for figure in self.figures:
-            figures.add_row(figure.name, number(figure.value), figure.unit, figure.target, figure.verdict)
-        failures = _table("Did not run", "Cause")
-        for what, cause in self.failures.items():
-            failures.add_row(what, escape(cause))
-        console = Console(width=140, highlight=False)
-        console.print(", ".join(f"{name} {value}" for name, value in self.setting.items()))
-        console.print(*(table for table in (times, stages, figures, failures) if table.rows))
+    def add(self, name: str, value: float, unit: str) -> None:
+        self.figures.append(Figure(name, value, unit))
+        click.echo(f"{name}: {number(value)} {unit}")
+
+    @contextmanager
+    def noting_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failures[what] = f"{type(error).__name__}: {str(error)[-2000:]}"
+            click.echo(f"{what} DID NOT RUN. {self.failures[what]}")
+
+    def as_json(self) -> str:
+        series = [dataclasses.asdict(one) | {"p50": one.p50} for one in self.series]
+        return json.dumps(dataclasses.asdict(self) | {"series": series}, indent=1) + "\n"
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
+def since(started: float) -> float:
+    return (time.perf_counter() - started) * 1000
+
+
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or isinstance(value, int) else f"{value:.3g}"
-
-
-def _table(*headers: str) -> Table:
-    columns = (Column(name.lstrip(">"), justify="right" if name.startswith(">") else "left") for name in headers)
-    return Table(*columns, box=box.SIMPLE_HEAD)

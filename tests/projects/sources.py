@@ -20,19 +20,20 @@ def crate(downloads, name, version):
     return _unpacked(downloads / f"{name}-{version}", "*.crate", fetch)
 
 
-def debian_source(downloads, name):
-    """The upstream release that the host's Debian has. The host's own apt lists stay as they are."""
+def debian_source(downloads, name, suite=None):
+    """The upstream release in a suite of Debian, by default the host's. The host's own apt lists stay as they are."""
 
     def fetch(folder):
         targets = _run(folder, "apt-get", "indextargets", "--format=$(REPO_URI) $(RELEASE)", "Label: Debian")
-        (folder / "sources.list").write_text(f"deb-src {min(targets.splitlines())} main\n")
+        mirror, hosts_suite = min(targets.splitlines()).split()
+        (folder / "sources.list").write_text(f"deb-src {mirror} {suite or hosts_suite} main\n")
         (folder / "lists").mkdir(exist_ok=True)
         settings = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none", "State::Lists": "lists", "Cache": ""}
         apt = ["apt-get", *(f"-oDir::{key}={folder / value}" for key, value in settings.items())]
         _run(folder, *apt, "update")
         _run(folder, *apt, "source", "--download-only", name)
 
-    return _unpacked(downloads / name, "*.orig.tar.*z", fetch)
+    return _unpacked(downloads / (f"{name}-{suite}" if suite else name), "*.orig.tar.*z", fetch)
 
 
 def _unpacked(folder, pattern, fetch):

@@ -1,0 +1,25 @@
+"""The whole machine's use of its CPUs, which takes in the Docker engine and every container."""
+
+import time
+
+import psutil
+
+WINDOW = 0.5  # seconds
+IDLE = 0.12  # of one CPU
+PATIENCE = 180  # seconds
+
+
+def cpu_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
+
+
+def wait_until_idle() -> float:
+    """Gives the CPU seconds that were used meanwhile."""
+    first, deadline = cpu_seconds(), time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        before = cpu_seconds()
+        time.sleep(WINDOW)
+        if cpu_seconds() - before < IDLE * WINDOW:
+            return before - first
+    raise TimeoutError(f"the machine was still busy after {PATIENCE} s")
