@@ -140,7 +140,7 @@ class OperatorConfig(Table):
     approval_ttl: Amount = 3 * DAY
     lease: Amount = 10
     cache_size: Size = ByteSize(20 << 30)
-    pool_size: Count = 2
+    pool_size: Count = 3  # a job that fails uses three sandboxes
     pool_idle: Amount = 300
     defaults: PolicyLayer = Field(default_factory=PolicyLayer)
     network: SetupNetwork = Field(default_factory=SetupNetwork)

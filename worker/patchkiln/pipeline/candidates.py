@@ -1,15 +1,11 @@
 """Make candidates, and rebuild the ones that other jobs and other workers made."""
 
-import re
-
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.git.commit import COMMITTER, TRAILER, Candidate, Signature
+from patchkiln.git.commit import COMMITTER, Candidate, Signature, with_trailer
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.job import Change, JobRecord
 from patchkiln.pipeline.state import JobStore
 from patchkiln.tree import OBJECT_ID, Changes
-
-_ENDS_IN_TRAILERS = re.compile(r"\n\n([\w-]+: [^\n]+\n)+\Z")
 
 
 class Candidates:
@@ -76,7 +72,4 @@ def _message(job: JobRecord, changes: Changes) -> str:
     if not text:
         names = ", ".join(changes) if len(changes) <= 3 else ""
         text = f"Update {names}" if 0 < len(names) <= 64 else f"Update {len(changes)} file{'s' * (len(changes) > 1)}"
-    text += "\n"
-    # Git reads trailers from the last paragraph alone, so ours joins any that the caller wrote.
-    gap = "" if _ENDS_IN_TRAILERS.search(text) else "\n"
-    return f"{text}{gap}{TRAILER}: {job.id}\n"
+    return with_trailer(text, job.id)

@@ -92,7 +92,8 @@ def refusal(context: Context, subject: CandidateUnderPolicy) -> JobOutcome | Non
     violations, policy = subject.violations, subject.policy
     if violations.refusals:
         return rejected("policy", "\n".join(["Rejected by policy.", *violations.refusals]), violations.offending)
-    if not (policy.checks or policy.allow_no_checks or isinstance(context.job.request.step, steps.Exec)):
+    needs_checks = not isinstance(context.job.request.step, steps.Exec | steps.Installed)
+    if needs_checks and not (policy.checks or policy.allow_no_checks):
         summary = (
             "Rejected by policy: the repository has no checks.\nAdd some to patchkiln.toml (`patchkiln init` "
             "writes one), or allow this with `allow_no_checks` (for `patchkiln run`, --no-checks)."

@@ -178,7 +178,8 @@ class RedisTransport:
             raise refusal("unknown_draft", draft=draft_id)
         check_format(record)
         state = DraftState.model_validate_json(record[b"state"])
-        return DraftInfo(id=state.id, repo=state.repo, base=state.base, head=state.head)
+        shown = state.model_dump(include={"id", "repo", "root", "checks", "allow_exec"})
+        return DraftInfo(base=state.base, head=state.head, **shown)
 
     def close(self) -> None:
         self.store.close()
