@@ -27,6 +27,7 @@ from patchkiln.git.refs import (
     LandResult,
     Refs,
     Refused,
+    Tags,
     clear_stale_locks,
     landed_or_moved,
     noted,
@@ -84,6 +85,7 @@ class Local:
         self.address = str(path)
         self.refs = Refs(self._common_dir)
         self.git = Git(self.git_dir)
+        self.tags = Tags(self.git, self._common_dir)
         self.cache = GitCache(data_dir, str(self._common_dir), self._fill, variant=self._object_format)
         self.objects = Objects(self.cache)
         self._account = _account_for(self._common_dir)

@@ -1,6 +1,7 @@
 """Running git so that nothing in the environment or in a repository changes what it does.
 
-There are three ways: one command (`Git`), a long-lived process (`Coprocess`), and a throwaway repository.
+There are four ways: one command (`Git`), one that may take long (`Watched`), a long-lived process (`Coprocess`), and a
+throwaway repository.
 """
 
 import os
@@ -8,7 +9,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -41,12 +42,12 @@ NO_USER_CONFIG = {
     "GIT_ATTR_NOSYSTEM": "1",
     "XDG_CONFIG_HOME": os.devnull,
 }
-# Runs a command, and kills its whole process group when our end of its stdin closes. The kernel closes that end
-# however we die, so git never outlives us.
+# Runs a command on the input $0, and kills its whole process group when our end of its stdin closes. The kernel closes
+# that end however we die, so git never outlives us.
 WATCHDOG = """
 exec 3<&0
 { read -r _ <&3; kill 0; } >/dev/null 2>&1 &
-"$@" </dev/null 3<&-
+"$@" <"$0" 3<&-
 status=$?
 kill $!; wait $! 2>/dev/null
 exit $status
@@ -110,18 +111,18 @@ class Git:
 
     def run_with_watchdog(self, *args: str, timeout: float) -> subprocess.CompletedProcess[bytes]:
         """For a command that may take long. It is killed at the time-out, or when this process dies."""
-        theirs, ours = os.pipe()
-        with os.fdopen(theirs, "rb") as stdin, os.fdopen(ours, "wb") as keep_alive:
+        return self.start_watched(*args).finish(timeout)
+
+    def start_watched(self, *args: str, stderr: int = subprocess.PIPE) -> "Watched":
+        with os_errors_as_faults():
+            theirs, ours = os.pipe()
+        with ExitStack() as unless_started, os.fdopen(theirs, "rb"):
+            requests = unless_started.enter_context(os.fdopen(ours, "wb"))
+            command = ["sh", "-c", WATCHDOG, f"/dev/fd/{theirs}", "git", *args]
             pipe = subprocess.PIPE
-            command = ["sh", "-c", WATCHDOG, "sh", "git", *args]
-            with self._spawn(command, stdin=stdin, stdout=pipe, stderr=pipe) as process:
-                try:
-                    stdout, stderr = process.communicate(timeout=timeout)
-                except subprocess.TimeoutExpired:
-                    raise Fault(f"git {args[0]} did not finish within {timeout:g} s") from None
-                finally:
-                    keep_alive.close()
-        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+            process = self._spawn(command, stdin=pipe, stdout=pipe, stderr=stderr, pass_fds=[theirs])
+            unless_started.pop_all()
+        return Watched(args, process, requests)
 
     def start(self, *args: str, **popen: Any) -> subprocess.Popen[bytes]:
         return self._spawn(["git", *args], **{"stdin": subprocess.DEVNULL, **popen})
@@ -131,6 +132,44 @@ class Git:
             return subprocess.Popen(command, env={**self._env, **(env or {})}, **{**self._popen, **popen})
         except OSError as error:
             raise Fault(f"git cannot be started: {error}") from error
+
+
+class Watched:
+    """A git command that is killed when it is closed, or when this process dies."""
+
+    def __init__(self, args: tuple[str, ...], process: subprocess.Popen[bytes], requests: IO[bytes]) -> None:
+        assert process.stdin and process.stdout
+        self._args, self._process, self._requests, self.answers = args, process, requests, process.stdout
+        self._keep_alive, process.stdin = process.stdin, None  # or `communicate` would close it
+
+    def send(self, request: bytes) -> None:
+        self._requests.write(request)
+        self._requests.flush()
+
+    @contextmanager
+    def killed_after(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._keep_alive.close)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def finish(self, timeout: float, last_request: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        """Wait for it to end. `last_request` must be short enough for a pipe."""
+        with closing(self):
+            with suppress(BrokenPipeError), self._requests:
+                self.send(last_request)
+            try:
+                stdout, stderr = self._process.communicate(timeout=timeout)
+            except subprocess.TimeoutExpired:
+                raise Fault(f"git {self._args[0]} did not finish within {timeout:g} s") from None
+        return subprocess.CompletedProcess(self._args, self._process.returncode, stdout, stderr)
+
+    def close(self) -> None:
+        with self._process, suppress(BrokenPipeError):
+            self._keep_alive.close()
+            self._requests.close()
 
 
 class Coprocess:

@@ -1,8 +1,9 @@
-"""Refs: reading one, the results of moving a branch, and clearing the locks that a killed landing left."""
+"""Refs: reading one or all tags, the results of moving a branch, and clearing the locks that a killed landing left."""
 
 import errno
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ SYMBOLIC = "ref: "
 NOTE = "patchkiln-landing-"  # how the names of the files that `noted` writes begin
 GRACE = 1.0  # seconds that a git whose parent has died gets to finish by itself
 WINDOW = 5.0  # the most seconds between writing a note and git's taking its locks
+CLOCK_STEP = 2 * 10**9  # nanoseconds; no disk's dates are coarser
 # Git's words for a branch `a` beside a branch `a/b`, and for a name too long for the disk.
 IMPOSSIBLE_NAME = re.compile(r"exists; cannot create|non-empty directory|File name too long")
 
@@ -68,6 +70,47 @@ class Refs:
             return None
         end = lines.find(b" %s\n" % os.fsencode(name))
         return lines[lines.rfind(b"\n", 0, end) + 1 : end].decode() if end > 0 else None
+
+
+class Tags:
+    """A repository's tags, listed again only when the files that hold them have changed. Safe across threads."""
+
+    def __init__(self, git: Git, common_dir: Path) -> None:
+        self._git, self._common_dir = git, common_dir
+        self._lock = threading.Lock()
+        self._ids: dict[str, str] = {}
+        self._versions: dict[Path, tuple[int, int] | None] = {}  # empty: the list must not be used again
+
+    def read(self) -> dict[str, str]:
+        """Each tag's id. The answer is the same object for as long as the tags are the same."""
+        with self._lock, os_errors_as_faults():
+            if self._versions and all(_version(path) == known for path, known in self._versions.items()):
+                return self._ids
+            # Git changes a ref by renaming a file, which changes its folder's date.
+            self._versions, settled = {}, time.time_ns() - CLOCK_STEP
+            places = [self._common_dir / name for name in ("packed-refs", "reftable/tables.list", "refs/tags")]
+            places += [Path(folder) for folder, _, _ in os.walk(self._common_dir / "refs/tags")]
+            versions = {path: _version(path) for path in places}
+            listing = self._git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags")
+            ids = dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+            self._ids = self._ids if ids == self._ids else ids
+            # A change within the same tick of the disk's clock would leave the date as it is.
+            if all(changed < settled for _, changed in filter(None, versions.values())):
+                self._versions = versions
+            return self._ids
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    """Its inode, and when it last changed. Opening it makes a network file system ask its server."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    return status.st_ino, status.st_ctime_ns
 
 
 def read_text(path: Path) -> str | None:

@@ -5,13 +5,25 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import CompletedProcess
 
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.cache import CANDIDATE_LIFE, LOOSE_LIMIT, Busy, GitCache, locked, run_maintenance
+from patchkiln.git.connections import Listing
 from patchkiln.git.formats import object_format
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Git, GitFailed
-from patchkiln.git.refs import HEADS, IMPOSSIBLE_NAME, SYMBOLIC, Landed, LandResult, Refs, Refused, landed_or_moved
+from patchkiln.git.refs import (
+    HEADS,
+    IMPOSSIBLE_NAME,
+    SYMBOLIC,
+    Landed,
+    LandResult,
+    Refs,
+    Refused,
+    Tags,
+    landed_or_moved,
+)
 from patchkiln.git.transport import GitTransport, Source
 
 LIST_TIMEOUT = 60.0
@@ -33,9 +45,13 @@ class Remote:
         self.git_dir = self.cache.path
         self.git = Git(self.git_dir)
         self.refs = Refs(self.git_dir)
+        self.tags = Tags(self.git, self.git_dir)
         self._transport = GitTransport(source, self.git_dir)
+        self._connections = self._transport.connections
 
     def refresh(self) -> None:
+        self.cache.ready()
+        self._connections.prepare_to_push()
         self._sync()
 
     def checked_out(self, branch: str) -> bool:
@@ -46,14 +62,14 @@ class Remote:
 
     def land(self, branch: str, old: str | None, commit: str) -> LandResult:
         ref = HEADS + branch
-        options = ("--porcelain", "--no-follow-tags", "--no-signed", f"--force-with-lease={ref}:{old or ''}")
         try:
-            done = self._transport.run("push", *options, "--", self.address, f"{commit}:{ref}", timeout=PUSH_TIMEOUT)
+            done = None if self._connections.push(ref, old, commit, PUSH_TIMEOUT) else self._push(ref, old, commit)
         except Fault as error:
             failure, rejected = error, False
         else:
-            if done.returncode == 0:
+            if done is None or done.returncode == 0:
                 self._record(ref, old, commit)
+                self._connections.prepare_to_push()
                 return Landed()
             reasons = re.findall(rb"^!\t\S+\t(.*)$", done.stdout, re.M)
             failure = GitFailed("push", b"\n".join([*reasons, re.sub(rb" +\n", b"\n", done.stderr)]))
@@ -85,7 +101,12 @@ class Remote:
             self.git("pack-refs", "--all")
 
     def close(self) -> None:
+        self._connections.close()
         self.cache.close()
+
+    def _push(self, ref: str, old: str | None, commit: str) -> CompletedProcess[bytes]:
+        options = ("--porcelain", "--no-follow-tags", f"--force-with-lease={ref}:{old or ''}")
+        return self._transport.run("push", *options, "--", self.address, f"{commit}:{ref}", timeout=PUSH_TIMEOUT)
 
     def _fill(self) -> None:
         try:
@@ -104,7 +125,7 @@ class Remote:
         """Bring the mirror up to date, and return the refs that the remote listed."""
         self.cache.ready()
         with self.cache.watching():
-            head, refs = self._list()
+            head, refs = self._connections.list_refs(MIRRORED) or self._list()
             if not self._matches(head, refs):
                 with locked(self.git_dir):
                     if not self._matches(head, refs):
@@ -112,7 +133,7 @@ class Remote:
                         self._fetch(head)
         return refs
 
-    def _list(self) -> tuple[str | None, dict[str, str]]:
+    def _list(self) -> Listing:
         """The branch that the remote's HEAD names, and its branches and tags."""
         head, refs = None, {}
         for line in self._run_remote("ls-remote", "--symref", "--", self.address, timeout=LIST_TIMEOUT).splitlines():

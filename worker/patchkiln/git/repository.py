@@ -96,12 +96,11 @@ class Repository:
         return commit if done.returncode == 0 and OBJECT_ID.fullmatch(commit) else None
 
     def tags(self) -> dict[str, str]:
-        """Each tag's id. They are listed once after each refresh, since that takes a process and reads every tag."""
+        """Each tag's id. They are read once after each refresh, so that one job sees one set of tags."""
         with self._tags_lock:
             if self._tags is None:
                 self._cache.ready()
-                listing = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags")
-                self._tags = dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+                self._tags = self._origin.tags.read()
             return self._tags
 
     def has(self, commit: str) -> bool:
@@ -186,9 +185,13 @@ class Repository:
         fixed: bool = False,
         ignore_case: bool = False,
         limit: int,
+        context: int = 0,
+        files_only: bool = False,
     ) -> str:
         """Lines of `path:line:text` that match a Perl-style regular expression."""
-        return diffs.grep(self.objects, commit, pattern, paths, fixed, ignore_case, limit)
+        return diffs.grep(
+            self.objects, commit, pattern, paths, fixed, ignore_case, limit, context=context, files_only=files_only
+        )
 
     def uncommitted(self, paths: Iterable[str]) -> list[str]:
         """Those of `paths` that have uncommitted changes in the work tree, if there is one."""

@@ -3,6 +3,7 @@
 Credentials travel in the environment alone, and never come back in an error.
 """
 
+import hashlib
 import os
 import re
 import shlex
@@ -12,9 +13,13 @@ from subprocess import CompletedProcess
 from urllib.parse import unquote, urlsplit
 
 from patchkiln.errors import BadRequest
+from patchkiln.git.connections import Connections
 from patchkiln.git.process import Git
 
 STALL = 60  # seconds of silence that end a transfer
+SSH_IDLE = 60  # seconds for which an unused ssh connection stays open
+# How ssh says that the disk cannot hold a socket. It has sent no command by then.
+NO_SOCKET = re.compile(rb"unix_listener|muxserver_listen|cannot bind to path|link mux listener")
 # Git shows a credential helper's text on a command line, so the real text is passed in a variable. The shell's
 # error messages could quote that text, so they are dropped.
 HELPER = '!eval 2>/dev/null "$PATCHKILN_HELPER"'
@@ -53,6 +58,7 @@ class GitTransport:
 
     def __init__(self, source: Source, git_dir: Path) -> None:
         settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL), "fetch.unpackLimit": "100"}
+        settings["push.gpgSign"] = "false"
         env = {"GIT_ALLOW_PROTOCOL": "https:http:ssh:git", "GIT_SSH_COMMAND": _ssh(source), "GIT_SSH_VARIANT": "ssh"}
         env |= {"GIT_ASKPASS": "", "SSH_ASKPASS": ""}
         if source.ca_file:
@@ -80,9 +86,18 @@ class GitTransport:
                 env["PATCHKILN_PASSWORD"] = unquote(url.password or "")
         # The operator's own configuration may hold the proxy, the CA or the helper that this remote needs.
         self._git = Git(git_dir, settings=settings, env=env, user_config=True)
+        self.connections = Connections(self._git, source.public_url)
+        self._sharing: Git | None = None
+        if not source.url.startswith(("https://", "http://")):
+            # A socket's path must be short, so it is relative to the private folder that holds the mirrors.
+            env |= {"GIT_SSH_COMMAND": _ssh(source, shared=True)}
+            self._sharing = Git(git_dir, settings=settings, env=env, user_config=True, cwd=git_dir.parent)
 
     def run(self, *args: str, timeout: float) -> CompletedProcess[bytes]:
-        done = self._git.run_with_watchdog(*args, timeout=timeout)
+        done = (self._sharing or self._git).run_with_watchdog(*args, timeout=timeout)
+        if self._sharing and done.returncode and NO_SOCKET.search(done.stderr):
+            self._sharing = None
+            return self.run(*args, timeout=timeout)
         for secret in self._secrets:
             done.stderr = done.stderr.replace(os.fsencode(secret), b"***")
         return done
@@ -95,12 +110,16 @@ def _helper_command(helper: str) -> str:
     return helper if helper.startswith("/") else f"git credential-{helper}"
 
 
-def _ssh(source: Source) -> str:
+def _ssh(source: Source, shared: bool = False) -> str:
+    """With `shared`, commands that log in to one place in one way use one connection."""
     options = ["BatchMode=yes", "ConnectTimeout=20", f"ServerAliveInterval={STALL // 3}", "ServerAliveCountMax=3"]
     if source.ssh_key:
         options += [f'IdentityFile="{_absolute(source.ssh_key)}"', "IdentitiesOnly=yes"]
     if source.known_hosts:
         options += [f'UserKnownHostsFile="{_absolute(source.known_hosts)}"', "StrictHostKeyChecking=yes"]
+    if shared:
+        name = hashlib.sha256(os.fsencode(f"{source.public_url} {options}")).hexdigest()[:24]
+        options += ["ControlMaster=auto", f"ControlPath=./{name}.ssh", f"ControlPersist={SSH_IDLE}"]
     return shlex.join(["ssh", *(f"-o{option}" for option in options)])
 
 
