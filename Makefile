@@ -42,7 +42,7 @@ test-install: system-test venv images image-worker image-redis ## Run the slow t
 bench: system-demo $(BENCH_VENV)/.installed images image-go image-rust ## Time real projects' checks against the peers; BENCH_ARGS adds options
 	$(call activated,$(BENCH_VENV)) python -m benchmarks suites $(BENCH_ARGS)
 
-bench-overhead: system-demo $(BENCH_VENV)/.installed images ## Time what Patchkiln itself costs; BENCH_ARGS adds options
+bench-overhead: system-test $(BENCH_VENV)/.installed images ## Time what Patchkiln itself costs; BENCH_ARGS adds options
 	$(call activated,$(BENCH_VENV)) python -m benchmarks overhead $(BENCH_ARGS)
 
 lint: venv ## Check style, types and the layers of imports

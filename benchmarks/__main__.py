@@ -15,6 +15,7 @@ import docker
 
 from benchmarks import editing, inputs, latency, load, peers
 from benchmarks.chart import chart
+from benchmarks.interfaces import interfaces
 from benchmarks.lab import Lab
 from benchmarks.report import Report
 from benchmarks.suites import projects, scenario
@@ -22,8 +23,8 @@ from benchmarks.suites.peers import PEERS
 from images.build import PROJECT
 
 _IN_ORDER = [
-    *(latency.small, latency.miss, latency.django, editing.drafts, latency.large, latency.moving, latency.remote),
-    *(latency.http, latency.run, editing.patch, load.burst, load.memory, load.queue, load.recovery),
+    *(latency.small, latency.miss, latency.django, editing.drafts, latency.large, latency.tags, latency.moving),
+    *(latency.remote, interfaces, latency.streams, editing.patch, load.burst, load.memory, load.queue, load.recovery),
 ]
 SCENARIOS = {one.__name__: one for one in _IN_ORDER}
 _file = click.Path(dir_okay=False, writable=True, path_type=Path)

@@ -11,7 +11,7 @@ from benchmarks.kiln import Kiln, stage_medians
 from benchmarks.peers import PEERS
 from benchmarks.report import OURS, Report, Series, since
 from benchmarks.work import Contender, Edit, Work
-from tests.git_servers import HttpsRemote
+from tests.git_servers import HttpsRemote, SshRemote
 
 PAUSE = 0.4  # seconds before every timed job, for everyone
 PEER_SECONDS, PEER_RUNS = 10, 5  # a slow peer stops early, once it has had both
@@ -20,8 +20,10 @@ WORKS = {
     "django": {"source": "django"},
     "large": {"source": "large"},
     "django-moving": {"source": "django"},
-    "small-remote": {"source": "small"},
-    "django-remote": {"source": "django"},
+    "small-https": {"source": "small"},
+    "django-https": {"source": "django"},
+    "small-ssh": {"source": "small"},
+    "small-tags": {"source": "small"},
     "unchecked": {"source": "small", "checks": {}, "allow_no_checks": True},
 }
 
@@ -42,9 +44,11 @@ class Lab:
     def works(self) -> dict[str, Work]:
         works = {name: Work(name, self.folder, **options) for name, options in WORKS.items()}
         remote = self.stack.enter_context(HttpsRemote(self.folder))
-        for work in works["small-remote"], works["django-remote"]:
+        for work in works["small-https"], works["django-https"]:
             login = {"ca_file": remote.ca_file, "credential_helper": remote.credential_helper}
             work.entry |= {"url": remote.url(work.repo.name), **login}
+        sshd, work = self.stack.enter_context(SshRemote(self.folder)), works["small-ssh"]
+        work.entry |= {"url": sshd.url(work.repo.name), "ssh_key": sshd.ssh_key, "known_hosts": sshd.known_hosts}
         return works
 
     @functools.cached_property

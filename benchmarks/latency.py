@@ -1,21 +1,16 @@
 """Scenarios that time one job at a time."""
 
 import itertools
-import json
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
 
-from benchmarks.inputs import image
 from benchmarks.kiln import TIMEOUT
 from benchmarks.lab import Lab, time_job
-from benchmarks.report import OURS, since
-from benchmarks.work import Edit, expect
-from patchkiln.workspace.backends import make_backend
-from tests.cluster import PATCHKILN, toml
+from benchmarks.report import since
+from benchmarks.work import expect
 from tests.server.support import Server, reach
 from tests.support import commit_files, git
 
@@ -28,6 +23,13 @@ def small(lab: Lab) -> None:
 def django(lab: Lab) -> None:
     """A warm job on Django, against the peers."""
     lab.report.finish(lab.ours("django"), lab.peers("django"))
+
+
+def tags(lab: Lab) -> None:
+    """The small job in a repository with 2,000 loose tags."""
+    updates = "".join(f"create refs/tags/v{number} main\n" for number in range(2000))
+    git(lab.works["small-tags"].repo, "update-ref", "--stdin", data=updates.encode())
+    lab.report.finish(lab.ours("small-tags"))
 
 
 def large(lab: Lab) -> None:
@@ -52,9 +54,10 @@ def moving(lab: Lab) -> None:
 
 
 def remote(lab: Lab) -> None:
-    """The same jobs against a git remote over HTTPS on loopback, and the script."""
-    for name in "small-remote", "django-remote":
+    """The same jobs against git remotes on loopback, and the script over HTTPS."""
+    for name in "small-https", "django-https":
         lab.report.finish(lab.ours(name), lab.peers(name, ["script"]))
+    lab.report.finish(lab.ours("small-ssh"))
 
 
 def miss(lab: Lab) -> None:
@@ -75,41 +78,17 @@ def miss(lab: Lab) -> None:
     lab.report.finish(lab.our_series("small-miss", once))
 
 
-def run(lab: Lab) -> None:
-    """`patchkiln run` on Django with its snapshot cached, from start to exit, against the script."""
-    work, config, data_dir = lab.works["django"], lab.folder / "run.toml", lab.folder / "run"
-    config.write_text(toml({"data_dir": data_dir}))
-    command = [*PATCHKILN, "run", work.repo, "--check", work.check, "--image", image(), "--config", config, "--json"]
-
-    @contextmanager
-    def job(edit: Edit) -> Iterator[None]:
-        batch = json.dumps(edit.calls)
-        done = subprocess.run([*command, "--branch", edit.branch], input=batch, capture_output=True, text=True)
-        expect(done.returncode == 0, done.stdout + done.stderr)
-        yield
-        result = json.loads(done.stdout)
-        expect((result["status"], result["sandbox"]) == ("committed", "docker"), result["summary"])
-
-    once = partial(time_job, work, job)
-    try:
-        ours = lab.series("django, patchkiln run", OURS, once, first=once())
-    finally:
-        with closing(make_backend("docker", data_dir)) as backend:
-            backend.sweep(0)
-    lab.report.finish(ours, lab.peers("django", ["script"]))
-
-
-def http(lab: Lab) -> None:
+def streams(lab: Lab) -> None:
     """The small job through `patchkiln serve`, alone and beside 200 open event streams."""
-    work, kiln, streams = lab.warmed("small"), lab.kiln, lab.count(200)
+    work, kiln, count = lab.warmed("small"), lab.kiln, lab.count(200)
     server = Server(lab.folder, kiln.redis.url).start()
     try:
         token = server.token(repos=["unchecked"])
         with server.client(repos=[work.name]) as client:
             once = partial(time_job, work, partial(kiln.job, work, client=client))
             lab.report.finish(lab.our_series("small, HTTP", once, first=once()))
-            with _open_streams(lab, int(server.port), token, streams):
-                lab.report.finish(lab.our_series(f"small, HTTP, {streams} streams", once))
+            with _open_streams(lab, int(server.port), token, count):
+                lab.report.finish(lab.our_series(f"small, HTTP, {count} streams", once))
     finally:
         server.stop()
 
