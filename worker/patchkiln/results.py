@@ -64,7 +64,7 @@ class CheckResult(Model):
     fixed: list[str] = Field(default_factory=list)
     vanished: list[str] = Field(default_factory=list)  # passed before; now gone or skipped
     flaky: bool = False  # passed on a retry
-    reused: bool = False  # passed earlier on the same tree, environment and policy
+    reused: bool = False  # ran earlier, on the same tree, environment and policy
 
 
 class DiffStat(Model):
@@ -125,6 +125,9 @@ class DraftInfo(Model):
     repo: str
     base: str
     head: str
+    root: str | None = None
+    checks: dict[str, str] = Field(default_factory=dict)  # each one's command, by name
+    allow_exec: bool = True
 
 
 class Event(Model):

@@ -8,20 +8,23 @@ because a test may behave differently without its neighbours: if it disagrees, t
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from patchkiln.checks.plan import VARIABLE, Planned, picking, plan
+from patchkiln.checks.plan import VARIABLE, Planned, files_of, picking, plan_all, with_earlier
+from patchkiln.checks.pytest.maps import SuiteMaps
 from patchkiln.checks.records import Records, Remembered
 from patchkiln.checks.runner import CheckRunner
-from patchkiln.checks.services import ServiceFailed
 from patchkiln.config.policy import POLICY_FILE, Check
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import Assessment, CheckRun, needs_baseline
 from patchkiln.gate.comparing import tests_run
 from patchkiln.gate.report import Report
 from patchkiln.results import Event, Failure
+from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.finder import Finder
 from patchkiln.workspace.provision import Provisioner
 from patchkiln.workspace.request import CheckRequest
+from patchkiln.workspace.services import ServiceFailed
 from patchkiln.workspace.workspace import StepFailed
 
 RECENT = 600.0  # seconds for which a pass is believed, where the runner cannot pick tests
@@ -40,6 +43,7 @@ class _Known:
     remembered: bool = False  # an earlier job ran the check too
     seen_twice: set[_FailureKey] = field(default_factory=set)
     seen_apart: set[_FailureKey] = field(default_factory=set)  # failed when only some tests were run
+    just_passed: set[str] = field(default_factory=set)  # when this job ran only some tests
 
     @property
     def report(self) -> Report:
@@ -59,7 +63,7 @@ class _Known:
         if not self.fresh and (can_pick or time.time() - self.at > RECENT):
             old_ids = {new: old for old, new in comparison.renamed.items()}
             blamed = [old_ids.get(failure.id, failure.id) for failure in comparison.new]
-            ran = set(tests_run(self.report))
+            ran = set(tests_run(self.report)) - self.just_passed
             doubts += [test for test in blamed if test in ran or not assessment.has_tests]
             doubts += [*comparison.vanished, *(old.id for old, _ in assessment.failing_differently)]
         return list(dict.fromkeys(doubts))
@@ -80,21 +84,37 @@ class Baseline:
     """A parent that cannot be built has no runs, and excuses nothing."""
 
     def __init__(
-        self, provisioner: Provisioner, finder: Finder, request: CheckRequest, checks: Mapping[str, Check]
+        self,
+        provisioner: Provisioner,
+        finder: Finder,
+        maps: SuiteMaps,
+        request: CheckRequest,
+        checks: Mapping[str, Check],
     ) -> None:
-        self._provisioner, self._finder, self._request = provisioner, finder, request
+        self._provisioner, self._finder, self._maps, self._request = provisioner, finder, maps, request
         self._parent = request.of_parent()
-        self._planned = [plan(name, check, request.altered) for name, check in checks.items()]
+        self._planned = plan_all(request, checks, request.altered)
         self._known: dict[str, _Known] = {}
         self._failed_step: str | None = None  # the first line of what the parent's failed step said
         if wanted := [one for one in self._planned if needs_baseline(request.policy, one.check)]:
-            self._environment = provisioner.environments.describe(self._parent)
-            self._records = Records(self._parent, self._environment.key)
+            self._records = Records(self._parent, self.environment.key)
             self._load(wanted)
+
+    @cached_property
+    def environment(self) -> Environment:
+        return self._provisioner.environments.describe(self._parent)
 
     @property
     def runs(self) -> dict[str, CheckRun]:
         return {name: known.run for name, known in self._known.items()}
+
+    def is_fresh(self, name: str) -> bool:
+        return name in self._known and self._known[name].fresh
+
+    def note_passes(self, name: str, tests: set[str]) -> None:
+        """The parent has just passed these tests, so it need not run again for their sake."""
+        if name in self._known:
+            self._known[name].just_passed |= tests
 
     def annotate(self, failure: StepFailed) -> StepFailed:
         """The candidate's failed step, which now says so if the parent's failed too."""
@@ -109,7 +129,7 @@ class Baseline:
 
         def doubts(planned: Iterable[Planned], *, pick: bool = False) -> dict[str, list[str]]:
             found = {}
-            for name in (one.name for one in planned if one.name in self._known):
+            for name in (one.name for one in planned if one.name in self._known and one.name in candidate):
                 known = self._known[name]
                 if (assessment := self._request.gate.assess(candidate[name], known.run)).compared:
                     found[name] = known.in_doubt(assessment, can_pick=pick and bool(known.report.runner))
@@ -133,7 +153,10 @@ class Baseline:
                 seen_twice = set(record.seen_twice)
                 self._known[one.name] = _Known(record.run, record.at, False, True, seen_twice)
         missing = [one for one in wanted if one.name not in self._known]
-        self._run_whole(missing)
+        is_landed = self._parent.candidate == self._parent.tip and not self._parent.extra_args
+        mapped = (one for one in missing if one.orders and is_landed and self._maps.is_due(self._parent, one))
+        making = {one.name: self._maps.making(one, unhurried=False) for one in mapped}
+        self._run_whole([making.get(one.name, one) for one in missing])
         self._remember(missing)
 
     def _run_picked(self, planned: list[Planned], tests: Mapping[str, list[str]]) -> set[str]:
@@ -151,8 +174,7 @@ class Baseline:
         if not wanted:
             return
         # A check may use what an earlier one left. Without that it would fail here, and so excuse the same failures.
-        due = wanted if self._request.policy.parallel else self._planned[: self._planned.index(wanted[-1]) + 1]
-        runs = self._run(due)
+        runs = self._run(with_earlier(self._request, self._planned, wanted))
         for name in (one.name for one in wanted):
             if name not in runs:
                 self._known.pop(name, None)
@@ -168,11 +190,11 @@ class Baseline:
             return runs
         self._request.emit(Event(type="stage", data={"stage": "baseline"}))
         try:
-            files = [file for one in planned for file in one.files]
-            with self._provisioner.open(self._parent, self._environment, files) as workspace:
+            with self._provisioner.open(self._parent, self.environment, files_of(planned)) as workspace:
                 runner = CheckRunner(workspace, {})
                 runs = runner.runs
                 runner.run(planned)
+                self._maps.collect(self._parent, planned, workspace.sandbox)
         except StepFailed as failure:
             self._failed_step = str(failure).partition("\n")[0]
         except ServiceFailed:

@@ -9,20 +9,25 @@ from pathlib import Path
 
 from patchkiln.checks.baseline import Baseline
 from patchkiln.checks.fixers import needs_lock, run_fixers
-from patchkiln.checks.plan import Planned, plan
+from patchkiln.checks.plan import Planned, files_of, plan, plan_all
+from patchkiln.checks.pytest.mapper import Mapper
+from patchkiln.checks.pytest.maps import SuiteMaps, note_red
+from patchkiln.checks.pytest.orders import function_of
 from patchkiln.checks.records import Records, Remembered
 from patchkiln.checks.runner import CheckRunner, start_up
-from patchkiln.checks.services import ServiceFailed
+from patchkiln.checks.sharing import serve_shard
+from patchkiln.checks.watch import Watch
 from patchkiln.config.paths import matcher
 from patchkiln.config.policy import Check, holds_tests
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.verdict import CheckRuns, Verdict, judged_result
-from patchkiln.results import CheckResult, Event
+from patchkiln.results import CheckResult
 from patchkiln.tree import Changes
 from patchkiln.workspace.finder import Finder
 from patchkiln.workspace.provision import Provisioner
 from patchkiln.workspace.request import CheckRequest
+from patchkiln.workspace.services import ServiceFailed, Services
 from patchkiln.workspace.tracked import describe
 from patchkiln.workspace.workspace import StepFailed, ending, result_of
 from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable, UnknownPackage
@@ -34,6 +39,8 @@ class Checker:
     def __init__(self, backend: Callable[[], Backend], data_dir: Path, *, background: bool) -> None:
         self._make_backend, self._data_dir, self._background = backend, data_dir, background
         self._finder = Finder(data_dir)
+        self._maps = SuiteMaps(data_dir)
+        self.mapper = Mapper(self._maps)
         self._lock = threading.Lock()
         self._started: Provisioner | None = None
 
@@ -69,7 +76,7 @@ class Checker:
                     _blaming_services(provisioner, request, []),
                     provisioner.open(request, provisioner.environments.describe(request)) as workspace,
                 ):
-                    start_up(workspace)
+                    start_up(workspace, Services(workspace))
                     [outcome] = workspace.sandbox.run([workspace.command("exec", command, timeout=timeout)])
                     altered = workspace.tracked.altered(workspace.sandbox)
             except StepFailed as failure:
@@ -84,6 +91,16 @@ class Checker:
             sandbox=provisioner.backend.name,
             warm=workspace.sandbox.warm,
         )
+
+    def run_shard(self, request: CheckRequest, shard: bytes, send: Callable[[bytes], None]) -> None:
+        """Run a shard of a check for the job in another slot, which `request.other_slots` there has sent."""
+        with self._provisioner(request) as provisioner:
+            serve_shard(provisioner, request, plan_all(request, _due(request), request.present), shard, send)
+
+    def environment_key(self, request: CheckRequest) -> str:
+        """A digest of the image and of all that `setup` sees."""
+        with self._provisioner(request) as provisioner:
+            return provisioner.environments.describe(request).key
 
     def changed_setup_files(self, request: CheckRequest) -> list[str]:
         return self._finder.changed_setup_files(request)
@@ -103,6 +120,7 @@ class Checker:
         return verdict.summary if not verdict.passed and (found.failed_step or unexplained or incomplete) else None
 
     def close(self) -> None:
+        self.mapper.close()
         if self._started:
             self._started.renewer.close()
             self._started.backend.close()
@@ -112,36 +130,37 @@ class Checker:
     ) -> CheckRuns:
         environment = provisioner.environments.describe(request)
         records = Records(request, environment.key)
-        planned = [plan(name, check, request.present) for name, check in due.items()]
+        planned = plan_all(request, due, request.present)
         reused = {one.name: run for one in planned if request.reuse_passes and (run := records.passed(one))}
         to_run = [one for one in planned if one.name not in reused]
         is_own_parent = bool(to_run) and request.candidate == request.parent
-        baseline = Baseline(provisioner, self._finder, request, {} if is_own_parent else due)
+        baseline = Baseline(provisioner, self._finder, self._maps, request, {} if is_own_parent else due)
         runs = skipped | reused
         if due and not to_run:
             baseline.confirm(runs)
             return CheckRuns(list(runs.values()), baseline.runs)
 
-        with (
-            _blaming_services(provisioner, request, to_run),
-            provisioner.open(request, environment, [one.changed for one in to_run]) as workspace,
-        ):
-            runner = CheckRunner(workspace, baseline.runs)
+        watch = Watch(provisioner, request, environment, baseline, self._maps, to_run)
+        with _blaming_services(provisioner, request, to_run):
             try:
-                runner.run(to_run)
+                runs |= watch.run()
             except StepFailed as failure:
                 raise baseline.annotate(failure) from None
-        runs |= runner.runs
         baseline.confirm(runs)
         baselines = runs if is_own_parent else baseline.runs
-        for one in (one for one in to_run if one.name in runner.runs):
-            status = judged_result(request.gate.assess(runs[one.name], baselines.get(one.name))).status
-            if one.name not in runner.announced:
-                request.emit(Event(type="check", data={"name": one.name, "status": status}))
-            if status == "passed":
+        is_complete = all(run.result.status != "stopped" for run in runs.values())
+        for one in (one for one in to_run if runs[one.name].result.status != "skipped"):
+            result = judged_result(request.gate.assess(runs[one.name], baselines.get(one.name)))
+            watch.announce(one.name, result.status)
+            # Only a sandbox that has run to its end has been searched for changes to tracked files.
+            if result.status == "passed" and is_complete:
                 records.add(one, Remembered(run=runs[one.name], changed=one.changed.name, at=time.time(), passed=True))
+            elif one.orders:
+                note_red(request, one, (function_of(failure.id) for failure in result.failures))
         records.save()
-        return CheckRuns(list(runs.values()), baselines, sandbox=provisioner.backend.name, warm=workspace.sandbox.warm)
+        if self._background:
+            self.mapper.start(provisioner, request, planned)
+        return CheckRuns(list(runs.values()), baselines, sandbox=provisioner.backend.name, warm=watch.warm)
 
     @contextmanager
     def _provisioner(self, request: CheckRequest) -> Iterator[Provisioner]:
@@ -171,7 +190,7 @@ def _blaming_services(provisioner: Provisioner, request: CheckRequest, checks: l
         checks = [plan(one.name, one.check, request.altered) for one in checks if failure.was_started]
         environment = provisioner.environments.describe(parent)
         try:
-            with provisioner.open(parent, environment, [one.changed for one in checks]) as workspace:
+            with provisioner.open(parent, environment, files_of(checks)) as workspace:
                 CheckRunner(workspace, {}).run(checks)
         except StepFailed:
             raise failure from None

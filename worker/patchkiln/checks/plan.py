@@ -5,13 +5,16 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from patchkiln.checks.pytest.orders import Orders, launching, plugin_files
 from patchkiln.config.paths import matcher
-from patchkiln.config.policy import Check
+from patchkiln.config.policy import Check, holds_tests
 from patchkiln.gate.report import Report
 from patchkiln.tree import REGULAR, File
+from patchkiln.workspace.pytest_command import recognise
+from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import ROOT
 from patchkiln_sandbox.storage import digest
 
@@ -34,16 +37,45 @@ class Planned(NamedTuple):
     name: str
     check: Check
     changed: ChangedList
+    orders: Orders | None = None  # for a pytest command
+    args: Sequence[str] = ()  # added to the command
+    prelude: str = ""  # shell lines before it
     extra: tuple[tuple[str, File], ...] = ()
 
     @property
     def files(self) -> list[tuple[str, File]]:
         """What the check needs beside the copy."""
-        return [self.changed, *self.extra]
+        return [self.changed, *self.extra, *([self.orders.file, *plugin_files()] if self.orders else [])]
+
+    def script(self, *, preloaded: bool) -> str:
+        command = recognise(self.check.run)
+        script = launching(command, self.orders, preloaded=preloaded) if command and self.orders else self.check.run
+        return self.prelude + (f"{script.rstrip()} {shlex.join(self.args)}" if self.args else script)
 
 
-def plan(name: str, check: Check, changed: Iterable[str]) -> Planned:
-    return Planned(name, check, changed_list(changed, check.paths, check.cwd))
+def plan(name: str, check: Check, changed: Iterable[str], args: Sequence[str] = ()) -> Planned:
+    orders = Orders() if recognise(check.run) else None
+    return Planned(name, check, changed_list(changed, check.paths, check.cwd), orders, args)
+
+
+def plan_all(request: CheckRequest, checks: Mapping[str, Check], changed: Collection[str]) -> list[Planned]:
+    """A caller's extra arguments are meant for the tests, unless it has named the checks or none seems to run tests."""
+    tests = {name for name, check in checks.items() if holds_tests(check.report) or recognise(check.run)}
+    given = checks.keys() if request.only or not tests else tests
+    return [plan(name, check, changed, request.extra_args if name in given else ()) for name, check in checks.items()]
+
+
+def files_of(planned: Iterable[Planned]) -> list[tuple[str, File]]:
+    return [file for one in planned for file in one.files]
+
+
+def with_earlier(request: CheckRequest, planned: list[Planned], wanted: list[Planned]) -> list[Planned]:
+    """The wanted checks and, unless checks run side by side, those before them, whose files they may use."""
+    if request.policy.parallel:
+        return wanted
+    changed = {one.name: one for one in wanted}
+    last = [one.name for one in planned].index(wanted[-1].name)
+    return [changed.get(one.name, one) for one in planned[: last + 1]]
 
 
 def changed_list(changed: Iterable[str], patterns: Sequence[str] = (), cwd: str = ".") -> ChangedList:
@@ -75,5 +107,5 @@ def picking(planned: Planned, report: Report, tests: list[str]) -> Planned | Non
         return None
     if len(flags) > _MAX_FLAGS:
         return None
-    run = f'export {variable}="${variable} "{shlex.quote(flags)}\n{planned.check.run}'
-    return planned._replace(check=planned.check.model_copy(update={"run": run}), extra=tuple(files.items()))
+    prelude = f'export {variable}="${variable} "{shlex.quote(flags)}\n'
+    return planned._replace(prelude=prelude, extra=tuple(files.items()))

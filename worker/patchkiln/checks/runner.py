@@ -1,54 +1,69 @@
 """One run of a commit's checks in one sandbox."""
 
-import shlex
 import stat
 import uuid
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from patchkiln.checks.plan import Planned
-from patchkiln.checks.services import Services
+from patchkiln.checks.pytest.orders import Message, read_message
 from patchkiln.config.policy import Check
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.formats import FORMATS, MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import judged_result
 from patchkiln.results import CheckResult, Event
+from patchkiln.workspace.ahead import check_variables, preloaded_check
+from patchkiln.workspace.services import Services
 from patchkiln.workspace.tracked import files_below
 from patchkiln.workspace.workspace import Workspace, result_of
-from patchkiln_sandbox.api import REPO, ROOT, Command, Outcome, Sandbox
+from patchkiln_sandbox.api import REPO, ROOT, Command, Messages, Outcome, Reader, Sandbox
 
 _REPORTS_AT_ONCE = 16
+_KILLED = 137
 
 
-def start_up(workspace: Workspace) -> Services:
+def start_up(workspace: Workspace, services: Services) -> None:
     """What comes before any check: `build`, then the services."""
     if build := workspace.request.policy.build:
         workspace.run("build", build, "checks_failed")
         workspace.guard("build", "checks_failed")
-    services = Services(workspace)
     services.start()
-    return services
+
+
+class Listener:
+    """Is told what happens while the checks run, on whichever thread runs the command."""
+
+    def heard(self, name: str, message: Message) -> None:
+        """From the plugin of a pytest check."""
+
+    def finished(self, name: str, run: CheckRun) -> None:
+        """A check's last try has ended. It is told again if the run turns out to have lacked memory."""
 
 
 class CheckRunner:
     """Runs checks, and tries again those that the gate, given the `baseline`, would hold against the commit."""
 
-    def __init__(self, workspace: Workspace, baseline: Mapping[str, CheckRun]) -> None:
-        self._workspace, self._baseline = workspace, baseline
+    def __init__(
+        self, workspace: Workspace, baseline: Mapping[str, CheckRun], listener: Listener | None = None
+    ) -> None:
+        self._workspace, self._baseline, self._listener = workspace, baseline, listener or Listener()
         self._tries: Counter[str] = Counter()
         self._results: dict[str, CheckResult] = {}
+        self._exited: dict[str, tuple[Outcome, CheckRun]] = {}  # read while the checks beside them still ran
+        self.services = Services(workspace)
         self.runs: dict[str, CheckRun] = {}
-        self.announced: set[str] = set()  # the checks whose status has been sent as an event
+        self.logs: dict[str, bytearray] = {}  # so far
 
     def run(self, planned: list[Planned]) -> None:
-        workspace, request = self._workspace, self._workspace.request
-        services = start_up(workspace)
+        workspace, request, services = self._workspace, self._workspace.request, self.services
+        start_up(workspace, services)
         request.emit(Event(type="stage", data={"stage": "checks"}))
         waiting = planned
         while waiting:
             together = waiting if request.policy.parallel else waiting[:1]
-            commands = [self._command(one) for one in together]
+            commands = [self._command(one, is_alone=len(together) == 1) for one in together]
             outcomes = workspace.sandbox.run(commands)
             again = [step[0] for step in zip(together, commands, outcomes, strict=True) if not self._settled(*step)]
             waiting = again + waiting[len(together) :]
@@ -64,49 +79,82 @@ class CheckRunner:
         if "failed" in statuses and "out_of_memory" not in statuses:
             services.check_alive()
 
-    def _command(self, planned: Planned) -> Command:
-        check, extra_args = planned.check, self._workspace.request.extra_args
-        script = f"{check.run.rstrip()} {shlex.join(extra_args)}" if extra_args else check.run
+    def _command(self, planned: Planned, *, is_alone: bool) -> Command:
+        name, check, workspace = planned.name, planned.check, self._workspace
         # No earlier step can guess the name, and so leave a report there.
         report = f"/tmp/report-{uuid.uuid4().hex}{next(iter(_suffixes(check)), '.xml')}"
-        env = {**check.env, "PATCHKILN_REPORT": report, **planned.changed.env}
-        return self._workspace.command(planned.name, script, env=env, cwd=check.cwd, timeout=check.timeout)
+        env = {**check_variables(name, workspace.request.policy), "PATCHKILN_REPORT": report, **planned.changed.env}
+        script = planned.script(preloaded=name == preloaded_check(workspace.request.policy))
+        command = workspace.command(name, script, env=env, cwd=check.cwd, timeout=check.timeout)
+        log = self.logs[name] = bytearray()
+
+        def on_output(chunk: bytes) -> None:
+            log.extend(chunk)
+            assert command.on_output
+            command.on_output(chunk)
+
+        def on_message(line: bytes) -> None:
+            if message := read_message(line):
+                self._listener.heard(name, message)
+
+        def on_exit(outcome: Outcome, reader: Reader) -> None:
+            if outcome.exit_code == _KILLED:  # perhaps for lack of memory, which is known only in the end
+                return
+            files = _read_file(reader, report) if _suffixes(check) else {}
+            if files is not None:  # a folder of reports is read once the sandbox is idle
+                self._exited[name] = outcome, _run_of(planned, outcome, files)
+                self._listener.finished(name, self._exited[name][1])
+
+        messages = Messages(planned.orders.mark.encode(), on_message) if planned.orders else None
+        is_told_early = not is_alone and not check.retries
+        return replace(command, on_output=on_output, messages=messages, on_exit=on_exit if is_told_early else None)
 
     def _settled(self, planned: Planned, command: Command, outcome: Outcome) -> bool:
         if outcome.ending == "aborted":
             return False
         name, check = planned.name, planned.check
-        run = CheckRun(result=result_of(name, outcome))
-        if check.report:
+        seen, run = self._exited.pop(name, (None, None))
+        if run is None or seen != outcome:
             files = _read_report(self._workspace.sandbox, command.env["PATCHKILN_REPORT"], _suffixes(check))
-            run.report = parse_report(
-                check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run
-            )
+            run = _run_of(planned, outcome, files)
         self.runs[name] = run
-        result = judged_result(self._workspace.request.gate.assess(run, self._baseline.get(name)))
-        self._results[name] = result
+        # A shard's tests cannot be compared with the whole suite's.
+        baseline = None if planned.orders and planned.orders.shard else self._baseline.get(name)
+        result = self._results[name] = judged_result(self._workspace.request.gate.assess(run, baseline))
         self._tries[name] += 1
         if result.status != "passed" and self._tries[name] <= check.retries:
             return False
         run.result.flaky = result.flaky = result.status == "passed" and self._tries[name] > 1
-        # What rests on the parent's run is announced only once that has been confirmed.
-        if name not in self._baseline or not (result.failures or result.already_failing or result.vanished):
-            self._workspace.request.emit(Event(type="check", data={"name": name, "status": result.status}))
-            self.announced.add(name)
+        self._listener.finished(name, run)
         return True
+
+
+def _run_of(planned: Planned, outcome: Outcome, files: dict[str, bytes]) -> CheckRun:
+    check, run = planned.check, CheckRun(result=result_of(planned.name, outcome))
+    if check.report:
+        run.report = parse_report(
+            check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run
+        )
+    return run
 
 
 def _suffixes(check: Check) -> tuple[str, ...]:
     return FORMATS[check.report].suffixes if check.report else ()
 
 
+def _read_file(reader: Reader, path: str) -> dict[str, bytes] | None:
+    if found := reader.read([path], MAX_REPORT_BYTES).get(path):
+        mode, data = found
+        return {"": data} if stat.S_ISREG(mode) else {}
+    return None
+
+
 def _read_report(sandbox: Sandbox, path: str, suffixes: tuple[str, ...]) -> dict[str, bytes]:
     """The report under the name "", or the files of a folder of reports. Reading stops past the limit on size."""
     if not suffixes:
         return {}
-    if found := sandbox.read([path], MAX_REPORT_BYTES).get(path):
-        mode, data = found
-        return {"": data} if stat.S_ISREG(mode) else {}
+    if (file := _read_file(sandbox, path)) is not None:
+        return file
     names = sorted(name for name in files_below(sandbox, [path]) if name.endswith(suffixes))
     files: dict[str, bytes] = {}
     room = MAX_REPORT_BYTES

@@ -106,7 +106,7 @@ class _Keys(Table):
     checks: dict[Name, Check] = {}
     services: dict[Name, Service] = {}
     parallel: Flag = False
-    grace_period: Annotated[float, Field(ge=0, strict=True)] = 2.0  # seconds for the other checks, after a rejection
+    grace_period: Annotated[float, Field(ge=0, strict=True)] = 2.0  # seconds for the other checks; may be inf
     gate: Literal["all_pass", "no_new_failures"] = "all_pass"
     vanished_tests: Literal["reject", "approve", "report"] = "reject"
     ambiguous: Literal["refuse", "first"] = "refuse"

@@ -50,6 +50,10 @@ def assess(policy: Policy, diff: BatchDiff, run: CheckRun, baseline: CheckRun | 
     check = policy.checks.get(run.result.name)
     if run.result.status == "skipped":
         return Assessment(run)
+    if run.result.status == "stopped":  # its report has only the failures that are known to count
+        new = run.report.failures if run.report else []
+        noun = "new failure" if baseline else "failure"
+        return Assessment(run, Comparison(new=new), count(len(new), noun) if new else None)
     if check and check.report and not run.report:
         run = CheckRun(result=run.result, report=Report(kind=check.report, problem="its report is missing"))
     uncompared = Assessment(run, Comparison(new=run.report.failures if run.report else []))

@@ -57,7 +57,8 @@ def tests_run(report: Report) -> list[str]:
     """An id for each test that ran, however many of its subtests failed."""
     failed = [failure.id for failure in report.failures if failure.subtest is None]
     in_part = {failure.id: None for failure in report.failures if failure.subtest is not None}
-    return [*report.passed, *report.expected_failures, *failed, *(in_part.keys() - set(failed))]
+    whole = set(failed)
+    return [*report.passed, *report.expected_failures, *failed, *(test for test in in_part if test not in whole)]
 
 
 def _compare_tests(before: Report, after: Report, diff: BatchDiff) -> Comparison:

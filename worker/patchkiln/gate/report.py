@@ -10,6 +10,8 @@ from patchkiln.results import Failure, Model
 from patchkiln.text import clip, lines_of
 
 NOT_LOADED = "some tests could not be loaded"
+NO_TESTS = "its report holds no tests"
+ALL_SKIPPED = "every test was skipped"
 NOT_CHECKED = "some files could not be checked"
 # difflib's pointer at the line above, and pytest's advice to people.
 _ASIDE = re.compile(r"\?[-+^ ]+|\[\+\d+ more lines?;.*|Use -v+ to .*")

@@ -1,5 +1,6 @@
 """The few lines about the checks that a model reads."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from patchkiln.config.policy import holds_tests
@@ -25,12 +26,22 @@ def summarize(assessments: list[Assessment], unmet: Mapping[str, str]) -> str:
     if unmet:
         lines.append("must_pass: " + some([f"{test} {why}" for test, why in unmet.items()], _MOST_FAILURES) + ".")
     kept = [assessment for assessment in assessments if not assessment.objection]
-    if passed := [_passed(assessment) for assessment in kept if assessment.run.result.status != "skipped"]:
+    by_status: dict[str, list[Assessment]] = defaultdict(list)
+    for assessment in kept:
+        by_status[assessment.run.result.status].append(assessment)
+    stopped, skipped = (by_status.pop(status, []) for status in ("stopped", "skipped"))
+    if passed := [_passed(assessment) for assessment in kept if assessment.run.result.status in by_status]:
         lines.append(f"Passed: {', '.join(passed)}.")
-    if skipped := [assessment.run.result.name for assessment in kept if assessment.run.result.status == "skipped"]:
-        lines.append(f"Did not run: {', '.join(skipped)}.")
+    if stopped:
+        lines.append(f"Stopped once the batch had failed, so they may fail too: {_names(stopped)}.")
+    if skipped:
+        lines.append(f"Did not run: {_names(skipped)}.")
     lines += [line for assessment in assessments for line in _failing_differently(assessment)]
     return clip(plain("\n".join(lines)), MAX_SUMMARY) or "No checks ran."
+
+
+def _names(assessments: list[Assessment]) -> str:
+    return ", ".join(assessment.run.result.name for assessment in assessments)
 
 
 def _failed(assessment: Assessment, room: int) -> list[str]:
@@ -104,6 +115,8 @@ def _passed(assessment: Assessment) -> str:
 
 def _remarks(assessment: Assessment, *more: str) -> str:
     comparison, report = assessment.comparison, assessment.run.report
+    if assessment.run.result.status == "stopped":
+        return " (it was stopped early, so not all its tests ran)"
     remarks = [
         f"{count(len(tests_run(report)), 'test')} ran"
         if report and assessment.has_tests and not report.problem

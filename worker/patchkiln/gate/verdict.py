@@ -50,21 +50,27 @@ class Gate:
     diff: BatchDiff
     must_pass: Sequence[str] = ()
     require_approval: bool = False  # the caller asked for a person's approval
+    _assessed: dict[tuple[int, int], tuple[object, Assessment]] = field(default_factory=dict, init=False, repr=False)
 
     def assess(self, run: CheckRun, baseline: CheckRun | None) -> Assessment:
-        policy = self.policy
-        # A person will see the change anyway, so removing a test is theirs to allow.
-        if policy.vanished_tests == "reject" and (self.require_approval or policy.require_approval):
-            policy = policy.model_copy(update={"vanished_tests": "approve"})
-        return assess(policy, self.diff, run, baseline)
+        """The answer for each pair of runs is remembered, since a report can hold 100,000 tests."""
+        if (pair := (id(run), id(baseline))) not in self._assessed:
+            policy = self.policy
+            # A person will see the change anyway, so removing a test is theirs to allow.
+            if policy.vanished_tests == "reject" and (self.require_approval or policy.require_approval):
+                policy = policy.model_copy(update={"vanished_tests": "approve"})
+            # Holding on to the runs keeps their ids from being used again.
+            self._assessed[pair] = (run, baseline), assess(policy, self.diff, run, baseline)
+        return self._assessed[pair][1]
 
     def decide(self, found: CheckRuns) -> Verdict:
         """Each result's status becomes the gate's word on that check."""
         if found.failed_step:
             return found.failed_step.model_copy(update={"sandbox": found.sandbox})
         assessments = [self.assess(run, found.baselines.get(run.result.name)) for run in found.runs]
-        missing = self._unmet(found.runs)
-        failed = missing or any(assessment.objection for assessment in assessments)
+        stopped = any(run.result.status == "stopped" for run in found.runs)
+        missing = {} if stopped else self._unmet(found.runs)
+        failed = stopped or missing or any(assessment.objection for assessment in assessments)
         return Verdict(
             reason="checks_failed" if failed else None,
             summary=summarize(assessments, missing),
@@ -104,7 +110,7 @@ class Gate:
 def judged_result(assessment: Assessment) -> CheckResult:
     result, comparison = assessment.run.result, assessment.comparison
     status = result.status
-    if status in ("passed", "failed"):
+    if status in ("passed", "failed") or (status == "stopped" and assessment.objection):
         status = "failed" if assessment.objection else "passed"
 
     def labels(failures: list[Failure]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -58,6 +59,8 @@ class CheckRequest:
     extra_args: Sequence[str] = ()
     reuse_passes: bool = False
     require_approval: bool = False
+    branch: str | None = None  # that the job reads or lands on
+    background: bool = False  # nobody waits for it, so it gets only the CPU that is left over
     other_slots: OtherSlots | None = None  # None: shards run in this process
     _compared: dict[str, Differences] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -89,6 +92,12 @@ class CheckRequest:
     def altered(self) -> list[str]:
         """The batch's files that the parent has."""
         return [path for path, (old, _) in self.differences.items() if old]
+
+    def apart(self, interrupt: Interrupt, emit: Callable[[Event], None]) -> CheckRequest:
+        """The same request, with all that it has worked out, for a sandbox that can be stopped on its own."""
+        other = copy.copy(self)
+        vars(other).update(interrupt=interrupt, emit=emit)
+        return other
 
     def of_tip(self) -> CheckRequest:
         """The same request for the tip, with no batch on top."""

@@ -17,7 +17,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import ElementTree
 
-from patchkiln.gate.report import NOT_LOADED, Report, Unreadable, WorkingFolder, gist
+from patchkiln.gate.report import ALL_SKIPPED, NO_TESTS, NOT_LOADED, Report, Unreadable, WorkingFolder, gist
 from patchkiln.results import Failure
 from patchkiln.text import clip, lines_of, plain
 
@@ -168,7 +168,7 @@ def _report(tests: Iterable[_Test]) -> Report:
             lists.get(test.outcome, report.skipped).append(name)
         any_ran = any_ran or bool(test.failures) or test.outcome != "skipped"
     if not any_ran:
-        report.problem = report.problem or ("every test was skipped" if report.skipped else "its report holds no tests")
+        report.problem = report.problem or (ALL_SKIPPED if report.skipped else NO_TESTS)
     return report
 
 
@@ -461,6 +461,14 @@ def _pytest_tests(documents: list[list[_Case]], folder: WorkingFolder, log: list
                 test.problem = test.problem or _incomplete(case, fault)
         _numbered(test.failures)
         yield test
+
+
+def pytest_failure(test_id: str, message: str, traceback: str, folder: WorkingFolder) -> Failure:
+    """The failure as it would stand in the report, which a run that is stopped never writes."""
+    fault = Element("failure", message=plain(message))
+    fault.text = plain(traceback)
+    failure = _failure(fault, folder, test_id.partition("::")[0], from_pytest=True)
+    return failure.model_copy(update={"id": _bounded(plain(test_id))})
 
 
 def _in_teardown(fault: Element) -> bool:

@@ -42,6 +42,10 @@ class Services:
         self._started = True
         workspace.guard("a service", "checks_failed")
 
+    @property
+    def are_alive(self) -> bool:
+        return not any(_DIED in read_log() for read_log in list(self._logs.values()))
+
     def check_alive(self) -> None:
         for name, read_log in self._logs.items():
             if _DIED in (log := read_log()):

@@ -1,0 +1,1 @@
+"""What Patchkiln can do for a check because it runs pytest. `plugin/` and `launch.sh` run inside the sandbox."""

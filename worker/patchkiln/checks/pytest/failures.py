@@ -1,0 +1,157 @@
+"""Which failures of a pytest check that is still running are certain to count against the batch.
+
+The check itself runs every test in its usual order, and only that can pass a batch. Beside it, in a sandbox of its
+own, a *scout* runs the tests that the batch can affect. A test may fail there for lack of its neighbours, so its
+failure counts only if the parent passes it in the same company, and only until the check itself passes it.
+"""
+
+from dataclasses import dataclass, field
+
+from patchkiln.checks.pytest.orders import Message, Step, file_of, function_of
+from patchkiln.checks.pytest.selection import Selection
+from patchkiln.gate.assessing import CheckRun
+from patchkiln.gate.diff import BatchDiff
+
+MOST_KEPT = 200
+ENOUGH = 10  # failed test functions, which is all that a summary shows
+
+
+@dataclass
+class Replay:
+    """One run of some tests on the parent."""
+
+    steps: list[Step]
+    passed: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+    is_complete: bool = False
+    is_running: bool = True
+
+    def hear(self, message: Message) -> None:
+        if message.kind == "done":
+            self.is_complete, self.is_running = True, False
+        elif message.kind in ("passed", "failed"):
+            (self.passed if message.kind == "passed" else self.failed).add(message.id)
+
+
+class Failures:
+    """`baseline` is the parent's run, if the gate excuses what failed there."""
+
+    def __init__(self, diff: BatchDiff, baseline: CheckRun | None, *, baseline_is_fresh: bool) -> None:
+        self._diff = diff
+        report = baseline.report if baseline else None
+        self._can_be_excused = report is not None
+        # Going by the last name alone is safe even where the report spells ids differently, or the file has moved.
+        self._old = {_name(failure.id) for failure in report.failures} if report else set()
+        self._just_passed = set(report.passed if report and baseline_is_fresh else ())
+        self.selection: Selection | None = None  # None: there is no scout
+        self.is_scouting = False
+        self._in_order: dict[str, Message] = {}  # the check's own failures
+        self._scouted: dict[str, Message] = {}
+        self._files_done: set[str] = set()
+        self._scouts_replay: Replay | None = None
+        self._replays: list[Replay] = []
+
+    def from_check(self, message: Message) -> bool:
+        """Returns whether it tells of a failure that the caller should hear of."""
+        if message.kind == "file_done":
+            self._files_done.add(message.id)
+        return self._note(self._in_order, message)
+
+    def from_scout(self, message: Message) -> bool:
+        self.is_scouting = self.is_scouting and message.kind != "done"
+        return self._note(self._scouted, message)
+
+    def next_replay(self) -> Replay | None:
+        """What to run on the parent now, if anything."""
+        if self.selection and not self._scouts_replay and any(map(self._parent_can_tell, self._suspects)):
+            self._scouts_replay = Replay(self.selection.steps)
+            self._replays.append(self._scouts_replay)
+            return self._scouts_replay
+        if not self._in_order or self._is_replaying or self.are_certain:
+            return None
+        asked = {
+            step.function for replay in self._replays if replay is not self._scouts_replay for step in replay.steps
+        }
+        if unasked := [
+            function for function in dict.fromkeys(map(function_of, self._in_order)) if function not in asked
+        ]:
+            self._replays.append(Replay(list(map(Step, unasked))))
+            return self._replays[-1]
+        return None
+
+    @property
+    def are_certain(self) -> bool:
+        return bool(self._confirmed) or any(map(self._is_new, self._in_order))
+
+    @property
+    def counted(self) -> list[Message]:
+        """The failures to report if the check is stopped now."""
+        red = {test for replay in self._replays for test in replay.failed}
+        in_order = (message for test, message in self._in_order.items() if test not in red or self._is_new(test))
+        return [*(self._scouted[test] for test in self._confirmed), *in_order]
+
+    @property
+    def uncounted(self) -> list[Message]:
+        """The scout's failures that neither the parent nor the check has explained."""
+        confirmed = set(self._confirmed)
+        return [self._scouted[test] for test in self._suspects if test not in confirmed]
+
+    @property
+    def have_told_enough(self) -> bool:
+        """Whether waiting for the rest of the tests is unlikely to show more."""
+        if len({function_of(message.id) for message in self.counted}) >= ENOUGH:
+            return True
+        unsettled = (self._is_replaying or not self._parent_can_tell(one.id) for one in self.uncounted)
+        return self.selection is not None and not self.is_scouting and not any(unsettled)
+
+    @property
+    def await_parent(self) -> bool:
+        """Whether a replay is about to show what the parent would otherwise have to run again for."""
+        return self._is_replaying and not self._in_order.keys() <= self.pass_on_parent
+
+    @property
+    def pass_on_parent(self) -> set[str]:
+        return {test for replay in self._replays for test in replay.passed}
+
+    @property
+    def _is_replaying(self) -> bool:
+        return any(replay.is_running for replay in self._replays)
+
+    @property
+    def _suspects(self) -> list[str]:
+        return [test for test in self._scouted if test not in self._in_order and file_of(test) not in self._files_done]
+
+    @property
+    def _confirmed(self) -> list[str]:
+        passed = self._scouts_replay.passed if self._scouts_replay else ()
+        return [test for test in self._suspects if test in passed and self._parent_can_tell(test)]
+
+    def _parent_can_tell(self, test: str) -> bool:
+        return self.selection is not None and function_of(test) not in self.selection.changed
+
+    def _is_new(self, test: str) -> bool:
+        """Whether the parent does not fail this test as the check has. Its remembered run may be out of date."""
+        if not self._can_be_excused or test in self._just_passed or any(test in one.passed for one in self._replays):
+            return True
+        function = function_of(test)
+        for replay in self._replays:
+            if (
+                replay.is_complete
+                and Step(function) in replay.steps
+                and function not in map(function_of, replay.failed)
+            ):
+                # A test that the parent lacks may be one of its own under another name.
+                lost = (word.lower() for word, change in self._diff.word_changes.items() if change < 0)
+                return function in map(function_of, replay.passed) or not any(word.startswith("test") for word in lost)
+        return False
+
+    def _note(self, failures: dict[str, Message], message: Message) -> bool:
+        if message.kind != "failed" or _name(message.id) in self._old or len(failures) >= MOST_KEPT:
+            return False
+        is_news = message.id not in self._in_order and message.id not in self._scouted
+        failures.setdefault(message.id, message)
+        return is_news
+
+
+def _name(test: str) -> str:
+    return function_of(test).rpartition("::")[2]

@@ -1,0 +1,208 @@
+"""The hooks. checks/pytest/orders.py describes the orders that come in and the messages that go out.
+
+PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+MOST_FAILURES = 200  # that are told one by one
+FAILURES_OF_ONE_FUNCTION = 3  # after which a scout skips its other cases
+LONGEST_TEXT = 4000
+
+
+def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
+    orders = json.loads(Path(orders_file).read_bytes())
+    channel = Channel(orders["mark"])
+    if orders["steps"] is not None:
+        plugins.register(Steps(channel, orders["steps"]))
+    if orders["shard"]:
+        plugins.register(Shard(channel, **orders["shard"]))
+    if orders["map_file"]:
+        from .mapping import Mapper
+
+        plugins.register(Mapper(orders["map_file"], orders["unhurried"]))
+        if orders["unhurried"]:
+            plugins.register(InOneProcess())
+    plugins.register(Failures(channel))
+
+
+def function_of(node_id: str) -> str:
+    file, separator, name = node_id.partition("::")
+    return file + separator + name.partition("[")[0]
+
+
+def file_of(node_id: str) -> str:
+    return node_id.partition("::")[0]
+
+
+class Channel:
+    """Messages travel in the command's output, and the worker takes them out of the log."""
+
+    def __init__(self, mark: str) -> None:
+        # pytest is about to capture the descriptor, and a test may replace these functions.
+        self._mark, self._descriptor, self._write, self._dumps = mark, os.dup(1), os.write, json.dumps
+
+    def send(self, **message: object) -> None:
+        with suppress(OSError):
+            self._write(self._descriptor, f"{self._mark}{self._dumps(message)}\n".encode())
+
+
+class Failures:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._told = 0
+        self._last_tests: dict[str, str] = {}  # each with the file that it ends
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        last = {file_of(item.nodeid): item.nodeid for item in session.items}
+        self._last_tests = {test: file for file, test in last.items()}
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        if nodeid in self._last_tests:
+            self._channel.send(kind="file_done", id=self._last_tests[nodeid])
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and self._told < MOST_FAILURES:
+            self._told += 1
+            crash = getattr(report.longrepr, "reprcrash", None)
+            parts = [
+                report.longreprtext[-LONGEST_TEXT:],
+                *(f"{name}\n{text[-1000:]}" for name, text in report.sections[:3]),
+            ]
+            message = crash.message if crash else report.longreprtext
+            self._channel.send(kind="failed", id=report.nodeid, message=message[:1000], text="\n".join(parts))
+
+
+class InOneProcess:
+    """Turns pytest-xdist off. Its workers would not have this plugin."""
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
+        if hasattr(config.option, "numprocesses"):
+            config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+        yield
+
+
+class Selection(InOneProcess):
+    """Does not even collect what will not run, since that can take longer than running the rest."""
+
+    def wants_file(self, file: str) -> bool:
+        raise NotImplementedError
+
+    def wants_function(self, function: str) -> bool:
+        raise NotImplementedError
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        if collection_path.name == "__init__.py" or not collection_path.is_file():
+            return None
+        return None if self.wants_file(os.path.relpath(collection_path, config.rootpath)) else True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list[Any] | None:
+        if type(obj) is type(function_of) and not self.wants_function(f"{collector.nodeid}::{name}"):
+            return []
+        return None
+
+
+class Steps(Selection):
+    """Runs some test functions, in the given order. A step takes every so many of a function's cases."""
+
+    def __init__(self, channel: Channel, steps: list[tuple[str, int]]) -> None:
+        self._channel, self._steps = channel, steps
+        self._functions = {function for function, _ in steps}
+        self._files = set(map(file_of, self._functions))
+        self._failed: Counter[str] = Counter()
+        self._passed: dict[str, bool] = {}
+
+    def wants_file(self, file: str) -> bool:
+        return file in self._files
+
+    def wants_function(self, function: str) -> bool:
+        return function in self._functions
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Iterator[None]:
+        early_config.known_args_namespace.cov_source = []  # nobody reads this run's coverage
+        yield
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
+        yield
+        cases = defaultdict(list)
+        for item in items:
+            cases[function_of(item.nodeid)].append(item)
+        items[:] = dict.fromkeys(item for function, stride in self._steps for item in cases[function][::stride])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._failed[function_of(item.nodeid)] >= FAILURES_OF_ONE_FUNCTION:
+            pytest.skip("other cases have failed")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failed[function_of(report.nodeid)] += report.failed
+        self._passed[report.nodeid] = self._passed.get(report.nodeid, True) and report.passed
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        if self._passed.pop(nodeid, False):
+            self._channel.send(kind="passed", id=nodeid)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
+        loaded = not session.testsfailed
+        yield
+        if loaded:
+            self._channel.send(kind="done")
+
+
+class Shard(Selection):
+    """Runs one shard. Every test belongs to exactly one, whether or not the worker has heard of it."""
+
+    def __init__(
+        self, channel: Channel, index: int, count: int, files: dict[str, list[int]], functions: dict[str, int]
+    ) -> None:
+        self._channel, self._index, self._count = channel, index, count
+        self._files, self._functions = files, functions
+        self._ran = 0
+        self._splits = True
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        # No shard could reach a required level of coverage, so the first then runs every test.
+        coverage = getattr(session.config.pluginmanager.get_plugin("_cov"), "options", None)
+        self._splits = not getattr(coverage, "cov_fail_under", None)
+
+    def wants_file(self, file: str) -> bool:
+        return self._index in self._files.get(file, [self._index]) if self._splits else self._index == 0
+
+    def wants_function(self, function: str) -> bool:
+        return not self._splits or self._functions.get(function, self._index) == self._index
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
+        yield
+        items[:] = [item for item in items if self._owner(item.nodeid) == self._index]
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._ran += 1
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._channel.send(kind="shard", collected=len(getattr(session, "items", ())), ran=self._ran)
+
+    def _owner(self, test: str) -> int:
+        if not self._splits:
+            return 0
+        file = file_of(test)
+        of_file = self._files[file][0] if file in self._files else zlib.crc32(os.fsencode(file)) % self._count
+        return self._functions.get(function_of(test), of_file)

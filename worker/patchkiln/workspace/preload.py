@@ -1,0 +1,122 @@
+"""Imports pytest in a sandbox that waits for a job, and then becomes the process that checks/pytest/launch.sh
+would have started.
+
+It runs in the sandbox as `python -c SOURCE FOLDER COPY`, with the check's variables and folder. It loads only what
+pytest would load before it reads a file of the project's. Whenever that might differ from a fresh start, it exits
+with FOLDER still in place, and launch.sh runs the command in the ordinary way.
+"""
+
+# pathlib must not be imported before the guard is in place.
+# ruff: noqa: PTH109, PTH110, PTH116, PTH120, PTH121, PTH123, PTH208
+
+import os
+import sys
+
+FOLDER, COPY = sys.argv[1:]
+wanted = {"sitecustomize", "usercustomize"}  # every top-level module that was looked for
+
+
+def in_copy(path: str) -> bool:
+    return f"{os.path.realpath(path)}/".startswith(f"{COPY}/")
+
+
+class Guard:
+    """Ends the process before it can import anything of the repository's."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):  # type: ignore[no-untyped-def]
+        wanted.add(name.partition(".")[0])
+        for finder in [finder for finder in sys.meta_path if finder is not Guard]:
+            if spec := finder.find_spec(name, path, target):
+                if any(
+                    map(in_copy, [str(spec.origin)] if spec.has_location else spec.submodule_search_locations or ())
+                ):
+                    os._exit(1)
+                return spec
+        return None
+
+
+def installed() -> list[object]:
+    """Changes when a package is installed or removed, or when a folder of the path comes or goes."""
+    return [os.path.exists(folder) and (in_copy(folder) or os.stat(folder).st_mtime_ns) for folder in sys.path]
+
+
+def shadowed(folders: list[str]) -> bool:
+    """Whether the repository now has a module of the same name as one that is loaded."""
+    names = wanted | {name.partition(".")[0] for name in sys.modules}
+    for folder in filter(os.path.isdir, filter(in_copy, folders)):
+        if any(name.partition(".")[0] in names - {"__main__"} for name in os.listdir(folder)):
+            return True
+    return False
+
+
+def read_words(path: str) -> list[str]:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read()).split("\0")[:-1]
+
+
+def is_run_by_this_python(script: str) -> bool:
+    import shutil
+
+    with open(script, "rb") as file:
+        first_line = os.fsdecode(file.readline()).strip()
+    python = shutil.which(first_line.removeprefix("#!/usr/bin/env ").removeprefix("#!")) or ""
+    return os.path.dirname(python) == os.path.dirname(sys.executable) and os.path.samefile(python, sys.executable)
+
+
+def main() -> None:
+    adds_folder = not getattr(sys.flags, "safe_path", False)
+    del sys.path[:adds_folder]
+    sys.meta_path.insert(0, Guard)
+    if sys.flags.no_site:  # the trial start, which shows whether a real one would run the repository's code
+        import site
+
+        return site.main()
+
+    import runpy
+    import shutil
+
+    import pytest  # noqa: F401
+    from _pytest.config import default_plugins
+
+    for plugin in default_plugins:
+        __import__(f"_pytest.{plugin}")
+    sys.meta_path.remove(Guard)
+    before, cwd = installed(), os.getcwd()
+
+    with open(f"{FOLDER}/request") as request:
+        caller = f"/proc/{int(request.readline())}"
+    _, launcher, orders, _, *command = read_words(f"{caller}/cmdline")
+    os.chdir(cwd)  # the batch may have replaced the folder
+    script = None if command[1:3] == ["-m", "pytest"] else shutil.which(command[0])
+    first = [os.path.dirname(script) if script else cwd][:adds_folder]
+    if installed() != before or shadowed([*first, *sys.path]) or (script and not is_run_by_this_python(script)):
+        return None
+    output = os.open(f"{caller}/fd/1", os.O_WRONLY)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+
+    os.environ.clear()
+    os.environ.update(word.partition("=")[::2] for word in read_words(f"{caller}/environ"))
+    plugin_folder = os.path.dirname(launcher)
+    for name, ours, separator in (("PYTHONPATH", plugin_folder, ":"), ("PYTEST_PLUGINS", "patchkiln_pytest", ",")):
+        os.environ[name] = separator.join([ours, *filter(None, [os.environ.get(name)])])
+    os.environ["PATCHKILN_PYTEST"] = orders
+    sys.path[:0] = [*first, plugin_folder]
+    sys.modules["importlib"].invalidate_caches()
+    shutil.rmtree(FOLDER)
+
+    fresh = sys.modules["__main__"] = type(sys)("__main__")
+    if script:
+        sys.argv, sys.orig_argv = [script, *command[1:]], [sys.executable, script, *command[1:]]
+        fresh.__file__ = script
+        with open(script, "rb") as file:
+            code = compile(file.read(), script, "exec", dont_inherit=True)
+        return exec(code, fresh.__dict__)
+    sys.argv, sys.orig_argv = ["-m", *command[3:]], command
+    runpy._run_module_as_main("pytest")  # type: ignore[attr-defined]  # what `python -m` calls
+    return None
+
+
+main()
