@@ -29,6 +29,13 @@ class Shop:
         until(self.sleepers)
         return job
 
+    def hold_ahead(self):
+        self.mark = str(1_000_000 + int.from_bytes(os.urandom(3)))
+        draft = self.client.draft("shop")
+        draft.apply([create("hold", self.mark)])
+        until(self.sleepers)
+        return draft
+
     def sleepers(self):
         return [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", self.mark]]
 
@@ -104,6 +111,35 @@ def test_jobs_outlive_redis_being_killed(shop):
     until(lambda: send(signal.SIGTERM, shop.sleepers()) or held.status().final)
     assert held.result().status == "committed"
     shop.assert_landed_once(queued, attempts=1)
+
+
+def test_a_land_joins_the_checks_that_run_ahead_in_the_only_slot(shop):
+    job, [first] = shop.hold_ahead().land(wait=False), shop.sleepers()
+    assert next(event.data["text"] for event in job.events() if event.type == "log") == "holding\n"
+    assert shop.sleepers() == [first]
+    shop.release()
+    shop.assert_landed_once(job, attempts=1)
+
+
+def test_checks_that_run_ahead_are_killed_for_a_job(shop):
+    shop.hold_ahead()
+    shop.assert_landed_once(shop.client.submit("shop", [create("x")]), attempts=1)
+    until(lambda: not shop.sleepers())
+
+
+def test_a_job_that_joined_a_killed_run_makes_its_own(shop):
+    job, [first] = shop.hold_ahead().land(wait=False), shop.sleepers()
+    send(signal.SIGKILL, shop.worker.pool())
+    until(lambda: shop.sleepers() not in ([], [first]) and not first.is_running())
+    shop.release()
+    shop.assert_landed_once(job, attempts=1)
+
+
+def test_sigterm_does_not_wait_for_checks_that_run_ahead(shop):
+    shop.hold_ahead()
+    shop.worker.process.terminate()
+    assert shop.worker.process.wait(60) == 0
+    until(lambda: not shop.sleepers())
 
 
 def test_sigterm_lets_the_running_job_finish_and_takes_no_other(shop):

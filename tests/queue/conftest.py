@@ -1,3 +1,4 @@
+from tests.queue.slots import slots
 from tests.rig import rig
 
-__all__ = ["rig"]
+__all__ = ["rig", "slots"]

@@ -15,6 +15,7 @@ from patchkiln.config.policy import POLICY_FILE, OperatorRules, Policy, PolicyLa
 from patchkiln.config.schema import (
     Amount,
     Count,
+    Flag,
     Positive,
     Secret,
     Sensitive,
@@ -142,6 +143,7 @@ class OperatorConfig(Table):
     cache_size: Size = ByteSize(20 << 30)
     pool_size: Count = 3  # a job that fails uses three sandboxes
     pool_idle: Amount = 300
+    check_ahead: Flag = True
     defaults: PolicyLayer = Field(default_factory=PolicyLayer)
     network: SetupNetwork = Field(default_factory=SetupNetwork)
     repos: dict[str, RepoEntry] = {}

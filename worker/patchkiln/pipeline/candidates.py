@@ -33,19 +33,7 @@ class Candidates:
         return self.make(onto, changes) if changes else onto
 
     def fetch(self, commit: str) -> bool:
-        """Whether the commit is here, after rebuilding it and the candidates below it."""
-        missing = []
-        while not self._repository.has(commit):
-            if candidate := self._store.candidate(commit):
-                missing.append(candidate)
-                commit = candidate.parent
-                continue
-            self._repository.refresh()
-            if not self._repository.has(commit):
-                return False
-        for candidate in reversed(missing):
-            self._repository.write(candidate)
-        return True
+        return rebuild(self._repository, self._store, commit)
 
     def need(self, commit: str) -> None:
         if not self.fetch(commit):
@@ -65,6 +53,22 @@ class Candidates:
                 raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
             parent = candidate.parent
         return Change(parent, named)
+
+
+def rebuild(repository: Repository, store: JobStore, commit: str) -> bool:
+    """Whether the commit is here, after rebuilding it and the candidates below it."""
+    missing = []
+    while not repository.has(commit):
+        if candidate := store.candidate(commit):
+            missing.append(candidate)
+            commit = candidate.parent
+            continue
+        repository.refresh()
+        if not repository.has(commit):
+            return False
+    for candidate in reversed(missing):
+        repository.write(candidate)
+    return True
 
 
 def _message(job: JobRecord, changes: Changes) -> str:

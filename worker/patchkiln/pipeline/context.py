@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.config.policy import Policy
 from patchkiln.errors import Fault
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.job import JobRecord
 from patchkiln.pipeline.candidates import Candidates
+from patchkiln.pipeline.checks import Checks
 from patchkiln.pipeline.state import JobStore, MergeQueue
 
 
@@ -18,7 +18,7 @@ class Context:
     config: RepoConfig
     repository: Repository
     candidates: Candidates
-    checks: Checker
+    checks: Checks
     store: JobStore
     queue: MergeQueue
 

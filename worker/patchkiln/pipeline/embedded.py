@@ -56,6 +56,7 @@ class _OnlyJob:
     interrupt: Interrupt
     runs: RunFolder
     place: Place = field(default_factory=Place)
+    other_slots: None = None
 
     def emit(self, event: Event) -> None:
         self.on_event(event)

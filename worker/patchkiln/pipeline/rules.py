@@ -9,16 +9,12 @@ from patchkiln.gate.rules import Violations, find_violations, touched_tests
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import Change, JobOutcome, rejected
 from patchkiln.pipeline.context import Context
+from patchkiln.pipeline.policies import PolicySource
+from patchkiln.pipeline.shards import SlotsForRequest
 from patchkiln.results import DiffStat
 from patchkiln.text import clip, encodable
 from patchkiln.tree import Changes
 from patchkiln.workspace.request import CheckRequest
-
-# A batch that repairs the policy brings its own commands, but is still held to these keys of the branch's.
-_KEPT_IN_REPAIR = (
-    *("protected_paths", "allowed_paths", "max_changed_files", "max_changed_lines", "max_changed_bytes"),
-    *("require_approval", "runtime"),
-)
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,7 @@ class CandidateUnderPolicy:
     change: Change
     tip: str  # the branch's; for a draft or a new branch, the commit that the change started from
     policy: Policy
+    policy_source: PolicySource
     files: Changes
     diffstat: DiffStat
     repair: str | None = None  # why the branch's policy cannot be used, if `policy` is the batch's own
@@ -69,14 +66,20 @@ def under_policy(
     """
     repository, policy_from = context.repository, policy_from or context.default_tip()
     files, diffstat = repository.changes(*change), repository.diffstat(*change)
+
+    def under(commit: str, repair: str | None = None) -> CandidateUnderPolicy:
+        source = PolicySource(commit)
+        policy = source.read(context.config, repository)
+        return CandidateUnderPolicy(change, tip, policy, source, files, diffstat, repair)
+
     try:
-        subject = CandidateUnderPolicy(change, tip, context.policy_at(policy_from), files, diffstat)
+        subject = under(policy_from)
     except ConfigError as error:
         problem = f"The repository's policy at {policy_from[:12]} is not valid: {error}"
         if POLICY_FILE not in files:
             return rejected("policy", f"{problem}\nA batch may repair it, with approval.")
         try:
-            subject = CandidateUnderPolicy(change, tip, context.policy_at(change.candidate), files, diffstat, problem)
+            subject = under(change.candidate, problem)
         except ConfigError as still:
             return rejected("policy", f"{problem}\nThe batch does not repair it. {still}")
     else:
@@ -103,14 +106,15 @@ def refusal(context: Context, subject: CandidateUnderPolicy) -> JobOutcome | Non
 
 
 def check_request(context: Context, subject: CandidateUnderPolicy) -> CheckRequest:
-    request, step = context.job.request, context.job.request.step
-    return CheckRequest(
+    request, step, draft = context.job.request, context.job.request.step, context.job.draft
+    check = CheckRequest(
         config=context.config,
         policy=subject.policy,
         repository=context.repository,
         parent=subject.change.parent,
         candidate=subject.change.candidate,
         tip=subject.tip,
+        branch=request.branch or (draft.origin if draft else None),
         interrupt=context.queue.interrupt,
         emit=context.store.emit,
         cache=context.store.runs,
@@ -120,13 +124,15 @@ def check_request(context: Context, subject: CandidateUnderPolicy) -> CheckReque
         reuse_passes=isinstance(step, steps.Land),
         require_approval=request.require_approval,
     )
+    slots = context.store.other_slots
+    return replace(check, other_slots=SlotsForRequest(slots, check, subject.policy_source)) if slots else check
 
 
 def _repaired_if_broken(context: Context, subject: CandidateUnderPolicy, policy_from: str) -> CandidateUnderPolicy:
     cause = context.checks.why_unusable(check_request(context, subject).of_parent())
     if cause is None:
         return subject
-    kept = {key: getattr(subject.policy, key) for key in _KEPT_IN_REPAIR}
-    policy = context.policy_at(subject.change.candidate).model_copy(update=kept)
+    source = PolicySource(policy_from, repaired_by=subject.change.candidate)
+    policy = source.read(context.config, context.repository)
     problem = f"The policy at {policy_from[:12]} fails even without the batch: {clip(cause.splitlines()[0], 200)}"
-    return replace(subject, policy=policy, repair=problem)
+    return replace(subject, policy=policy, policy_source=source, repair=problem)

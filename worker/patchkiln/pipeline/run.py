@@ -9,7 +9,7 @@ candidate's *parent* is the branch's *tip*, or else the candidate of the job ahe
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,12 @@ from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.verdict import Verdict
-from patchkiln.interrupt import Interrupted
+from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, rejected
-from patchkiln.pipeline import approve, drafts, fix, installed, land, merge, resolve, rules, views
+from patchkiln.pipeline import approve, drafts, fix, installed, land, merge, resolve, rules, shards, views
 from patchkiln.pipeline.candidates import Candidates
+from patchkiln.pipeline.checks import Checks
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.repositories import Repositories
 from patchkiln.pipeline.rules import CandidateUnderPolicy
@@ -33,16 +34,19 @@ from patchkiln.results import Approval, Event
 class Pipeline:
     """What a process keeps open between jobs. Safe across threads."""
 
-    def __init__(self, data_dir: Path, checks: Checker, *, owns_work_tree: bool = False) -> None:
+    def __init__(self, data_dir: Path, checker: Checker, *, owns_work_tree: bool = False) -> None:
         self.repositories = Repositories(data_dir, owns_work_tree=owns_work_tree)
-        self._checks = checks
+        self.checker = checker
 
-    def run(self, job: JobRecord, config: RepoConfig, store: JobStore, queue: MergeQueue) -> JobOutcome:
+    def run(
+        self, job: JobRecord, config: RepoConfig, store: JobStore, queue: MergeQueue, checks: Checks | None = None
+    ) -> JobOutcome:
         """Raises Fault when the job should be tried again, and Released when it is no longer this attempt's."""
+        checks = checks or Checks(self.checker)
         with self.repositories.open(config) as repository:
             candidates = Candidates(job, repository, store)
             try:
-                return Attempt(Context(job, config, repository, candidates, self._checks, store, queue)).run()
+                return Attempt(Context(job, config, repository, candidates, checks, store, queue)).run()
             except Interrupted:
                 raise Released from None
             except BadRequest as error:
@@ -50,8 +54,16 @@ class Pipeline:
                     raise Fault(str(error)) from error
                 return rejected("invalid_request", str(error))
 
+    def run_shard(
+        self, sent: bytes, config: RepoConfig, store: JobStore, interrupt: Interrupt, send: Callable[[bytes], None]
+    ) -> None:
+        """Run a part of the checks of a job that another slot has."""
+        with self.repositories.open(config) as repository:
+            request, shard = shards.unpack(sent, config, repository, store, interrupt)
+            self.checker.run_shard(request, shard, send)
+
     def close(self) -> None:
-        self._checks.close()
+        self.checker.close()
         self.repositories.close()
 
 
@@ -214,9 +226,7 @@ class Attempt:
             return known
         self._update(verdict=None)
         with self._stage("check"):
-            request = rules.check_request(self._context, subject)
-            runs = self._context.checks.check(request)
-            verdict = request.gate.decide(runs)
+            verdict = self._context.checks.verdict(rules.check_request(self._context, subject))
         self._update(verdict=verdict, judged=subject.key)
         return verdict
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from patchkiln.git.commit import Candidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.results import Event
-from patchkiln.workspace.request import RunCache
+from patchkiln.workspace.request import OtherSlots, RunCache
 
 
 class Released(Exception):
@@ -20,6 +20,10 @@ class JobStore(Protocol):
 
     @property
     def runs(self) -> RunCache | None: ...
+
+    @property
+    def other_slots(self) -> OtherSlots | None:
+        """What it is given to run comes to `Pipeline.run_shard` in another slot."""
 
     def emit(self, event: Event) -> None: ...
 

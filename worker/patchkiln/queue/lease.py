@@ -17,44 +17,24 @@ from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import JobOutcome, rejected, to_result
 from patchkiln.pipeline.state import Place, Released
-from patchkiln.queue.records import read_candidate, read_job
+from patchkiln.queue.events import HEARTBEAT, EventBuffer
+from patchkiln.queue.idle_tasks import RedisShards
+from patchkiln.queue.records import RedisRunCache, read_candidate, read_job
+from patchkiln.queue.registry import worker_name
 from patchkiln.queue.store import Lane, Record, Store, faults, key
 from patchkiln.results import Event, JobResult
 from patchkiln.text import encodable
 from patchkiln.workspace.request import RUN_CACHE_TTL
 
-HEARTBEAT = 0.2  # seconds; each heartbeat also sends the live events, and notices a cancel
+CHECK_AHEAD_AFTER = 0.25  # seconds without a further edit, since some callers send a model's turn as several
 
 
-def wait_for_short_job(store: Store, entries: Iterable[str], seconds: float) -> bool:
-    """Whether a wake-up came for the "short" lane. Those of the "checks" lane arrive through Celery."""
-    queues = [key("wake", "short", entry) for entry in entries]
+def wait_for_job(store: Store, lane: Lane, entries: Iterable[str], seconds: float) -> bool:
+    """Whether a wake-up came for the lane. Those of the "checks" lane arrive through Celery."""
+    queues = [key("wake", lane, entry) for entry in entries]
     with faults():
         # BRPOP needs a key, so with no entries it waits on one that is never written.
-        return bool(store.redis.brpop(queues or key("wake", "short"), timeout=seconds))
-
-
-class EventBuffer:
-    """Live events that wait for the next call to Redis. Any thread may add one."""
-
-    def __init__(self) -> None:
-        self._events: list[Event] = []
-
-    def add(self, event: Event) -> None:
-        self._events.append(event)
-
-    def take(self) -> list[Event]:
-        """Joins a check's neighbouring pieces of output, so that a chatty check costs one event per heartbeat."""
-        count = len(self._events)  # other threads may be adding more
-        joined: list[Event] = []
-        for event in self._events[:count]:
-            last = joined[-1] if joined else None
-            if last and last.type == event.type == "log" and last.data["check"] == event.data["check"]:
-                last.data["text"] += event.data["text"]
-            else:
-                joined.append(event)
-        del self._events[:count]
-        return joined
+        return bool(store.redis.brpop(queues or key("wake", lane), timeout=seconds))
 
 
 class Lease:
@@ -68,13 +48,14 @@ class Lease:
     def claim(cls, store: Store, lane: Lane, entries: Sequence[str], seconds: float) -> Self | None:
         """Take the job whose turn it is, if there is one."""
         fence = {"token": secrets.token_hex(12), "lease": int(seconds * 1000)}
-        reply, record = store.call("claim", lane=lane, entries=entries, **fence)
+        reply, record = store.call("claim", lane=lane, entries=entries, worker=worker_name(), **fence)
         return cls(store, fence | {"id": reply["id"]}, reply, record) if record else None
 
     def __init__(self, store: Store, fence: dict[str, Any], reply: dict[str, Any], record: Record) -> None:
         self.job = read_job(fence["id"], record)
         self.job.progress.timings.setdefault("queue", max(0, reply["now"] - self.job.submitted_at * 1000))
-        self.store = store
+        self.store, self.token, self.entry = store, str(fence["token"]), record[b"entry"].decode()
+        self.joined = record.get(b"joined", b"").decode()  # the task that checks the job's draft ahead, if any
         self.events = EventBuffer()
         self._fence = fence
         self._lock = threading.RLock()  # one call at a time, so that events stay in order
@@ -125,21 +106,6 @@ class Lease:
                     self.interrupt.set()
 
 
-class RedisRunCache:
-    """Results of checks, for all workers. New ones go with the job's next save, which saves a wait for the disk."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.unsaved: dict[str, bytes] = {}
-
-    def get(self, name: str, /) -> bytes | None:
-        with faults():
-            return self.unsaved.get(name) or self._store.redis.get(key("run", name)) or None
-
-    def put(self, name: str, value: bytes, /) -> None:
-        self.unsaved[name] = value
-
-
 class RedisJobStore:
     """The pipeline's JobStore. Progress, candidates and cached runs are written together with a transition."""
 
@@ -147,6 +113,7 @@ class RedisJobStore:
         self.lease = lease
         self.runs = RedisRunCache(lease.store)
         self._unsaved: dict[str, Candidate] = {}
+        self.other_slots = RedisShards(lease.store, lease.token, lease.job.request.repo, lease.entry, self._unsaved)
 
     def emit(self, event: Event) -> None:
         self.lease.events.add(event)
@@ -162,6 +129,11 @@ class RedisJobStore:
 
     def missed_landing(self) -> None:
         self.save("miss")
+
+    def move_to_slot(self) -> None:
+        """Queue a job that was to take its answers from a run made ahead. This does not count as an attempt."""
+        with suppress(Released):
+            self.save("release")
 
     def save(self, operation: str, outcome: str = "", /, **arguments: object) -> dict[str, Any]:
         job, step = self.lease.job, self.lease.job.request.step
@@ -211,8 +183,11 @@ class RedisMergeQueue:
         self._job_store.save("beat")
 
 
-def write_result(job_store: RedisJobStore, outcome: JobOutcome) -> JobResult:
-    """End the attempt: store the job's result, or have the job wait for approval."""
+def write_result(job_store: RedisJobStore, outcome: JobOutcome, *, check_ahead: bool = False) -> JobResult:
+    """End the attempt: store the job's result, or have the job wait for approval.
+
+    With `check_ahead`, the checks of a draft that the job has moved are offered to idle slots.
+    """
     job = job_store.lease.job
     result = to_result(job, outcome)
     if result.approval and not result.final:
@@ -231,6 +206,8 @@ def write_result(job_store: RedisJobStore, outcome: JobOutcome) -> JobResult:
             "state": draft.model_dump_json(),
             "ttl": int(draft.ttl * 1000),
         }
+        if check_ahead:
+            stored_draft["check_after"] = int(CHECK_AHEAD_AFTER * 1000)
     reply = job_store.save(
         "finish",
         result.model_dump_json(),

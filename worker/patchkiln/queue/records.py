@@ -1,4 +1,4 @@
-"""Read what is stored: a job's record as a JobRecord or as the result that a caller sees, and candidates."""
+"""Read what is stored: a job's record as a JobRecord or as the result that a caller sees, candidates and runs."""
 
 import json
 from typing import cast
@@ -81,6 +81,21 @@ def read_candidate(store: Store, repo: str, commit: str) -> Candidate | None:
     with faults():
         data = store.redis.get(key("candidate", repo, commit))
     return Candidate.from_bytes(data) if data else None
+
+
+class RedisRunCache:
+    """Results of checks, for all workers. New ones go with the next save, which saves a wait for the disk."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.unsaved: dict[str, bytes] = {}
+
+    def get(self, name: str, /) -> bytes | None:
+        with faults():
+            return self.unsaved.get(name) or self._store.redis.get(key("run", name)) or None
+
+    def put(self, name: str, value: bytes, /) -> None:
+        self.unsaved[name] = value
 
 
 def _closed(job: JobRecord, cause: str, detail: str) -> JobOutcome:

@@ -1,6 +1,8 @@
 """The workers that are alive, the entries of the operator's file that they serve, and the upkeep of their queues."""
 
 import json
+import os
+import socket
 from typing import Any, get_args
 
 from patchkiln.config.operator import match_entry
@@ -25,12 +27,18 @@ class WorkerInfo(Model):
     name: str
     slots: int
     entries: list[str]
+    stopping: bool = False  # it finishes its jobs, and takes no more
     seen: float = 0
 
 
 class Backlog(Model):
     jobs: int
     oldest_age: float  # seconds
+
+
+def worker_name() -> str:
+    """The name of the worker whose slot or maintenance process this is."""
+    return f"{socket.gethostname()}:{os.getppid()}"
 
 
 def publish(store: Store, worker: WorkerInfo, terms: Terms) -> None:

@@ -9,7 +9,7 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     index:STATUS         zset    jobs by time, for queued, running, awaiting_approval and final
     timers               zset    when each job's lease, backoff, deadline or approval runs out
     held                 hash    attempt token -> job, so that a claim whose reply was lost can be repeated
-    draft:ID             hash    repo, head and state
+    draft:ID             hash    repo, head, state, and the task that checks it ahead
     candidate:REPO:ID    string  a candidate commit
     run:DIGEST           string  cached results of checks
 
@@ -20,6 +20,13 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     line:REPO:BRANCH     zset    the merge queue
     clock                string  a counter that orders jobs and numbers wake-up messages
     served               string  a counter of claims, for `turns`
+
+    Idle tasks (lua/idle_tasks.lua, idle_tasks.py)
+    task:ID              hash    a shard, or a draft's checks that run ahead
+    messages:ID          stream  what it has sent
+    offered:KIND         zset    tasks that no slot has claimed, by when each is due
+    working              hash    claim token -> task
+    stop:TOKEN           list    wakes a slot whose task has been dropped
 
     Workers (registry.py)
     workers              hash    name -> WorkerInfo
@@ -80,13 +87,15 @@ FORMAT = 1  # of job and draft records
 
 PREFIX = "patchkiln:"
 WAKE_TASK = "patchkiln.work"
+SUBMIT_QUEUE = "patchkiln"
 # Only a job's final event has an id past this one, so a wait for the result sleeps through all the others.
 FINAL_EVENT = "9" * 13
 MAX_BLOCK = 5.0  # seconds that one blocking read may wait
 CONNECTION: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 3, "max_connections": 10_000}
 
-# "checks" runs in a worker's slots; "short" needs no sandbox, and never waits behind it.
-Lane = Literal["checks", "short"]
+# "checks" runs in a worker's slots; "short" needs no sandbox, and never waits behind it. Nor does "joined", which has
+# the checks and lands of drafts that take their answers from a run that was started ahead.
+Lane = Literal["checks", "short", "joined"]
 Record = dict[bytes, bytes]
 
 # A call of WAKE_TASK in Celery's message protocol, version 2. The script sends it, not kombu, so that a job and its
@@ -99,7 +108,7 @@ _WAKE_MESSAGE = {
     "properties": {"delivery_tag": "wake-<id>", "delivery_info": {"exchange": "", "routing_key": ""}},
 }
 # The files of lua/ are joined in this order into one script. Each uses the local functions of those before it.
-_LUA_FILES = ("record", "ready", "merge_queue", "endings", "callers", "workers")
+_LUA_FILES = ("record", "ready", "idle_tasks", "merge_queue", "endings", "callers", "workers")
 
 
 def key(*parts: str) -> str:
@@ -164,10 +173,13 @@ class Store:
 
 
 def _source() -> str:
+    # kombu keeps a list for each level of priority.
+    submit_lists = [SUBMIT_QUEUE, *(f"{SUBMIT_QUEUE}\x06\x16{level}" for level in (3, 6, 9))]
     constants = (
         f"local PREFIX, FORMAT, MAX_ATTEMPTS = '{PREFIX}', {FORMAT}, {MAX_ATTEMPTS}\n"
         f"local FINAL_EVENT = '{FINAL_EVENT}'\n"
         f"local TRANSITIONS = cjson.decode([==[{json.dumps(TRANSITIONS)}]==])\n"
+        f"local SUBMIT_LISTS = cjson.decode([==[{json.dumps(submit_lists)}]==])\n"
         f"local WAKE_MESSAGE = [==[{json.dumps(_WAKE_MESSAGE)}]==]\n"
     )
     return constants + "".join((files(__package__) / "lua" / f"{part}.lua").read_text() for part in _LUA_FILES)

@@ -93,6 +93,7 @@ class RedisTransport:
             merge_queue=key("line", request.repo, request.branch) if request.lands and request.branch else None,
             quiet=quiet,
             draft=request.draft,
+            checks_ahead=_use_of_checks_ahead(request),
             head=None if quiet else request.head,
         )
         return str(reply["id"])
@@ -226,6 +227,14 @@ class RedisTransport:
                     with suppress(UnknownJob):
                         result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
                         yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
+
+
+def _use_of_checks_ahead(request: JobRequest) -> str | None:
+    """A draft is checked ahead as by a `check` with no options. A `land` that cannot join that run makes it useless."""
+    step, is_plain = request.step, not (request.must_pass or request.require_approval)
+    if isinstance(step, steps.Land):
+        return "join" if is_plain else "end"
+    return "join" if is_plain and step == steps.RunChecks() else None
 
 
 def _reading(job_id: str, after: str, wait: float) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,11 @@ from patchkiln.config.operator import OperatorConfig, match_entry
 from patchkiln.errors import BadRequest, ConfigError, Fault, PatchkilnError, UnknownRepository
 from patchkiln.logs import configure_logging
 from patchkiln.queue.feed import PendingReplies
-from patchkiln.queue.store import WAKE_TASK, Store, celery_queue, faults
+from patchkiln.queue.store import SUBMIT_QUEUE, WAKE_TASK, Store, celery_queue, faults
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 
 SUBMIT_TASK = "patchkiln.submit"
-SUBMIT_QUEUE = "patchkiln"
 SUPERVISE_EVERY = 1.0
 _REQUEST_FIELDS = ("id", "root_id", "chain", "callbacks", "chord", "group", "group_index", "ignore_result")
 
@@ -49,6 +49,12 @@ class _MaintenanceProcess:
         if self._process is None or self._process.poll() is not None:
             # In a session of its own, so that it keeps reaping while a signalled worker finishes its jobs.
             self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, start_new_session=True)
+
+    def wind_down(self) -> None:
+        """Tell it that the worker takes no more jobs."""
+        if self._process and self._process.stdin:
+            with suppress(OSError, ValueError):  # it has died, or has been stopped
+                os.write(self._process.stdin.fileno(), b"\n")
 
     def stop(self) -> None:
         if self._process:
@@ -94,6 +100,7 @@ def run_worker(config_path: Path) -> int:
     signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)
 
     maintenance = _MaintenanceProcess(settings.path)
+    signals.worker_shutting_down.connect(lambda **_: maintenance.wind_down(), weak=False)
 
     class Supervisor(bootsteps.StartStopStep):
         """Restarts the maintenance process if it dies, and listens to entries that are new in the operator's file."""

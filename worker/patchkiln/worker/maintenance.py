@@ -1,26 +1,26 @@
 """The process beside a worker's pool, for all that must not wait for a free slot.
 
-It runs drafts' short steps, reaps expired leases, publishes the worker, sends webhooks and Celery replies, and
-cleans up. It is not a thread of the worker, because the worker forks.
+It runs drafts' short steps and the jobs that join checks started ahead, reaps expired leases, publishes the worker,
+sends webhooks and Celery replies, and cleans up. It is not a thread of the worker, because the worker forks.
 """
 
-import os
-import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
 
-from patchkiln.errors import PatchkilnError
+from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
 from patchkiln.queue.feed import Notice, PendingReplies, take_notices
-from patchkiln.queue.lease import wait_for_short_job
-from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome
+from patchkiln.queue.lease import wait_for_job
+from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.runner import JobRunner
@@ -46,25 +46,34 @@ class Maintenance:
         self._runner = JobRunner(settings, self._start)
         self._store = self._runner.store
         self._transport = RedisTransport(self._start.redis_url)
-        self._stop = threading.Event()
+        self._stopping, self._stop = threading.Event(), self._runner.stop
+        self._joined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._busy = threading.Semaphore(SHORT_THREADS)
 
     def run(self) -> None:
-        """Serve until standard input ends, which happens when the worker ends, even if it is killed."""
+        """Serve until standard input ends, which happens when the worker ends, even if it is killed.
+
+        A byte on standard input says that the worker has begun to stop.
+        """
         sweep_every = SWEEP_LEASES * self._start.lease
         # Each duty gets a thread, which repeats it with this pause.
         duties: list[tuple[Callable[[], None], float]] = [
             (self._reap, REAP_EVERY),
             (Webhooks(self._settings).start_threads, REAP_EVERY),
             (self._send_replies, 0),
+            (self._start_joined_job, 0),
             (self._sweep_sandboxes, sweep_every),
             (self._sweep_repositories, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
         ]
         for duty in duties:
             threading.Thread(target=self._repeat, args=duty, daemon=True).start()
+        sys.stdin.buffer.read(1)
+        self._stopping.set()
         sys.stdin.buffer.read()
         self._stop.set()
+        for thread in self._joined.copy():
+            thread.join(STOP_WAIT)
         for _ in range(SHORT_THREADS):
             self._busy.acquire(timeout=STOP_WAIT)
         self._runner.close()
@@ -83,7 +92,8 @@ class Maintenance:
 
     def _reap(self) -> None:
         config = self._settings.current()
-        name = f"{socket.gethostname()}:{os.getppid()}"
+        slots, stopping = self._start.concurrency, self._stopping.is_set()
+        worker = WorkerInfo(name=worker_name(), slots=slots, entries=list(config.repos), stopping=stopping)
         terms = Terms(
             max_queued=config.max_queued,
             patience=round(config.queue_timeout * 1000),
@@ -91,13 +101,26 @@ class Maintenance:
             approval_ttl=round(config.approval_ttl * 1000),
         )
         reap(self._store)
-        publish(self._store, WorkerInfo(name=name, slots=self._start.concurrency, entries=list(config.repos)), terms)
+        publish(self._store, worker, terms)
         rehome(self._store)
 
     def _answer_short_step(self) -> None:
-        if wait_for_short_job(self._store, self._settings.current().repos, REAP_EVERY):
+        if wait_for_job(self._store, "short", self._settings.current().repos, REAP_EVERY):
             with self._busy:
                 self._runner.run_one("short")
+
+    def _start_joined_job(self) -> None:
+        """Each gets a thread of its own, since it may wait for as long as the checks take."""
+        if self._stopping.is_set():
+            self._stop.wait()
+        elif wait_for_job(self._store, "joined", self._settings.current().repos, REAP_EVERY):
+            thread = threading.Thread(target=self._run_joined_job, daemon=True)
+            thread.start()
+            self._joined.add(thread)
+
+    def _run_joined_job(self) -> None:
+        with suppress(Fault):  # the claim failed, and the reaper will send another wake-up
+            self._runner.run_one("joined")
 
     def _send_replies(self) -> None:
         take_notices(self._transport.store, "replies", self._reply_to)

@@ -1,6 +1,5 @@
 -- The operations that clients call. A refusal is {error = name, ...}. Large values come as ARGV[3] onwards.
 
-local operations = {}
 local QUIET_TTL = 300000 -- a quiet job only reads; it is in no list and sends no notice
 
 function operations.submit()
@@ -22,8 +21,10 @@ function operations.submit()
   end
 
   local job = { id = args.id }
+  local joined = args.checks_ahead and join_checks_ahead(job.id, args.draft, args.checks_ahead)
   set(job, {
-    format = FORMAT, state = 'queued', repo = args.repo, entry = args.entry, lane = args.lane, rank = args.rank,
+    format = FORMAT, state = 'queued', repo = args.repo, entry = args.entry, rank = args.rank,
+    lane = joined and 'joined' or args.lane, joined = joined,
     order = redis.call('INCR', key('clock')), submitted = time[1] * 1000000 + time[2], faults = 0,
     key = args.key, digest = args.digest, merge_queue = args.merge_queue, quiet = args.quiet and 1 or nil,
     draft = args.draft, draft_state = draft[3], brief = ARGV[4], request = ARGV[3],

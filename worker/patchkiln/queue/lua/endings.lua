@@ -5,6 +5,7 @@ local FIRST_BACKOFF, MAX_BACKOFF = 500, 30000
 local function conclude(job, how, status, landed, figures)
   unready(job)
   leave(job, landed)
+  leave_checks_ahead(job)
   move(job, how)
   set_status(job, status)
   announce(job, figures)
@@ -27,6 +28,10 @@ local function release(job, fault, lasting, pause)
   end
   move(job, 'release')
   set(job, { faults = faults })
+  if job.lane == 'joined' then -- from now on it does its own work, in a slot
+    leave_checks_ahead(job)
+    set(job, { lane = 'checks', joined = false })
+  end
   if not job.epoch and job.state == 'queued' then set_status(job, 'queued') end
   if fault and pause then
     set(job, { delayed = 1 })

@@ -5,8 +5,12 @@ local RANK_STEP = 1e13
 -- So priority decides between entries too, but none of them starves.
 local YIELDS = { [0] = 0, 1, 4, 16 }
 
+-- The entries that want a slot. Room is made for them when the operation is over, since it may free a slot itself.
+local woken = {}
+
 -- One message is enough: each claim wakes another worker while jobs remain, and so does the reaper.
 local function wake_worker(lane, entry)
+  if lane == 'checks' then woken[entry] = true end
   local queue = key('wake', lane, entry)
   if redis.call('LLEN', queue) > 0 then return end
   local id = tostring(redis.call('INCR', key('clock')))
@@ -34,8 +38,7 @@ local function unready(job)
 end
 
 local function take_ready(lane, entries)
-  local served, best, best_turn = {}, nil, nil
-  for _, entry in ipairs(entries) do served[entry] = true end
+  local served, best, best_turn = set_of(entries), nil, nil
   local turns = redis.call('ZRANGE', key('turns', lane), 0, -1, 'WITHSCORES')
   for index = 1, #turns, 2 do
     if served[turns[index]] then

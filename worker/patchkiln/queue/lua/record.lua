@@ -3,6 +3,7 @@
 -- A script that fails keeps its earlier writes, so each operation checks first and may be repeated.
 -- If a job's record was deleted or evicted, its id is dropped from any queue where it turns up, so it blocks no other job.
 
+local operations = {}
 local args = cjson.decode(ARGV[2])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -10,7 +11,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local FIELDS = {
   'format', 'state', 'status', 'repo', 'entry', 'lane', 'rank', 'order', 'submitted', 'key', 'quiet',
   'ttl', 'patience', 'approval_ttl', 'token', 'faults', 'delayed', 'cancel', 'asked', 'draft',
-  'merge_queue', 'epoch', 'parent', 'offered',
+  'merge_queue', 'epoch', 'parent', 'offered', 'joined',
 }
 -- The fields that format 1 stores under another name.
 local STORED_AS = { merge_queue = 'line', parent = 'basis', offered = 'top' }
@@ -21,6 +22,12 @@ local MAX_EVENTS, MAX_FEED = 5000, 100000
 
 local function key(...)
   return PREFIX .. table.concat({ ... }, ':')
+end
+
+local function set_of(list)
+  local members = {}
+  for _, member in ipairs(list) do members[member] = true end
+  return members
 end
 
 local function load(id)

@@ -11,12 +11,13 @@ function operations.claim()
     if not job then return {} end
     redis.call('ZADD', key('turns', job.lane), 'XX', redis.call('INCR', key('served')), job.entry)
     move(job, 'claim')
-    set(job, { token = args.token })
+    set(job, { token = args.token, worker = args.worker })
     redis.call('HSET', key('held'), args.token, job.id)
     set_timer(job, args.lease)
     set_status(job, 'running')
     join(job)
     wake_workers(job.lane)
+    if job.lane == 'checks' then wake_for_tasks() end
   end
   return { id = job.id, place = place(job), now = now }, redis.call('HGETALL', key('job', job.id))
 end
@@ -27,6 +28,9 @@ function operations.reap()
   end
   wake_workers('checks')
   wake_workers('short')
+  wake_workers('joined')
+  wake_for_tasks()
+  running_tasks() -- forgets those whose lease has run out
   for _, id in ipairs(redis.call('ZRANGE', key('index', 'final'), 0, REAP_BATCH)) do
     if redis.call('EXISTS', key('job', id)) == 0 then redis.call('ZREM', key('index', 'final'), id) end
   end
@@ -92,6 +96,7 @@ end)
 operations.ask = as_holder(function(job)
   move(job, 'ask')
   leave(job)
+  leave_checks_ahead(job)
   -- `asked` is the candidate that the answer must name, and `ending` holds the question's summary.
   set(job, { asked = args.candidate, decision = false, ending = ARGV[4] })
   for _, commit in ipairs({ args.original, args.candidate }) do
@@ -108,8 +113,10 @@ local function update_draft(job, draft)
   if job.draft and redis.call('HGET', name, 'state') ~= redis.call('HGET', key('job', job.id), 'draft_state') then
     return false
   end
+  local has_moved = redis.call('HGET', name, 'head') ~= draft.head
   redis.call('HSET', name, 'format', FORMAT, 'repo', job.repo, 'head', draft.head, 'state', draft.state)
   if not job.draft then redis.call('PEXPIRE', name, draft.ttl) end
+  if has_moved then draft_moved(job, draft, draft.check_after) end
   return true
 end
 
@@ -124,4 +131,5 @@ operations.finish = as_holder(function(job)
 end)
 
 local reply, record = operations[ARGV[1]]()
+for entry in pairs(woken) do make_room(entry) end
 return { cjson.encode(reply), record }
