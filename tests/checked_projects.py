@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import closing
+from queue import Queue
 
 import pytest
 
@@ -38,11 +39,14 @@ class Watched:
         self.real, self.opened, self.built, self.retired = real, [], [], []
         # What /kiln/weather holds in each of the next sandboxes, the last for good: it stands for a flake's cause.
         self.weather = []
+        self.started_ahead = Queue()
 
     def __getattr__(self, name):
         return getattr(self.real, name)
 
     def open(self, spec):
+        if spec.background:
+            return self.real.open(spec)
         self.opened.append(spec)
         sandbox = self.real.open(spec)
         if self.weather:
@@ -56,6 +60,10 @@ class Watched:
             build(sandbox)
 
         self.real.build_layer(key, spec, noted)
+
+    def start_ahead(self, spec):
+        self.real.start_ahead(spec)
+        self.started_ahead.put(spec)
 
     def retire(self, spec):
         self.retired.append(spec)

@@ -91,7 +91,6 @@ def test_a_process_that_prepare_leaves_behind_is_not_waited_for(project):
 
 @pytest.mark.parametrize("background", [True, False])
 def test_what_prepare_made_is_kept_again_after_its_input_has_landed(project, monkeypatch, background):
-    monkeypatch.setattr(snapshots, "REST", 0)
     monkeypatch.setattr(snapshots, "SLOW_PREPARE", 0)
     shop = project({"in": "1\n"}, prepare=["cp in made"], background=background)
     shop.run({"b": ""})

@@ -28,7 +28,7 @@ def test_an_evicted_layer_or_a_deleted_data_dir_is_rebuilt(project):
 
 
 def test_a_drifted_snapshot_catches_up_in_the_background_and_is_replaced_when_far(project, monkeypatch):
-    for name, value in {"NEAR": 1, "FAR": 7, "REST": 0}.items():
+    for name, value in {"NEAR": 1, "FAR": 7}.items():
         monkeypatch.setattr(snapshots, name, value)
     shop = project({"a.txt": "", "old/gone": ""}, background=True)
     look = "echo *; git status --porcelain; git log --format=%s | wc -l"
@@ -37,6 +37,7 @@ def test_a_drifted_snapshot_catches_up_in_the_background_and_is_replaced_when_fa
         shop.land(files)
         assert shop.run(EDIT).passed
         shop.settle()
+        assert shop.run(EDIT).passed
         return shop.backend.opened[-1]
 
     shop.run(EDIT)
@@ -96,9 +97,9 @@ def test_what_a_side_branch_prepared_does_not_serve_the_default_branch(project):
 
 def test_warming_waits_for_the_background(project):
     shop = project({"a.txt": "", "mod.py": ""}, background=True, warm=None)
-    look = "ls -d __pycache__/mod.* | wc -l; git status --porcelain"
+    look = "ls -d __pycache__/mod.* 2> /dev/null | wc -l; git status --porcelain"
 
-    assert shop.shows(EDIT, f"exec 2> /dev/null; {look}") == "0\nM  a.txt\n"
+    assert shop.shows(EDIT, look) == "0\nM  a.txt\n"
     shop.settle()
     assert shop.shows(EDIT, look) == "1\nM  a.txt\n"
 

@@ -16,7 +16,6 @@ def propose(project: Project) -> Proposal:
         policy.setup_files = ["go.mod", "go.sum", *(f"/{name}" for name in project.find("/go.work", "/go.work.sum"))]
         policy.setup = ["go mod download"]
         policy.lock, policy.lock_paths = ["go mod download all"], ["/go.sum"]
-    policy.warm = ["go vet ./...", "go test -run '^$' ./..."]
     policy.checks["vet"] = Check(run="go vet ./...", report="log")
     if project.find("*_test.go"):
         policy.checks["tests"] = Check(run=_GOTESTSUM, report="junit")

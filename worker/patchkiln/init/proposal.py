@@ -11,11 +11,11 @@ IN_A_COPY = "cp -R . /tmp/project && cd /tmp/project"
 
 _REMARKS = {
     "gate": 'tests that fail already do not block a batch; "all_pass" needs them all green',
+    "parallel": "the checks run side by side, so none may use what another one leaves",
     "setup_files": "All that `setup` sees. It runs again when one of them changes.",
     "setup": "With a network, without the source.",
     "prepare": "With the source, without a network.",
     "build": "For every batch, before the checks.",
-    "warm": "Fills the compiler's cache, which later batches share.",
     "lock": "Brings the lock file into step with a batch that changes a dependency.",
 }
 _ON_REMOVED_TESTS = (
@@ -32,7 +32,6 @@ class Proposal:
     setup: list[str] = field(default_factory=list)
     prepare: list[str] = field(default_factory=list)
     build: list[str] = field(default_factory=list)
-    warm: list[str] = field(default_factory=list)
     lock: list[str] = field(default_factory=list)
     lock_paths: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -43,8 +42,9 @@ class Proposal:
         lines = ["# How Patchkiln checks a batch before it lands. It is read from the branch, so commit it."]
         lines += [f"# TODO: {item}" for item in self.todo]
         lines += ["", f"image = {_quote(self.image)}", f'gate = "no_new_failures"  # {_REMARKS["gate"]}']
+        lines.append(f"parallel = true  # {_REMARKS['parallel']}")
         lines += ["", *(f"# {line}" for line in _ON_REMOVED_TESTS)]
-        for key in ("setup_files", "setup", "prepare", "build", "warm", "lock", "lock_paths"):
+        for key in ("setup_files", "setup", "prepare", "build", "lock", "lock_paths"):
             if values := getattr(self, key):
                 lines += ["", f"# {_REMARKS[key]}"] if key in _REMARKS else []
                 lines.append(f"{key} = {_array(values)}")

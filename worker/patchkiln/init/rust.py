@@ -32,7 +32,6 @@ def propose(project: Project) -> Proposal:
     if "Cargo.lock" in project.files:
         policy.lock = [" && ".join([*stand_ins, 'cargo update --workspace && cp Cargo.lock "$OLDPWD"'])]
         policy.lock_paths = ["/Cargo.lock"]
-    policy.warm = ["cargo test --offline --workspace --no-run"]
     policy.checks["tests"] = Check(run=f"{_NEXTEST} --offline", report="junit")
     if project.find("/src/lib.rs", "/*/src/lib.rs", "/crates/*/src/lib.rs"):  # nextest does not run these
         policy.checks["doctests"] = Check(run="cargo test --offline --workspace --doc")

@@ -16,7 +16,7 @@ from itertools import accumulate
 from patchkiln.git.formats import is_folder
 from patchkiln.git.trees import Differences
 from patchkiln.results import Model
-from patchkiln.tree import LINK, REGULAR, SUBMODULE, File, Tree
+from patchkiln.tree import LINK, REGULAR, SUBMODULE, Entry, File, Tree
 from patchkiln.workspace.checkout import GIT_SHIM_DIR
 from patchkiln_sandbox.api import HOME, REPO, ROOT, Command, Sandbox
 from patchkiln_sandbox.archive import archive
@@ -55,8 +55,7 @@ class Inputs(Model):
         if not self.reusable:
             return True
         for path, (old, new) in differences.items():
-            # These change what other paths lead to or hold.
-            if path.endswith(".gitattributes") or any(side and side.mode in (LINK, SUBMODULE) for side in (old, new)):
+            if redirects(path, (old, new)):
                 return True
             if not (old and new):
                 path = _outermost_missing(path, after if old else before)
@@ -75,6 +74,11 @@ class Inputs(Model):
 
 
 UNKNOWN = Inputs(known=False)
+
+
+def redirects(path: str, sides: Iterable[Entry | None]) -> bool:
+    """Whether a change to this path may change what other paths lead to or hold."""
+    return path.endswith(".gitattributes") or any(side and side.mode in (LINK, SUBMODULE) for side in sides)
 
 
 class Tracer:

@@ -1,14 +1,12 @@
-"""Making a snapshot's layers: the source, what `prepare` makes of it, warm caches, and what has changed since."""
+"""Making a snapshot's layers: the source, what `prepare` and `warm` make of it, and updates with the tools' caches."""
 
 import functools
 import os
 import posixpath
-import re
-import shlex
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,14 @@ from typing import Any
 from patchkiln.errors import Fault
 from patchkiln.results import Event, Model
 from patchkiln.tree import REGULAR, File
+from patchkiln.workspace.basis import Basis
+from patchkiln.workspace.caches import BYTECODE, Caches, steps_of
 from patchkiln.workspace.checkout import delta, record_sent_tags, tag_objects, tags_on, write_snapshot
 from patchkiln.workspace.environment import Environment, build_layer, replace_stand_ins
 from patchkiln.workspace.inputs import UNKNOWN, Inputs, Tracer
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.tracked import TrackedFiles
+from patchkiln.workspace.warming import Warming
 from patchkiln.workspace.workspace import StepFailed, Workspace
 from patchkiln_sandbox.api import ENV, REPO, Backend, Sandbox, Spec
 from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
@@ -32,14 +33,16 @@ class Snapshot(Model):
 
     family: str  # snapshots of one family have the same environment, `prepare` and `warm`
     commit: str
-    layers: tuple[str, ...]  # the source; then perhaps what `prepare` made, warm caches, and what has changed since
+    landed: str  # the same, unless `commit` is this one with a batch's setup files
+    layers: tuple[str, ...]  # the source; then perhaps what `prepare` made, what `warm` made, and updates
     finished: float  # nothing in it is newer than this time
     trusted: bool = True  # it ran no code, or only the default branch's, so it may serve any branch
     prepared: Inputs | None = None  # what `prepare` read, if it has run
     prepare_seconds: float = 0
-    warmed: Inputs | None = None  # what warming read, if it has run
+    warmed: Inputs | None = None  # what `warm` read, if it has run
     bytecode: dict[str, frozenset[str]] = {}  # for each __pycache__ in the copy, its tags, such as `cpython-312`
-    caught_up: bool = False  # its top layer only brings the snapshot below it up to `commit`
+    updates: int = 0  # how many of its top layers only hold changed files and the tools' caches
+    caches: Caches | None = None
 
 
 class SnapshotIndex:
@@ -50,16 +53,30 @@ class SnapshotIndex:
         """Note a snapshot before its layer is kept, so that whoever sees the layer finds the note."""
         save(self._folder / snapshot.family / snapshot.layers[-1], snapshot.model_dump())
 
-    def list(self, family: str, *, prepared: bool) -> Iterator[Snapshot]:
-        """The family's whole snapshots, with or without the work of `prepare`, newest first."""
+    def list(self, family: str, *, prepared: bool, first: Set[str] = frozenset()) -> Iterator[Snapshot]:
+        """The family's whole snapshots, with or without the work of `prepare`, from the newest to the oldest.
+
+        Those whose top layer is among `first` come before the others.
+        """
         noted = []
         with suppress(FileNotFoundError), os.scandir(self._folder / family) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     noted.append(_read(entry.path, entry.stat().st_mtime_ns))
-        for snapshot in sorted(filter(None, noted), key=lambda snapshot: snapshot.finished, reverse=True):
+        for snapshot in sorted(filter(None, noted), key=lambda one: (one.layers[-1] not in first, -one.finished)):
             if bool(snapshot.prepared) == prepared and all(map(self._backend.has_layer, snapshot.layers)):
                 yield snapshot
+
+    def announce(self, family: str) -> None:
+        """Tell the other processes that the layer of a noted snapshot is there now."""
+        with suppress(FileNotFoundError):
+            os.utime(self._folder / family)
+
+    def version(self, family: str) -> int:
+        """Changes when a snapshot of the family is added or dropped, by any process."""
+        with suppress(FileNotFoundError):
+            return (self._folder / family).stat().st_mtime_ns
+        return 0
 
     def get(self, family: str, top_layer: str) -> Snapshot | None:
         path = self._folder / family / top_layer
@@ -85,26 +102,7 @@ def _read(path: str, _version: int) -> Snapshot | None:
     return Snapshot.model_validate(note) if note else None
 
 
-# A __pycache__ in a folder of data could be seen by a test, so only the modules at the top and in the project's own
-# packages are compiled. With -W error, a module that warns is left to warn when it is imported. -I keeps the
-# repository's modules out of the compiler.
-_COMPILE_MODULES = """\
-import compileall, os, pathlib, re
-def compile_package(folder, skipped):
-    compileall.compile_dir(folder, maxlevels=0, quiet=2)
-    for marker in folder.glob("*/__init__.py"):
-        if not marker.parent.is_symlink() and not re.fullmatch(skipped, marker.parent.name):
-            compile_package(marker.parent, "tests?")
-for top in filter(os.path.isdir, (".", "src", "lib")):
-    compile_package(pathlib.Path(top), "test.*|.*tests?|docs?|examples?")
-compileall.compile_dir(os.environ["PATCHKILN_ENV"], quiet=2)
-"""
-_COMPILE = (
-    "command -v python3 || exit 0; mkdir -p .git/info; echo __pycache__/ >> .git/info/exclude;"
-    f" python3 -I -W error -c {shlex.quote(_COMPILE_MODULES)}"
-)
-_BYTECODE = re.compile(rf"{REPO}/((?:.*/)?__pycache__)/[^./]+\.([^/]+)\.pyc")
-_NOTE_FORMAT = 2  # part of each key, so that no note of another shape is ever read
+_NOTE_FORMAT = 3  # part of each key, so that no note of another shape is ever read
 _GENERATIONS = 8
 _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
@@ -119,14 +117,14 @@ def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:
 
 
 class SnapshotBuilder:
-    """Every snapshot is of the request's tip, so nothing that an unlanded batch wrote gets into one."""
+    """Every snapshot is of a Basis, so nothing that an unlanded batch wrote can serve another batch."""
 
     def __init__(self, backend: Backend, index: SnapshotIndex) -> None:
         self._backend, self._index = backend, index
 
-    def source(self, request: CheckRequest, environment: Environment) -> Snapshot:
+    def source(self, basis: Basis) -> Snapshot:
         """The commit's files. No code runs to make it."""
-        request = request.of_tip()
+        request, environment, landed = basis
         family = family_of(request, environment)
         self._index.forget_evicted(time.time() - _NOTES_KEPT)
 
@@ -139,12 +137,13 @@ class SnapshotBuilder:
             sandbox.write(archive({ENV: EMPTY_FOLDER}))
             if request.policy.setup:
                 replace_stand_ins(request, sandbox)
-            return Snapshot(family=family, commit=request.candidate, layers=(key,), finished=time.time())
+            return Snapshot(family=family, commit=request.candidate, landed=landed, layers=(key,), finished=time.time())
 
         return self._build(request, family, environment.spec, "source", build)
 
-    def prepare(self, request: CheckRequest, environment: Environment, source: Snapshot) -> Snapshot:
+    def prepare(self, basis: Basis, source: Snapshot) -> Snapshot:
         """Add what `prepare` makes. If that cannot be reused, the snapshot only records the fact."""
+        request = basis.request
 
         def run(workspace: Workspace) -> dict[str, Any]:
             tracer, started = Tracer(workspace.sandbox), time.monotonic()
@@ -153,18 +152,18 @@ class SnapshotBuilder:
             workspace.run("prepare", list(map(tracer.wrap, request.policy.prepare)), "setup_failed")
             seconds = time.monotonic() - started
             workspace.guard("prepare", "setup_failed")
-            inputs = tracer.inputs(request.repository.tree(request.tip))
-            return {"prepared": inputs, "prepare_seconds": seconds, **_after_running(workspace, source)}
+            fields = _after_running(basis, source, workspace.tracked.untracked(workspace.sandbox))
+            return {
+                "prepared": tracer.inputs(request.repository.tree(request.tip)),
+                "prepare_seconds": seconds,
+                **fields,
+            }
 
-        return self._extend(request, environment, source, "prepare", run)
+        return self._extend(basis, source, "prepare", run, background=False)
 
-    def warm(self, request: CheckRequest, environment: Environment, below: Snapshot, budget: float) -> Snapshot:
-        """Add a layer of caches. Built-in warming stops after `budget` seconds, and keeps what it has by then."""
-
-        def compile_python(workspace: Workspace) -> dict[str, Any]:
-            workspace.sandbox.run([workspace.command(None, _COMPILE, timeout=budget)])
-            workspace.guard("warm", "setup_failed")
-            return {"warmed": Inputs(), "bytecode": _bytecode(workspace, below)}
+    def warm(self, basis: Basis, below: Snapshot, *, background: bool) -> Snapshot:
+        """Add all that the policy's `warm` commands write."""
+        request = basis.request
 
         def run(workspace: Workspace) -> dict[str, Any]:
             tracer = Tracer(workspace.sandbox)
@@ -173,23 +172,47 @@ class SnapshotBuilder:
                 if workspace.sandbox.run([workspace.command(None, tracer.wrap(script))])[0].ending != "exited":
                     raise StepFailed("setup_failed", f"warm did not finish: {script}")
             workspace.guard("warm", "setup_failed")
-            return {"warmed": tracer.inputs(request.repository.tree(request.tip)), **_after_running(workspace, below)}
+            fields = _after_running(basis, below, workspace.tracked.untracked(workspace.sandbox))
+            return {"warmed": tracer.inputs(request.repository.tree(request.tip)), **fields}
 
-        return self._extend(request, environment, below, "warm", compile_python if request.policy.warm is None else run)
+        return self._extend(basis, below, "warm", run, background=background)
 
-    def catch_up(self, request: CheckRequest, environment: Environment, below: Snapshot) -> Snapshot:
-        return self._extend(request, environment, below, "catch up", lambda _: {"caught_up": True})
+    def update(self, basis: Basis, below: Snapshot, *, background: bool) -> Snapshot:
+        """Add the files that have changed since `below`, and what the checks cache when they run on them."""
+        request, policy = basis.request, basis.request.policy
+
+        def run(workspace: Workspace) -> dict[str, Any]:
+            fields = {"updates": below.updates + 1}
+            if policy.warm == []:
+                return fields
+            spec = replace(stacked(basis.environment, below.layers), background=background)
+            with closing(self._backend.open(spec)) as sandbox, request.interrupt.cancelling(sandbox.kill):
+                send(request, sandbox, below, {})
+                # To cargo, a file that is dated after its build has changed since.
+                if request.since(below.commit):
+                    time.sleep(min(max(int(below.finished) + 1 - time.time(), 0), 1))
+                thrown_away = Workspace(replace(request, emit=lambda _: None), sandbox, workspace.tracked)
+                if not below.prepared:
+                    with suppress(StepFailed):
+                        thrown_away.run("prepare", policy.prepare, "setup_failed")
+                warming = Warming(thrown_away, hurried=not background)
+                caches = warming.run(below.caches or Caches(steps=steps_of(policy)), is_first=not below.caches)
+                kept = warming.copy_to(workspace.sandbox, caches)
+            return {**fields, "caches": caches, **(_after_running(basis, below, kept) if kept else {})}
+
+        return self._extend(basis, below, ("update", steps_of(policy)), run, background=background)
 
     def _extend(
         self,
-        request: CheckRequest,
-        environment: Environment,
+        basis: Basis,
         below: Snapshot,
-        kind: str,
+        kind: object,
         run: Callable[[Workspace], dict[str, Any]],
+        *,
+        background: bool,
     ) -> Snapshot:
         """Add a layer with what has changed since `below`, and with what `run` writes. It returns the note's fields."""
-        request = request.of_tip()
+        request = basis.request
 
         def build(sandbox: Sandbox, key: str) -> Snapshot:
             sent = tag_objects(tags_on(request.repository, request.candidate))
@@ -197,13 +220,12 @@ class SnapshotBuilder:
             record_sent_tags(request.repository, request.candidate, sent)  # or every job would send them again
             fields = run(Workspace(request, sandbox, TrackedFiles(request, request.since(below.commit))))
             # The files that were just sent may be dated up to a second after `below`.
-            finished = max(time.time(), below.finished + 1)
-            layers = (*below.layers, key)
+            fields["finished"] = max(time.time(), below.finished + 1)
             return below.model_copy(
-                update={"commit": request.candidate, "layers": layers, "finished": finished, **fields}
+                update={"commit": request.candidate, "landed": basis.landed, "layers": (*below.layers, key), **fields}
             )
 
-        spec = stacked(environment, below.layers)
+        spec = replace(stacked(basis.environment, below.layers), background=background)
         return self._build(request, below.family, spec, (kind, below.layers, below.finished), build)
 
     def _build(
@@ -219,31 +241,31 @@ class SnapshotBuilder:
 
             build_layer(self._backend, request, key, spec, build_and_note)
             if snapshot := self._index.get(family, key):
+                self._index.announce(family)
                 return snapshot
             self._backend.drop_layer(key)
         raise Fault("snapshots vanish as soon as they are built: raise cache_size, or see what is deleting data_dir")
 
 
-def _after_running(workspace: Workspace, below: Snapshot) -> dict[str, Any]:
-    """The fields of a snapshot in which the repository's own code has run."""
-    repository = workspace.request.repository
+def _after_running(basis: Basis, below: Snapshot, written: Iterable[str]) -> dict[str, Any]:
+    """The fields of a snapshot that holds what the repository's own code has written."""
+    repository = basis.request.repository
     tip = repository.tip(repository.default_branch())
-    trusted = below.trusted and tip is not None and repository.is_ancestor(workspace.request.candidate, tip)
-    return {"trusted": trusted, "bytecode": _bytecode(workspace, below)}
-
-
-def _bytecode(workspace: Workspace, below: Snapshot) -> dict[str, frozenset[str]]:
-    caches = dict(below.bytecode)
-    for path in workspace.tracked.untracked(workspace.sandbox):
-        if found := _BYTECODE.fullmatch(path):
-            caches[found[1]] = caches.get(found[1], frozenset()) | {found[2]}
-    return caches
+    trusted = below.trusted and tip is not None and repository.is_ancestor(basis.landed, tip)
+    bytecode = dict(below.bytecode)
+    for found in map(BYTECODE.fullmatch, written):
+        if found and found[1].startswith(f"{REPO}/"):
+            folder = found[1].removeprefix(f"{REPO}/")
+            bytecode[folder] = bytecode.get(folder, frozenset()) | {found[3]}
+    return {"trusted": trusted, "bytecode": bytecode}
 
 
 def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> None:
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     change = delta(request.repository, snapshot.commit, request.parent, request.candidate, newer_than=snapshot.finished)
     emptied, removed = _stale_bytecode(request, snapshot)
+    if snapshot.caches:
+        removed += snapshot.caches.stale(request.since(snapshot.commit))
     sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
 
 

@@ -1,16 +1,18 @@
 """A fresh sandbox that holds a candidate, on the right environment and snapshot."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from patchkiln.errors import Fault
 from patchkiln.tree import File
+from patchkiln.workspace.basis import Basis, basis_of
 from patchkiln.workspace.environment import Environment, Environments
 from patchkiln.workspace.finder import Finder
 from patchkiln.workspace.layers import Snapshot, send
+from patchkiln.workspace.renewal import Renewer
 from patchkiln.workspace.request import CheckRequest
-from patchkiln.workspace.snapshots import Renewer, Snapshots
+from patchkiln.workspace.snapshots import Snapshots
 from patchkiln.workspace.tracked import TrackedFiles
 from patchkiln.workspace.workspace import StepFailed, Workspace
 from patchkiln_sandbox.api import Backend, Command, DiskFull, Sandbox, SandboxError
@@ -33,20 +35,22 @@ class Provisioner:
         self.backend = backend
         self.environments = Environments(backend, finder)
         self.snapshots = Snapshots(backend, data_dir, background)
-        self.renewer = Renewer(backend, self.snapshots)
-        self._background = background
+        self.renewer = Renewer(self.snapshots, finder, data_dir)
+        self._finder, self._background = finder, background
 
     @contextmanager
     def open(
         self, request: CheckRequest, environment: Environment, extra: Iterable[tuple[str, File]] = ()
     ) -> Iterator[Workspace]:
         """The candidate's copy, with `extra` files beside it. Raises StepFailed if the batch broke setup or prepare."""
+        basis = basis_of(request, environment, self._finder)
         try:
-            sandbox, snapshot = self._start(request, environment)
+            sandbox, snapshot = self._start(request, basis)
         except _Evicted:
             self._set_up(request, environment)
-            sandbox, snapshot = self._start(request, environment)
-        with closing(sandbox), request.interrupt.cancelling(sandbox.kill):
+            sandbox, snapshot = self._start(request, basis)
+        renewing = self.renewer.beside(request, basis, snapshot) if self._background else nullcontext()
+        with closing(sandbox), request.interrupt.cancelling(sandbox.kill), renewing:
             try:
                 send(request, sandbox, snapshot, dict(extra))
             except DiskFull:
@@ -55,18 +59,15 @@ class Provisioner:
             if request.policy.prepare and not snapshot.prepared:
                 self._prepare(workspace)
             yield workspace
-        if self._background and self.renewer.is_due(request, snapshot) and self._tip_has(request, environment):
-            self.renewer.start(request, environment, snapshot)
 
-    def _start(self, request: CheckRequest, environment: Environment) -> tuple[Sandbox, Snapshot]:
-        snapshots = self.snapshots
-        snapshot = snapshots.find(request, environment)
+    def _start(self, request: CheckRequest, basis: Basis) -> tuple[Sandbox, Snapshot]:
+        snapshots, environment = self.snapshots, basis.environment
+        snapshot = snapshots.find(request, basis)
         if snapshot is None:
             self._set_up(request, environment)
-            snapshot = snapshots.builder.source(request, environment)
+            snapshot = snapshots.builder.source(basis)
             snapshots.drop_superseded(request, snapshot)
-        if snapshots.can_improve(request, snapshot) and self._tip_has(request, environment):
-            snapshot = snapshots.improve(request, environment, snapshot)
+        snapshot = snapshots.improve(request, basis, snapshot)
         spec = snapshots.spec(request, environment, snapshot)
         try:
             return self.backend.open(spec), snapshot
@@ -105,12 +106,6 @@ class Provisioner:
             with self.open(parent, self.environments.describe(parent)):  # raises a Fault if it is broken too
                 pass
             raise
-
-    def _tip_has(self, request: CheckRequest, environment: Environment) -> bool:
-        """Whether the tip has this environment too, so that the batch has changed no setup file."""
-        if not environment.spec.layers:
-            return True
-        return self.environments.describe(request.of_tip()).key == environment.key
 
 
 def _not_the_batch(failure: StepFailed) -> Fault:

@@ -1,4 +1,4 @@
-"""Choosing the snapshot that serves a job, making one when there is none, and renewing it between jobs.
+"""Choosing the snapshot that serves a job, and deciding which layers to build for it.
 
 A snapshot is a read-only copy of a branch's commit, on which a job needs to write only the files that differ. A
 prepared one also holds what `prepare` made, and serves while all that `prepare` read is unchanged. Any other job gets
@@ -6,9 +6,8 @@ one that is not prepared, and runs `prepare` in its own sandbox.
 """
 
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,23 +15,20 @@ from pathlib import Path
 import structlog
 
 from patchkiln.git.repository import Repository
-from patchkiln.interrupt import Interrupt, Interrupted
+from patchkiln.interrupt import Interrupted
 from patchkiln.workspace.ahead import ahead_of
+from patchkiln.workspace.basis import Basis
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.layers import Snapshot, SnapshotBuilder, SnapshotIndex, family_of, stacked
 from patchkiln.workspace.request import CheckRequest
-from patchkiln_sandbox.api import Backend, Spec
+from patchkiln_sandbox.api import Ahead, Backend, Spec
 
 NEAR = 16  # files or commits that every job must send before its own
-FAR = 500  # files, from which a new snapshot is better than catching up
-INLINE_WARMING = 2.0  # seconds of built-in warming that a job may have to wait for
+FAR = 500  # files, from which a new snapshot is better than an update
+MOST_UPDATES = 4  # layers; the next one goes on the first again
 SLOW_PREPARE = 3.0  # seconds, from which a job does better to keep what `prepare` made for the next one
 BRANCHES_KEPT = 3  # snapshots of each sort in a family, for branches that have drifted apart
 SPECS_REMEMBERED = 16  # for each repository
-WARMING = 30.0  # seconds, for the built-in warming
-REST = 3  # times as long as a renewal took, so that renewals use a bounded share of the machine
-LONGEST_REST = 5.0  # seconds
-REST_AFTER_FAILURE = 300.0
 
 log = structlog.get_logger()
 
@@ -42,77 +38,77 @@ class Snapshots:
 
     def __init__(self, backend: Backend, data_dir: Path, background: bool) -> None:
         self._backend, self._background = backend, background
-        self._index = SnapshotIndex(backend, data_dir)
-        self.builder = SnapshotBuilder(backend, self._index)
+        self.index = SnapshotIndex(backend, data_dir)
+        self.builder = SnapshotBuilder(backend, self.index)
         self._lock = threading.Lock()
-        self._specs: dict[str, OrderedDict[Spec, None]] = {}
+        self._specs: dict[str, OrderedDict[Spec, None]] = {}  # those that this process may have spares for
         self._failed: set[tuple[str, str]] = set()  # what could not be built, and for which commit or layer
 
-    def find(self, request: CheckRequest, environment: Environment) -> Snapshot | None:
+    def find(self, request: CheckRequest, basis: Basis) -> Snapshot | None:
         """The best snapshot that can serve the request, if there is one."""
+        with self._lock:
+            started = {spec.layers[-1] for spec in self._specs.get(request.config.name, ()) if self._background}
         for prepared in (True, False) if request.policy.prepare else (False,):
-            nearest = _nearest(request, self._usable(request, environment, prepared))
+            # A newer one comes first only once the Renewer has started its spares.
+            nearest = _nearest(request, self._usable(basis, prepared, first=started))
             # With no Renewer, one that is far from the tip has to be replaced now.
             if nearest and (self._background or drift(request, nearest) <= FAR):
                 return nearest
         return None
 
-    def can_improve(self, request: CheckRequest, snapshot: Snapshot) -> bool:
-        return self._prepares_first(request, snapshot) or (not self._background and self.is_cold(request, snapshot))
-
-    def improve(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Snapshot:
-        """Do what is worth waiting for before the job starts. The tip must have this environment."""
-        at_tip = request.of_tip()
-        if self._prepares_first(request, snapshot):
-            prepared = self.to_build_on(at_tip, environment, prepared=True)
+    def improve(self, request: CheckRequest, basis: Basis, snapshot: Snapshot) -> Snapshot:
+        """Do what is worth waiting for before the job starts."""
+        if self._prepares_first(request, basis, snapshot):
+            prepared = self._to_build_on(basis, prepared=True)
             snapshot = prepared if serves(request, prepared) else snapshot
-        if not self._background and self.is_cold(request, snapshot):
-            below = self.to_build_on(at_tip, environment, prepared=bool(snapshot.prepared))
-            warm = self.warmed(at_tip, environment, below, INLINE_WARMING)
-            snapshot = warm if serves(request, warm) else snapshot
+        if not self._background and (self.is_cold(request, snapshot) or _has_old_caches(basis, snapshot)):
+            with best_effort("warming", request):
+                renewed = self.renew(basis, prepared=bool(snapshot.prepared))
+                snapshot = renewed if serves(request, renewed) else snapshot
         return snapshot
 
-    def should_prepare(self, request: CheckRequest, snapshot: Snapshot) -> bool:
-        """Whether a prepared snapshot of the tip is likely to serve batches like this one."""
-        if snapshot.prepared or not request.policy.prepare or ("prepare", request.tip) in self._failed:
+    def should_prepare(self, request: CheckRequest, basis: Basis, snapshot: Snapshot) -> bool:
+        """Whether a prepared snapshot of the basis is likely to serve batches like this one."""
+        if snapshot.prepared or not request.policy.prepare or ("prepare", basis.commit) in self._failed:
             return False
-        last, tree = next(self._index.list(snapshot.family, prepared=True), None), request.repository.tree
+        last, tree = next(self.index.list(snapshot.family, prepared=True), None), request.repository.tree
         if last is None or last.prepared is None:
             return True
-        return not last.prepared.changed_by(request.since(request.tip), tree(request.tip), tree(request.candidate))
-
-    def to_build_on(self, at_tip: CheckRequest, environment: Environment, *, prepared: bool) -> Snapshot:
-        """A snapshot for the tip to add layers to, made if there is none. Preparing it may fail."""
-        usable = (one for one in self._usable(at_tip, environment, prepared) if not one.caught_up)
-        if (nearest := _nearest(at_tip, usable)) and drift(at_tip, nearest) <= FAR:
-            return nearest
-        sources = (one for one in self._usable(at_tip, environment, False) if len(one.layers) == 1)
-        snapshot = _nearest(at_tip, sources)
-        if snapshot is None or drift(at_tip, snapshot) > FAR:
-            snapshot = self.builder.source(at_tip, environment)
-        if prepared:
-            # If it fails, the job runs `prepare` itself, and finds out who is to blame.
-            with self._once("prepare", at_tip, at_tip.candidate):
-                snapshot = self.builder.prepare(at_tip, environment, snapshot)
-        self.drop_superseded(at_tip, snapshot)
-        return snapshot
+        return not last.prepared.changed_by(request.since(basis.commit), tree(basis.commit), tree(request.candidate))
 
     def is_cold(self, request: CheckRequest, snapshot: Snapshot) -> bool:
-        return not snapshot.warmed and request.policy.warm != [] and ("warm", snapshot.layers[-1]) not in self._failed
+        return not snapshot.caches and request.policy.warm != []
 
-    def warmed(self, request: CheckRequest, environment: Environment, snapshot: Snapshot, budget: float) -> Snapshot:
-        """The snapshot with its warm caches or, if warming fails, as it is."""
-        if self.is_cold(request, snapshot):
-            with self._once("warm", request, snapshot.layers[-1]):
-                snapshot = self.builder.warm(request, environment, snapshot, budget)
-        return snapshot
+    def best(self, basis: Basis, *, prepared: bool) -> Snapshot | None:
+        """The newest snapshot that is near the basis, or else the nearest."""
+        return _nearest(basis.request, self._usable(basis, prepared))
+
+    def renew(self, basis: Basis, *, prepared: bool) -> Snapshot:
+        """The best snapshot for the basis, with whatever layers are worth adding to it."""
+        request = basis.request
+        best = self.best(basis, prepared=prepared)
+        if best and not self.is_cold(request, best) and not _is_behind(basis, best):
+            return best
+        below = self._to_update(basis, best) if best and best.caches else None
+        if below is None:
+            below = self._to_build_on(basis, prepared=prepared)
+            if not serves(request, below):  # what `prepare` made has turned out not to be reusable
+                return self.renew(basis, prepared=False)
+            if request.policy.warm and not below.warmed and ("warm", below.layers[-1]) not in self._failed:
+                with self._once("warm", request, below.layers[-1]):
+                    below = self.builder.warm(basis, below, background=self._background)
+        if self.is_cold(request, below) or _is_behind(basis, below):
+            below = self.builder.update(basis, below, background=self._background)
+        if not self._background:
+            self.drop_superseded(request, below)
+        return below
 
     def spec(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
-        """The spec to open. If it is new, the sandboxes started ahead for the repository's other specs go."""
-        spec = replace(stacked(environment, snapshot.layers), ahead=ahead_of(request))
+        """The spec to open. If the repository's image or limits have changed, the spares for its other specs go."""
+        spec = _spec(request, environment, snapshot)
         with self._lock:
             seen = self._specs.setdefault(request.config.name, OrderedDict())
-            superseded = [] if spec in seen else list(seen)
+            superseded = [] if spec in seen else [old for old in seen if _settings(old) != _settings(spec)]
             seen[spec] = None
             seen.move_to_end(spec)
             if len(seen) > SPECS_REMEMBERED:
@@ -121,32 +117,72 @@ class Snapshots:
             self._backend.retire(old)
         return spec
 
+    def switch(self, basis: Basis, old: Snapshot, new: Snapshot) -> None:
+        """Start the spares for the new snapshot, and only then have this process's jobs use it."""
+        request, environment, _ = basis
+        self._backend.start_ahead(_spec(request, environment, new))
+        self.spec(request, environment, new)
+        # The default branch's snapshot goes on serving that branch.
+        if (new.trusted or not old.trusted) and bool(new.prepared) >= bool(old.prepared):
+            retired = _spec(request, environment, old)
+            with self._lock:
+                self._specs[request.config.name].pop(retired, None)
+            self._backend.retire(retired)
+
     def drop_superseded(self, request: CheckRequest, newest: Snapshot) -> None:
         """Drop the older snapshots of the same sort, but for those whose layers another one needs."""
         repository, prepared = request.repository, bool(newest.prepared)
-        kept, other_sort = [newest], list(self._index.list(newest.family, prepared=not prepared))
-        for old in list(self._index.list(newest.family, prepared=prepared)):
-            if newest.layers[-1] in old.layers or any(old.layers[-1] in one.layers for one in (*kept, *other_sort)):
-                continue
-            superseded = not repository.has(old.commit) or (
-                newest.trusted >= old.trusted and repository.is_ancestor(old.commit, newest.commit)
-            )
-            if superseded or len(kept) == BRANCHES_KEPT:
-                self._index.drop(old)
-            else:
-                kept.append(old)
+        kept, other_sort = [newest], list(self.index.list(newest.family, prepared=not prepared))
+        for old in list(self.index.list(newest.family, prepared=prepared)):
+            if old.finished > newest.finished or newest.layers[-1] in old.layers:
+                other_sort.append(old)
+            elif not any(old.layers[-1] in one.layers for one in (*kept, *other_sort)):
+                superseded = not repository.has(old.commit) or (
+                    newest.trusted >= old.trusted and repository.is_ancestor(old.landed, newest.landed)
+                )
+                if superseded or sum(one.trusted == old.trusted for one in kept) == BRANCHES_KEPT:
+                    self.index.drop(old)
+                else:
+                    kept.append(old)
 
-    def _prepares_first(self, request: CheckRequest, snapshot: Snapshot) -> bool:
-        if not self.should_prepare(request, snapshot):
+    def _to_update(self, basis: Basis, best: Snapshot) -> Snapshot | None:
+        """The snapshot, or the part of it, that the next update goes on. None if it is better to start again."""
+        assert best.caches
+        first = self.index.get(best.family, best.layers[-best.updates])
+        if first is None or drift(basis.request, first) > FAR:
+            return None
+        if best.updates < MOST_UPDATES and best.caches.can_gain(basis.request.policy):
+            return best
+        return first if serves(basis.request, first) else None
+
+    def _to_build_on(self, basis: Basis, *, prepared: bool) -> Snapshot:
+        """A snapshot with no updates, made if there is none. Preparing it may fail."""
+        request = basis.request
+        usable = (one for one in self._usable(basis, prepared) if not one.updates)
+        if (nearest := _nearest(request, usable)) and drift(request, nearest) <= FAR:
+            return nearest
+        snapshot = _nearest(request, (one for one in self._usable(basis, False) if len(one.layers) == 1))
+        if snapshot is None or drift(request, snapshot) > FAR:
+            snapshot = self.builder.source(basis)
+        if prepared and ("prepare", basis.commit) not in self._failed:
+            # If it fails, the job runs `prepare` itself, and finds out who is to blame.
+            with self._once("prepare", request, basis.commit):
+                snapshot = self.builder.prepare(basis, snapshot)
+        if not self._background:
+            self.drop_superseded(request, snapshot)
+        return snapshot
+
+    def _prepares_first(self, request: CheckRequest, basis: Basis, snapshot: Snapshot) -> bool:
+        if not self.should_prepare(request, basis, snapshot):
             return False
-        last = next(self._index.list(snapshot.family, prepared=True), None)
+        last = next(self.index.list(snapshot.family, prepared=True), None)
         return last is None or (not self._background and last.prepare_seconds > SLOW_PREPARE)
 
-    def _usable(self, request: CheckRequest, environment: Environment, prepared: bool) -> Iterator[Snapshot]:
-        repository = request.repository
-        for snapshot in self._index.list(family_of(request, environment), prepared=prepared):
+    def _usable(self, basis: Basis, prepared: bool, first: Set[str] = frozenset()) -> Iterator[Snapshot]:
+        repository = basis.request.repository
+        for snapshot in self.index.list(family_of(basis.request, basis.environment), prepared=prepared, first=first):
             if repository.has(snapshot.commit) and (
-                snapshot.trusted or repository.is_ancestor(snapshot.commit, request.tip)
+                snapshot.trusted or repository.is_ancestor(snapshot.landed, basis.landed)
             ):
                 yield snapshot
 
@@ -173,6 +209,8 @@ def serves(request: CheckRequest, snapshot: Snapshot) -> bool:
     differences, tree = request.since(snapshot.commit), request.repository.tree
     if snapshot.prepared and snapshot.prepared.changed_by(differences, tree(snapshot.commit), tree(request.candidate)):
         return False
+    if snapshot.caches and not snapshot.caches.serve(request.policy, differences):
+        return False
     # A tool checks its cache against the files that are there, but seldom removes what it made of one that is gone.
     return not (snapshot.warmed and snapshot.warmed.deleted_by(differences))
 
@@ -198,65 +236,29 @@ def best_effort(what: str, request: CheckRequest) -> Iterator[None]:
         log.warning("snapshot step failed", step=what, repo=request.config.name, error=str(error))
 
 
-class Renewer:
-    """Prepares and warms a worker's snapshots, and keeps them close to their branches, on a thread of its own."""
-
-    def __init__(self, backend: Backend, snapshots: Snapshots) -> None:
-        self._backend, self._snapshots = backend, snapshots
-        self._lock = threading.Lock()
-        self._rest_until: dict[str, float] = {}
-        self._thread: threading.Thread | None = None
-        self._closing = Interrupt()
-
-    def is_due(self, request: CheckRequest, snapshot: Snapshot) -> bool:
-        if self._is_busy() or time.monotonic() < self._rest_until.get(snapshot.family, 0):
-            return False
-        snapshots = self._snapshots
-        return (
-            snapshots.is_cold(request, snapshot)
-            or snapshots.should_prepare(request, snapshot)
-            or _has_drifted(request, snapshot)
-        )
-
-    def start(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> None:
-        """Renew in the background. The environment must be that of the tip."""
-        prepared = bool(snapshot.prepared) or self._snapshots.should_prepare(request, snapshot)
-        request = replace(request.of_tip(), interrupt=self._closing, emit=lambda _: None)
-        with self._lock:
-            if not self._is_busy():
-                work = (request, environment, snapshot.family, prepared)
-                self._thread = threading.Thread(target=self._renew, args=work, name="patchkiln-renewal", daemon=True)
-                self._thread.start()
-
-    def settle(self) -> None:
-        with self._lock:
-            thread = self._thread
-        if thread:
-            thread.join()
-
-    def close(self) -> None:
-        self._closing.set()
-        self.settle()
-
-    def _is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def _renew(self, request: CheckRequest, environment: Environment, family: str, prepared: bool) -> None:
-        snapshots, started, rest = self._snapshots, time.monotonic(), REST_AFTER_FAILURE
-        with best_effort("renewal", request):
-            snapshot = snapshots.to_build_on(request, environment, prepared=prepared)
-            if not serves(request, snapshot):  # what `prepare` made has turned out not to be reusable
-                snapshot = snapshots.to_build_on(request, environment, prepared=False)
-            snapshot = snapshots.warmed(request, environment, snapshot, WARMING)
-            if _has_drifted(request, snapshot):
-                snapshot = snapshots.builder.catch_up(request, environment, snapshot)
-            self._backend.open(snapshots.spec(request, environment, snapshot)).close()  # fills the pool
-            snapshots.drop_superseded(request, snapshot)
-            rest = min(REST * (time.monotonic() - started), LONGEST_REST)
-        self._rest_until[family] = time.monotonic() + rest
+def _spec(request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
+    return replace(stacked(environment, snapshot.layers), ahead=ahead_of(request))
 
 
-def _has_drifted(request: CheckRequest, snapshot: Snapshot) -> bool:
+def _settings(spec: Spec) -> Spec:
+    return replace(spec, layers=(), ahead=Ahead())
+
+
+def _is_behind(basis: Basis, snapshot: Snapshot) -> bool:
+    """Whether an update would save jobs any work."""
+    request = basis.request
+    if has_drifted(request, snapshot):
+        return True
+    if not (snapshot.caches and snapshot.caches.can_gain(request.policy) and request.since(snapshot.commit)):
+        return False
+    return not request.repository.is_ancestor(basis.landed, snapshot.landed)  # as for a draft that started earlier
+
+
+def _has_old_caches(basis: Basis, snapshot: Snapshot) -> bool:
+    return bool(snapshot.caches and snapshot.caches.useful) and drift(basis.request, snapshot) > NEAR
+
+
+def has_drifted(request: CheckRequest, snapshot: Snapshot) -> bool:
     """Whether the tip is more than NEAR files or commits away. Each job has to send those."""
     repository, commit = request.repository, request.tip
     if drift(request, snapshot) > NEAR:
