@@ -45,8 +45,8 @@ class Watched:
         return getattr(self.real, name)
 
     def open(self, spec):
-        if spec.background:
-            return self.real.open(spec)
+        if spec.background:  # other tests' containers would starve it
+            return self.real.open(dataclasses.replace(spec, background=False))
         self.opened.append(spec)
         sandbox = self.real.open(spec)
         if self.weather:
@@ -59,7 +59,7 @@ class Watched:
             self.built.append(key)
             build(sandbox)
 
-        self.real.build_layer(key, spec, noted)
+        self.real.build_layer(key, dataclasses.replace(spec, background=False), noted)
 
     def start_ahead(self, spec):
         self.real.start_ahead(spec)

@@ -12,12 +12,14 @@ SHOP = {
     "shop/price.py": "PRICE = 111\n",
     "tests/__init__.py": "",
     "tests/test_price.py": "from shop.price import PRICE\n\ndef test_price():\n    assert PRICE == 111\n",
-    "tests/test_warns.py": "def test_warns():\n    assert 1 is 1\n",
+    "tests/test_warns.py": "def test_warns():\n    same = 1 is 1\n    assert same\n",
     "tests/test_litter.py": "open('collected', 'w')\n\ndef test_litter():\n    open('ran', 'w')\n",
     "Makefile": "test:\n\tpython -m pytest -q\n",
 }
 CHECKS = {
-    "look": {"run": "ls -A . tests/__pycache__; ls $RUFF_CACHE_DIR; git status --porcelain; ! grep -rl 'PRICE == 11[1]' ."},
+    "look": {
+        "run": "ls -A . tests/__pycache__; ls $RUFF_CACHE_DIR; git status --porcelain; ! grep -rl 'PRICE == 11[1]' ."
+    },
     "lint": {"run": "ruff check --output-format concise --ignore F632"},
     "tests": {"run": "make test"},
 }
@@ -81,7 +83,7 @@ def test_a_link_that_leads_to_a_file_of_the_same_size_and_date_is_seen(project):
 
 
 # It stands for a tool with a cache: it shows what it finds there, and then leaves its own mark.
-MARKING = 'cat $MYPY_CACHE_DIR/mark 2> /dev/null; mkdir -p $MYPY_CACHE_DIR; cp mark $MYPY_CACHE_DIR'
+MARKING = "cat $MYPY_CACHE_DIR/mark 2> /dev/null; mkdir -p $MYPY_CACHE_DIR; cp mark $MYPY_CACHE_DIR"
 
 
 def test_the_next_job_finds_the_caches_of_what_has_landed_and_of_nothing_else(project):

@@ -5,6 +5,7 @@ import shlex
 from importlib import resources
 
 from patchkiln.config.policy import Policy
+from patchkiln.workspace.caches import cache_variables
 from patchkiln.workspace.pytest_command import recognise
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.workspace import policy_command
@@ -32,7 +33,8 @@ def preloaded_check(policy: Policy) -> str | None:
 
 def check_variables(name: str, policy: Policy) -> dict[str, str]:
     """Those of a check's variables that are the same for every job."""
-    return dict(policy.checks[name].env)
+    check = policy.checks[name]
+    return cache_variables(name, check, policy) | check.env
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def cache_variables(name: str, check: Check, policy: Policy) -> dict[str, str]:
     return {
         variable: f"{ROOT}/{_FOLDER}/{digest(name)}/{tool}"
         for tool, variable in _VARIABLES.items()
-        if variable not in policy.env and variable not in check.env and (tool in check.run or not runs_tests)
+        if variable not in policy.env and (tool in check.run or not runs_tests)
     }
 
 

@@ -49,8 +49,9 @@ class Provisioner:
         except _Evicted:
             self._set_up(request, environment)
             sandbox, snapshot = self._start(request, basis)
-        renewing = self.renewer.beside(request, basis, snapshot) if self._background else nullcontext()
-        with closing(sandbox), request.interrupt.cancelling(sandbox.kill), renewing:
+        is_watched = self._background and not request.background
+        renewing = self.renewer.beside(request, basis, snapshot) if is_watched else nullcontext()
+        with closing(sandbox), renewing, request.interrupt.cancelling(sandbox.kill):
             try:
                 send(request, sandbox, snapshot, dict(extra))
             except DiskFull:

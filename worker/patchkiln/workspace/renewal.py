@@ -21,7 +21,9 @@ from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.snapshots import Snapshots, best_effort, has_drifted
 from patchkiln_sandbox.storage import locked
 
-# All in seconds.
+MOST_WATCHED = 16
+
+# These are in seconds.
 POLL = 0.2
 IDLE = 1.0  # with no job on the worker, after which a renewal may start
 WATCHED = 300.0  # after a job, for which its branch is followed
@@ -106,7 +108,8 @@ class Renewer:
         while not self._wake.wait(POLL):
             self._look(at_once=False)
             with self._lock:
-                self._watches = {key: one for key, one in self._watches.items() if one.until > time.monotonic()}
+                latest = sorted(self._watches.items(), key=lambda item: item[1].until)[-MOST_WATCHED:]
+                self._watches = {key: one for key, one in latest if one.until > time.monotonic()}
                 if not self._watches:
                     self._thread = None
                     return
@@ -181,7 +184,9 @@ class Renewer:
 
 
 def _branch_to_follow(request: CheckRequest) -> str | None:
-    """The job's branch, if the job starts from its tip. Many a new branch never gets a second job."""
+    """The branch whose tip the job starts from. A new branch is not followed, as many never get a second job."""
     repository = request.repository
-    branch = repository.default_branch()
-    return branch if repository.tip(branch) == request.tip else None
+    if request.branch and repository.tip(request.branch) == request.tip:
+        return request.branch
+    default = repository.default_branch()
+    return default if repository.tip(default) == request.tip else None

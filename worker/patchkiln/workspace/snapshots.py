@@ -105,6 +105,8 @@ class Snapshots:
 
     def spec(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
         """The spec to open. If the repository's image or limits have changed, the spares for its other specs go."""
+        if request.background:
+            return replace(stacked(environment, snapshot.layers), background=True)
         spec = _spec(request, environment, snapshot)
         with self._lock:
             seen = self._specs.setdefault(request.config.name, OrderedDict())

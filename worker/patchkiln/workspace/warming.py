@@ -8,16 +8,17 @@ from contextlib import suppress
 
 from patchkiln.config.policy import Check
 from patchkiln.tree import EXECUTABLE, REGULAR, File
+from patchkiln.workspace.ahead import check_variables
 from patchkiln.workspace.caches import (
     BUILD,
     BYTECODE,
     Caches,
-    cache_variables,
     cargo_profiles,
     crates_in,
     ignore_patterns,
     tool_caches,
 )
+from patchkiln.workspace.services import ServiceFailed, Services
 from patchkiln.workspace.workspace import StepFailed, Workspace
 from patchkiln_sandbox.api import REPO, ROOT, Command, Sandbox
 from patchkiln_sandbox.archive import archive
@@ -87,6 +88,9 @@ class Warming:
             self._workspace.run("build", policy.build, "checks_failed")
         if policy.build and self._keep_caches():
             useful.add(BUILD)
+        if due:
+            with suppress(ServiceFailed, StepFailed):
+                Services(self._workspace).start()
         for name, check in due.items():
             [outcome] = self._sandbox.run([self._command(name, check)])
             if self._keep_caches():
@@ -123,8 +127,7 @@ class Warming:
 
     def _command(self, name: str, check: Check) -> Command:
         env = {
-            **cache_variables(name, check, self._request.policy),
-            **check.env,
+            **check_variables(name, self._request.policy),
             "PATCHKILN_REPORT": f"/tmp/report-{name}.xml",
             "PATCHKILN_CHANGED": os.devnull,
         }
