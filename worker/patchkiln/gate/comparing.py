@@ -1,6 +1,7 @@
 """What changed between the parent's report and the candidate's."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
@@ -62,6 +63,10 @@ def tests_run(report: Report) -> list[str]:
 
 
 def _compare_tests(before: Report, after: Report, diff: BatchDiff) -> Comparison:
+    # Nearly always nothing has failed and nothing has gone, and a suite can have 100,000 tests.
+    is_green = not (before.failures or after.failures) and before.expected_failures == after.expected_failures
+    if is_green and (before.passed == after.passed or not Counter(before.passed) - Counter(after.passed)):
+        return Comparison()
     renamed = _renamed(before, after, diff)
     before = _with_ids(before, renamed)
     on_both = {*tests_run(before), *before.skipped} & {*tests_run(after), *after.skipped}

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from defusedxml import ElementTree
 
@@ -97,7 +97,7 @@ class _Case(NamedTuple):
         return [child for child in self.element if child.tag in _FAULTS]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Test:
     id: str
     outcome: _Outcome = "passed"  # counts only when there are no failures
@@ -157,14 +157,16 @@ def _report(tests: Iterable[_Test]) -> Report:
     lists = {"passed": report.passed, "expected_failure": report.expected_failures}
     any_ran = False
     for test in tests:
-        report.problem = report.problem or test.problem
+        if test.problem and not report.problem:
+            report.problem = test.problem
         if not test.id:
             continue
         name = _bounded(test.id)
         for failure in test.failures:
             failure.id = name
-        report.failures += test.failures
-        if not test.failures:
+        if test.failures:
+            report.failures += test.failures
+        else:
             lists.get(test.outcome, report.skipped).append(name)
         any_ran = any_ran or bool(test.failures) or test.outcome != "skipped"
     if not any_ran:
@@ -195,7 +197,9 @@ def _document(name: str, text: str) -> tuple[Element, bool] | None:
     if name and (not name.endswith(".xml") or ("<!DOCTYPE" in text and "<testsuite" not in text)):
         return None
     try:
-        root = ElementTree.fromstring(_FORBIDDEN.sub(_if_allowed, text).lstrip(), forbid_dtd=True)
+        text = _FORBIDDEN.sub(_if_allowed, text).lstrip()
+        # Only a DTD can make XML dangerous, and the parser that refuses one is three times slower.
+        root = ElementTree.fromstring(text, forbid_dtd=True) if "<!DOCTYPE" in text else fromstring(text)
     except (ParseError, ValueError) as error:
         where = f"{clip(plain(name), 200)}: " if name else ""
         raise Unreadable(f"not valid XML ({where}{clip(str(error), 200)})") from None
@@ -247,7 +251,9 @@ def _failed_suites(suite: Element, folder: WorkingFolder, trust_counts: bool) ->
             inner, counts = _failed_suites(child, folder, trust_counts)
             failed += inner
             written += counts
-        elif child.tag == "testcase":  # Surefire's totals include <flakyError>, <rerunFailure> and the like
+        elif child.tag == "testcase" and len(
+            child
+        ):  # Surefire's totals include <flakyError>, <rerunFailure> and the like
             written.update(kind for part in child for kind in _FAULTS if part.tag.lower().endswith(kind))
     errors = _number(suite, "errors")
     # Mocha counts its <failure> elements as errors.
@@ -431,13 +437,16 @@ def _pytest_tests(documents: list[list[_Case]], folder: WorkingFolder, log: list
     for cases in documents:
         by_id: dict[str, list[_Case]] = defaultdict(list)
         for case in cases:
-            if case.name:
-                by_id[_pytest_id(case.group, case.name, case.element.get("file", ""))].append(case)
+            if name := case.name:
+                by_id[_pytest_id(case.group, name, case.element.get("file", ""))].append(case)
             else:  # the test under way when pytest was stopped
                 yield _Test("", problem="its run was cut short")
         groups += by_id.items()
     summary, headings = _pytest_labels(log, {test_id for test_id, _ in groups})
     for test_id, cases in groups:
+        if len(cases) == 1 and not len(cases[0].element):  # nearly every test, in a suite of any size
+            yield _Test(test_id)
+            continue
         # Under `--dist=each` a repeat is no retry, so a failure that the log confirms stands.
         confirmed = [case for case in cases if case.element.find("failure") is not None] if test_id in summary else []
         last = cases[-1]
@@ -498,14 +507,19 @@ def _pytest_id(group: str, name: str, file: str) -> str:
         return file or name.replace(".", "/") + ".py"
     if name.endswith((".rst", ".txt", ".md")) and group.endswith(name):  # a file of doctests
         return f"{group.removesuffix(name).replace('.', '/')}{name}::{name}"
+    return f"{_pytest_scope(group, file)}::{name}"
+
+
+@functools.lru_cache(maxsize=64)
+def _pytest_scope(group: str, file: str) -> str:
     parts = group.split(".")
     in_file = re.split(r"[./]", file.removesuffix(".py"))
     if parts[: len(in_file)] == in_file:  # not so for an inherited test
-        return "::".join([file, *parts[len(in_file) :], name])
+        return "::".join([file, *parts[len(in_file) :]])
     end = len(parts)
     while end > 1 and parts[end - 1].lstrip("_")[:1].isupper():
         end -= 1
-    return "::".join(["/".join(parts[:end]) + ".py", *parts[end:], name])
+    return "::".join(["/".join(parts[:end]) + ".py", *parts[end:]])
 
 
 # unittest, through xmlrunner

@@ -1,0 +1,109 @@
+"""One suite in several sandboxes: every test runs exactly once, whatever the map knows and whichever slot is lost."""
+
+import dataclasses
+import random
+from collections import Counter
+
+import pytest
+
+from patchkiln.checks.pytest.maps import SuiteMap
+from patchkiln.checks.pytest.orders import file_of
+from patchkiln.checks.pytest.shards import split
+from tests.checks.suites import EVERY_TEST, FILES, PYTEST, failed, shop
+
+INDEPENDENT = FILES | {
+    "tests/test_users.py": "import shop\n\ndef test_user():\n    shop.log_in()\n    assert shop.user()\n",
+    "tests/test_a_slow.py": "import time\n\ndef test_slow():\n    time.sleep(0.2)\n\ndef test_slow_too():\n    time.sleep(0.2)\n",
+}
+ALL = sorted({*EVERY_TEST, "tests/test_a_slow.py::test_slow_too"})
+
+
+class Slots:
+    """Runs each shard through `run_shard`, as another slot does, after losing the first few."""
+
+    def __init__(self, project, idle, lose=0):
+        self.project, self.free, self.lose, self.served, self.request = project, idle, lose, 0, None
+
+    def idle(self):
+        return self.free
+
+    def run(self, shard, receive, interrupt):
+        if self.lose:
+            self.lose -= 1
+            return False
+        request = dataclasses.replace(self.request, other_slots=None, interrupt=interrupt)
+        self.project.service.run_shard(request, shard, receive)
+        self.served += 1
+        return True
+
+
+def run(project, files, shards=3, idle=2, lose=0, command=PYTEST, **options):
+    slots = Slots(project, idle, lose)
+    checks = {"tests": {"run": command, "report": "junit", "shards": shards}}
+    slots.request = project.request(files, checks=checks, other_slots=slots, **options)
+    found = project.service.check(slots.request)
+    return slots.request.gate.decide(found), found.runs[0].report, slots.served
+
+
+@pytest.mark.parametrize("gate", ["no_new_failures", "all_pass"], ids=["with a map", "without"])
+def test_every_test_runs_once_also_those_that_are_new(project, gate):
+    new = {
+        "tests/test_new.py": "def test_new(): pass\n",
+        "tests/test_a_slow.py": INDEPENDENT["tests/test_a_slow.py"]
+        + "\nclass TestMore:\n    def test_it(self): pass\n",
+    }
+    verdict, report, served = run(project(INDEPENDENT, gate=gate), new)
+
+    assert (verdict.passed, served) == (True, 2), verdict.summary
+    assert sorted(report.passed) == sorted(
+        [*ALL, "tests/test_new.py::test_new", "tests/test_a_slow.py::TestMore::test_it"]
+    )
+    assert "[shard 3 of 3]" in verdict.checks[0].log
+
+
+def test_a_lost_shard_runs_again_and_with_no_idle_slot_the_suite_runs_whole(project):
+    made = project(INDEPENDENT)
+    for options, elsewhere in ({"lose": 1}, 1), ({"lose": 2}, 0), ({"idle": 0}, 0):
+        verdict, report, served = run(made, {"README": ""}, shards=2, **options)
+        assert (verdict.passed, sorted(report.passed), served) == (True, ALL, elsewhere)
+        assert ("[shard 2 of 2]" in verdict.checks[0].log) == ("lose" in options)
+
+
+def test_a_failure_a_removed_test_or_an_early_exit_in_any_shard_rejects(project):
+    made = project(INDEPENDENT, gate="no_new_failures", grace_period=float("inf"))
+    assert failed(run(made, shop("// 10", "// 9"))[0]) == {"tests/test_prices.py::test_discount"}
+    assert run(made, {"tests/test_users.py": None})[0].checks[0].vanished == ["tests/test_users.py::test_user"]
+
+    leaving = "import pytest\ndef test_exit():\n    pytest.exit('enough', 0)\ndef test_never(): pass\n"
+    assert not run(made, {"tests/test_z.py": leaving}, gate="all_pass")[0].passed
+
+
+def test_a_required_level_of_coverage_keeps_the_suite_whole(project):
+    # As pytest-cov registers itself.
+    conftest = (
+        "import types\ndef pytest_configure(config):\n"
+        "    config.pluginmanager.register(type('Cov', (), {'options': types.SimpleNamespace(cov_fail_under=90)})(), '_cov')\n"
+    )
+    verdict, report, _ = run(project(FILES | {"conftest.py": conftest}), {"README": ""})
+    assert (verdict.passed, set(report.passed), "5 passed" in verdict.checks[0].log) == (True, EVERY_TEST, True)
+
+
+def test_a_command_that_goes_on_after_pytest_is_not_split(project):
+    verdict, _, served = run(project(FILES), {"README": ""}, command=f"{PYTEST} && echo after")
+    assert (verdict.passed, served) == (True, 0)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_split_gives_each_known_test_a_shard_that_collects_it_and_is_even(seed):
+    rng = random.Random(seed)
+    files = [f"tests/test_{number}.py" for number in range(rng.randint(1, 12))]
+    tests = [
+        (f"{file}::test_{n}", rng.random(), rng.randint(1, 9)) for file in files for n in range(rng.randint(1, 80))
+    ]
+    suite, count = SuiteMap(tests=tests, collecting=dict.fromkeys(files, 0.0)), rng.randint(2, 5)
+    shard, loads = split(suite, count)[0], Counter()
+    for name, seconds, _ in tests:
+        owner = shard.functions.get(name, shard.files[file_of(name)][0])
+        assert owner in shard.files[file_of(name)]
+        loads[owner] += seconds
+    assert max(loads.values()) <= 1.07 * suite.seconds / count + 1
