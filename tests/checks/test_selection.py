@@ -30,7 +30,7 @@ class Cart:
 async def ship():
     return 2
 """
-TEST = "import shop\n\n\ndef helper():\n    return 1\n\n\ndef test_total():\n    assert 1\n\n\ndef test_ship():\n    assert 2\n"
+TEST = "import shop\ndef helper():\n    return 1\ndef test_total():\n    assert 1\ndef test_ship():\n    assert 2\n"
 NAMES = ["test_total", "test_ship", "test_other"]
 # Each takes too long to run as another's neighbour.
 SUITE = SuiteMap(

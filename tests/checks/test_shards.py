@@ -13,7 +13,7 @@ from tests.checks.suites import EVERY_TEST, FILES, PYTEST, failed, shop
 
 INDEPENDENT = FILES | {
     "tests/test_users.py": "import shop\n\ndef test_user():\n    shop.log_in()\n    assert shop.user()\n",
-    "tests/test_a_slow.py": "import time\n\ndef test_slow():\n    time.sleep(0.2)\n\ndef test_slow_too():\n    time.sleep(0.2)\n",
+    "tests/test_a_slow.py": "import time\ndef test_slow(): time.sleep(0.2)\ndef test_slow_too(): time.sleep(0.2)\n",
 }
 ALL = sorted({*EVERY_TEST, "tests/test_a_slow.py::test_slow_too"})
 
@@ -82,7 +82,8 @@ def test_a_required_level_of_coverage_keeps_the_suite_whole(project):
     # As pytest-cov registers itself.
     conftest = (
         "import types\ndef pytest_configure(config):\n"
-        "    config.pluginmanager.register(type('Cov', (), {'options': types.SimpleNamespace(cov_fail_under=90)})(), '_cov')\n"
+        "    options = types.SimpleNamespace(cov_fail_under=90)\n"
+        "    config.pluginmanager.register(type('Cov', (), {'options': options})(), '_cov')\n"
     )
     verdict, report, _ = run(project(FILES | {"conftest.py": conftest}), {"README": ""})
     assert (verdict.passed, set(report.passed), "5 passed" in verdict.checks[0].log) == (True, EVERY_TEST, True)

@@ -1,8 +1,12 @@
 """Keeping a command's output within a limit."""
 
+import random
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from patchkiln_sandbox.api import Messages
 from patchkiln_sandbox.output import Output
 
 
@@ -17,16 +21,6 @@ def test_output_does_not_depend_on_how_it_arrives(chunks, limit):
     head, tail = whole[: limit // 2], whole[limit // 2 + cut :]
     assert output.text() == (f"{head}\n[... {cut:,} bytes cut ...]\n{tail}" if cut > 0 else whole)
     assert b"".join(live).decode() == whole[:limit]
-
-
-"""Messages come out of a command's output whole, however the stream is cut."""
-
-import random
-
-import pytest
-
-from patchkiln_sandbox.api import Messages
-from patchkiln_sandbox.output import Output
 
 
 @pytest.mark.parametrize("seed", range(50))
