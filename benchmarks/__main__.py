@@ -44,7 +44,7 @@ def main() -> None:
 @main.command(epilog=f"Projects: {', '.join(projects.RELEASES)}.")
 @click.argument("names", metavar="[PROJECT|FOLDER]...", nargs=-1)
 @click.option("--row", "rows", multiple=True, type=click.Choice(list(scenario.ROWS)), help="Default: all that suit.")
-@click.option("--peer", "chosen", multiple=True, type=click.Choice(list(PEERS)), help="Default: all.")
+@click.option("--peer", "chosen", multiple=True, type=click.Choice(list(PEERS)), help="Default: all that suit.")
 @_no_peers
 @click.option("--runs", type=click.IntRange(1), help="Timed runs of each row. Default: 3, and fewer for long suites.")
 @click.option("--keep", is_flag=True, help="Keep the worker's data folder, and use the one that was kept before.")
@@ -68,7 +68,7 @@ def suites(
     for name in names:
         if name not in projects.RELEASES and not Path(name).is_dir():
             raise click.UsageError(f"{name} is neither a folder nor one of {', '.join(projects.RELEASES)}")
-    choices = scenario.Choices(rows, () if no_peers else chosen or tuple(PEERS), runs, wait=not no_wait)
+    choices = scenario.Choices(rows, () if no_peers else chosen or None, runs, wait=not no_wait)
     with _session(json_file) as (report, scratch):
         for name in names or projects.RELEASES:
             with _part(report, name):

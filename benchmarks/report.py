@@ -34,7 +34,7 @@ class Series:
         parts.append(f"{len(self.samples)} runs")
         if self.first is not None:
             parts.append(f"first {number(self.first)}")
-        if self.background:
+        if any(self.background):
             parts.append(f"then {statistics.mean(self.background):.2f} s of CPU")
         if self.warm_starts is not None:
             parts.append(f"{self.warm_starts} warm")

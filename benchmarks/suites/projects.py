@@ -30,14 +30,14 @@ class Release:
 
 RELEASES = {
     "click": Release(sdist, "click", "8.3.1", "8.3.0"),
-    "werkzeug": Release(sdist, "werkzeug", "3.1.4", "3.1.3"),
-    "arrow": Release(sdist, "arrow", "1.4.0", "1.3.0"),
-    "packaging": Release(sdist, "packaging", "25.0", "24.2"),
+    "werkzeug": Release(sdist, "werkzeug", "3.1.4", "3.1.3", runs=2),
+    "arrow": Release(sdist, "arrow", "1.4.0", "1.3.0", runs=2),
+    "packaging": Release(sdist, "packaging", "26.0", "25.0", runs=1),
     "humanize": Release(sdist, "humanize", "4.14.0", "4.13.0", generated=("src/humanize/_version.py",)),
     "markdown": Release(sdist, "markdown", "3.10", "3.9"),
     "tabulate": Release(sdist, "tabulate", "0.10.0", "0.9.0"),
     "semver": Release(crate, "semver", "1.0.26", "1.0.23"),
-    "pflag": Release(debian_source, "golang-github-spf13-pflag", "trixie", "bookworm"),
+    "mux": Release(debian_source, "golang-github-gorilla-mux", "trixie", "bookworm"),
     "networkx": Release(sdist, "networkx", "3.6.1", "3.6", runs=1),
 }
 

@@ -1,6 +1,7 @@
 """What is timed on one project. Every verdict is verified."""
 
 import itertools
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -35,7 +36,7 @@ THINKING = 5  # seconds
 @dataclass
 class Choices:
     rows: tuple[str, ...]  # none: those that suit the project
-    peers: tuple[str, ...]
+    peers: tuple[str, ...] | None  # None: those that suit the project
     runs: int | None  # None: the project's own number
     wait: bool = True  # for an idle machine
 
@@ -66,30 +67,31 @@ class Scenario:
         self.landed: list[edits.Hunk] = []  # how `main` differs from the project
         self.kiln = Kiln(folder, stack)
         self.kiln.start({project.name: {"url": self.repo, "branches": ["*"], "env": project.env}}, keep=keep)
-        self.peers: dict[str, Peer] = {who: stack.enter_context(PEERS[who](installed)) for who in choices.peers}
+        # The pool saves a fresh container's start, which does not show beside a long suite.
+        suited = [who for who in PEERS if project.runs > 1 or who != "llm-sandbox"]
+        chosen = suited if choices.peers is None else choices.peers
+        self.peers: dict[str, Peer] = {who: stack.enter_context(PEERS[who](installed)) for who in chosen}
+        self.suite = math.inf  # seconds, for the quickest run of its tests so far
         self.theirs: dict[str, list[Series]] = {}
         self.tests = [name for name, check in project.policy.checks.items() if holds_tests(check.report)]
 
     def run(self) -> None:
-        suite = self.warm_up()
-        rows = self.choices.rows or [row for row in ROWS if row not in SUITED or SUITED[row](suite)]
-        for row in sorted(rows, key=list(ROWS).index):
-            with self.report.noting_failure(f"{self.project.name}, {ROWS[row]}"):
-                getattr(self, f"row_{row}")(Series(f"{self.project.name}, {ROWS[row]}", OURS))
+        self.warm_up()
+        for row, title in ROWS.items():
+            if row in self.choices.rows or (not self.choices.rows and (row not in SUITED or SUITED[row](self.suite))):
+                with self.report.noting_failure(f"{self.project.name}, {title}"):
+                    getattr(self, f"row_{row}")(Series(f"{self.project.name}, {title}", OURS))
 
-    def warm_up(self) -> float:
-        """Land an edit, then give both slots a job unless the suite is long. Gives the seconds that the tests take."""
+    def warm_up(self) -> None:
+        """Land an edit, and then give both slots a job, unless the suite is so long that their start does not show."""
         started = time.perf_counter()
-        results = [self.land(self.changes[-1].renewed())]
+        self.land(self.changes[-1].renewed())
         self.first = since(started)
         self.settle()
         if self.project.runs > 1:
             jobs = [self.submit(self.texts([self.changes[0].renewed()]), f"warm/{time.time_ns()}") for _ in range(2)]
             for job in jobs:
                 _expect_green(job.result(TIMEOUT), "committed")
-            self.settle()
-            results = [self.land(self.changes[-1].renewed())]
-        return sum(check.duration_ms for check in results[0].checks if check.name in self.tests) / 1000
 
     def row_good(self, ours: Series) -> None:
         ours.first = self.first
@@ -187,6 +189,7 @@ class Scenario:
         result = self.submit(self.texts([change])).result(TIMEOUT)
         _expect_green(result, "committed")
         self.landed = [change]
+        self.suite = min(self.suite, sum(one.duration_ms for one in result.checks if one.name in self.tests) / 1000)
         if verify:
             self.verify_branch(result)
         return result
