@@ -57,7 +57,7 @@ def test_a_rewound_commit_does_not_come_back(bare, shop):
 
 
 def test_a_conflict_shows_the_current_lines_and_no_others(merge):
-    theirs = {PATH: poem(n1="one\nmore", n20="theirs"), ".gitattributes": "* merge=union\n"}
+    theirs = {PATH: poem(n1="one\nmore", n20="theirs"), ".gitattributes": "* merge=ours\n"}
     with pytest.raises(MergeConflict) as caught:
         merge({PATH: poem(n20="ours", n38="clean")}, theirs)
     assert caught.value.paths == [PATH]

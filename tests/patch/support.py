@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from patchkiln.git.unified import apply_unified
+from patchkiln.git import scratch
 from patchkiln.intake import read_batch
 from patchkiln.patch.resolve import resolve
 from patchkiln.tree import FOLDER, REGULAR, Entry, File
@@ -39,7 +39,7 @@ def as_file(value):
 
 
 def run(files, batch, **options):
-    return resolve(read_batch(batch), MemoryTree(files), apply_unified=apply_unified, **options)
+    return resolve(read_batch(batch), MemoryTree(files), scratch, **options)
 
 
 def update(path, diff, **more):

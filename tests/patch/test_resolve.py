@@ -83,7 +83,7 @@ def test_every_bad_call_is_reported_and_dependants_are_skipped():
     [
         ("-    x\n+    z", {"ambiguous": "first"}, TWINS.replace("x", "z", 1), "also matches at line 7"),
         (" class A:\n@@\n-    x\n+    z", {}, TWINS.replace("x", "z", 1), "also matches at line 7"),
-        ("- class B:\n+class C:", {}, TWINS.replace("B", "C"), "ignoring indentation"),
+        ("     y\n-class B:  \n+class C:\n  def f():", {}, TWINS.replace("B", "C"), "ignoring indentation"),
         ("@@ def f\n   def f():\n-    x", {}, TWINS.removesuffix("    x\n    y\n") + "    y\n", "anchor, at line 2"),
         ("+top", {}, "top\n" + TWINS, "went to line 1"),
         ("@@ class A\n-    x\n@@ class A\n@@ def f\n-    y\n class B:", {}, TWINS.replace("    x\n    y\n", "", 1), ""),
@@ -128,7 +128,7 @@ def test_whole_file_writes():
 
 
 def test_thousands_of_hunks_and_operations():
-    diff = "".join(f"@@ def f{n}\n-pass\n+  go\n" for n in range(2000))
+    diff = "".join(f"@@ def f{n}\n-  pass \n+  go\n" for n in range(2000))
     before = "".join(f"def f{n}():\n  pass\n" for n in range(2000))
     resolution = run({"f": before}, [update("f", diff), *(create(f"d/{n}") for n in range(10_000))])
     assert resolution.changes["f"].data.decode() == before.replace("pass", "go")

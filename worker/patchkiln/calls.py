@@ -3,7 +3,7 @@
 from base64 import b64decode
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 # The item type that a call came in. `tool_call` is that of Chat Completions.
 # A bare operation is answered as an `apply_patch_call`.
@@ -77,6 +77,36 @@ class UnifiedDiff(_Value):
         return self
 
 
+class Replacement(_Value):
+    """`old` must occur once, unless `all` is true. An empty `old` creates the file."""
+
+    old: str
+    new: str
+    all: bool = False
+    count: PositiveInt = 1  # above 1, `old` must occur that often
+    takes_line_end: bool = False  # Claude Code's habit: whole lines that give way to nothing leave no empty line
+
+
+class Replace(Replacement):
+    type: Literal["replace"] = "replace"
+    path: str
+
+
+class MultiReplace(_Value):
+    """Several replacements in one file, each on the result of the one before."""
+
+    type: Literal["multi_replace"] = "multi_replace"
+    path: str
+    edits: tuple[Replacement, ...] = Field(min_length=1)
+
+
+class Insert(_Value):
+    type: Literal["insert"] = "insert"
+    path: str
+    after_line: NonNegativeInt  # 0 is the top
+    text: str
+
+
 class Malformed(_Value):
     """What stands in for an operation that could not be read, so that its call still gets an answer."""
 
@@ -86,7 +116,17 @@ class Malformed(_Value):
 
 
 Operation = Annotated[
-    CreateFile | UpdateFile | DeleteFile | Envelope | WriteFile | UnifiedDiff | Malformed, Field(discriminator="type")
+    CreateFile
+    | UpdateFile
+    | DeleteFile
+    | Envelope
+    | WriteFile
+    | UnifiedDiff
+    | Replace
+    | MultiReplace
+    | Insert
+    | Malformed,
+    Field(discriminator="type"),
 ]
 
 

@@ -24,7 +24,7 @@ MAX_OPERATIONS = 20_000
 _MAX_DEPTH = 8
 
 _API_TYPES = ("create_file", "update_file", "delete_file")
-_TYPES = (*_API_TYPES, "write_file", "unified_diff", "envelope")
+_TYPES = (*_API_TYPES, "write_file", "unified_diff", "envelope", "replace", "multi_replace", "insert")
 
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 # An envelope may quote a unified diff, and the other way round, so the first marker in the text decides which it is.

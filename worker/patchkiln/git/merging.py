@@ -4,13 +4,15 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from patchkiln.errors import PatchkilnError
 from patchkiln.git.commit import COMMITTER, Signature, format_commit
-from patchkiln.git.formats import GitObject, is_folder, new_object
+from patchkiln.git.formats import GitObject, is_folder, new_object, object_format
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import GitFailed
+from patchkiln.git.process import Git, GitFailed, scratch_repository
+from patchkiln.git.scratch import having
 from patchkiln.git.trees import CommitTree, as_changes, compare
 from patchkiln.tree import SUBMODULE, Changes
 
@@ -31,7 +33,14 @@ def merge(objects: Objects, base: str, commit: str, onto: str) -> Changes:
     before, ours, theirs = (CommitTree(objects, oid) for oid in (base, commit, onto))
     files = compare(objects, before.root.oid, ours.root.oid)
     if not _disjoint(files, before, ours, theirs):
-        merged = _merge_trees(objects, before.root.oid, ours.root.oid, theirs.root.oid)
+        trees = before.root.oid, ours.root.oid, theirs.root.oid
+        try:
+            merged = _merge_trees(objects, *trees)
+        except MergeConflict as conflict:
+            # `union` is built into git and runs no code. The branch's attributes choose it, and not the batch's.
+            if not (unions := having(theirs, conflict.paths, "merge", "union")):
+                raise
+            merged = _merge_trees(objects, *trees, unions)
         files = compare(objects, theirs.root.oid, merged)
     return as_changes(objects, files)
 
@@ -53,13 +62,13 @@ def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs
     )
 
 
-def _merge_trees(objects: Objects, base: str, ours: str, theirs: str) -> str:
+def _merge_trees(objects: Objects, base: str, ours: str, theirs: str, unions: Sequence[str] = ()) -> str:
     # Before 2.40, `merge-tree` cannot be told the base. So we make up three commits whose only merge base is ours.
     root = _temporary_commit(base, None, "base")
     onto, batch = _temporary_commit(theirs, root.oid, "branch"), _temporary_commit(ours, root.oid, "batch")
     objects.write([root, onto, batch])
-    with objects.cache.watching():
-        done = objects.cache.ready().run("merge-tree", "--write-tree", "-z", onto.oid, batch.oid)
+    with objects.cache.watching(), _merging_git(objects, unions, object_format(base)) as git:
+        done = git.run("merge-tree", "--write-tree", "-z", onto.oid, batch.oid)
         if done.returncode not in (0, 1) or not done.stdout:
             raise GitFailed("merge-tree", done.stderr)
     listing, _, messages = done.stdout.partition(b"\0\0")
@@ -85,6 +94,22 @@ def _merge_trees(objects: Objects, base: str, ours: str, theirs: str) -> str:
     # Git moves a file that a folder displaces to "NAME~SIDE".
     paths = sorted({path.removesuffix(f"~{onto.oid}").removesuffix(f"~{batch.oid}") for path in stages})
     raise MergeConflict(paths, os.fsencode(text).decode(errors="replace"))
+
+
+@contextmanager
+def _merging_git(objects: Objects, unions: Sequence[str], hash_name: str) -> Iterator[Git]:
+    """The cache's own attributes allow no merge driver, so a union merge has a git dir of its own."""
+    git = objects.cache.ready()
+    if not unions:
+        yield git
+        return
+    # A path is escaped twice: as a pattern, and then for the quotes around that.
+    patterns = (os.fsencode(re.sub(r"[\\*?[]", r"\\\g<0>", f"/{path}")) for path in unions)
+    quoted = (
+        "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:03o}" for byte in pattern) for pattern in patterns
+    )
+    with scratch_repository(hash_name, attributes="".join(f'"{path}" merge=union\n' for path in quoted)) as scratch:
+        yield Git(scratch.git_dir, env={"GIT_OBJECT_DIRECTORY": str(objects.cache.path / "objects")})
 
 
 def _temporary_commit(tree: str, parent: str | None, message: str) -> GitObject:

@@ -1,112 +1,153 @@
 """Apply one operation to the staged tree, and an update's hunks to a file's bytes."""
 
-from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
-from operator import itemgetter
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from patchkiln.calls import WriteFile
+from patchkiln.calls import Insert, MultiReplace, Replace, WriteFile
+from patchkiln.patch import strings
 from patchkiln.patch.errors import PatchError, abridged, one_line, quote
+from patchkiln.patch.lines import Lines, Splice, check_editable
 from patchkiln.patch.match import Matcher, SearchBudget
-from patchkiln.patch.parse import FileSection, Hunk, parse_hunks, parse_new_file
-from patchkiln.patch.paths import clean_path
+from patchkiln.patch.parse import FileSection, Hunk, parse_hunks, parse_new_file, without_unified_headers
+from patchkiln.patch.paths import PathCleaner
 from patchkiln.patch.place import Ambiguous, Placement, Placer
 from patchkiln.patch.staging import StagedTree
-from patchkiln.tree import EXECUTABLE, LINK, REGULAR, Changes, File, Tree
-
-# Work goes by lines as well as by bytes, so a file of very short lines is charged as if they had this length.
-_BYTES_PER_LINE = 16
+from patchkiln.patch.storing import IN_LFS, LFS_POINTER
+from patchkiln.tree import EXECUTABLE, LINK, REGULAR, File
 
 
 class TreeEditor:
     """Each method stages one kind of operation, and returns what the call's output says about it."""
 
-    def __init__(self, tree: Tree, *, ambiguous: Ambiguous, may_overwrite: bool) -> None:
-        self.staged = StagedTree(tree)
+    def __init__(
+        self, staged: StagedTree, paths: PathCleaner, budget: SearchBudget, *, ambiguous: Ambiguous, may_overwrite: bool
+    ) -> None:
+        self._staged, self._paths, self._budget = staged, paths, budget
         self._ambiguous, self._may_overwrite = ambiguous, may_overwrite
-        self._budget = SearchBudget()
 
     def apply_section(self, section: FileSection, *, in_envelope: bool) -> str:
-        path = clean_path(section.path)
+        path = self._paths.file(section.path)
+        target = path if section.move_to is None else self._paths.file(section.move_to)
+
+        def is_own(name: str) -> bool:
+            with suppress(PatchError):
+                return self._paths.file(name) in (path, target)
+            return False
+
+        body = without_unified_headers(section.body, is_own)
         if section.action == "Update":
-            return self._update(path, section, append=in_envelope)
+            hunks = parse_hunks(body)
+            if not hunks and section.move_to is None:
+                raise PatchError("The update has no hunks. Send `@@`, then lines that start with a space, `-` or `+`.")
+            return self._update(path, target, hunks, append=in_envelope)
         if section.action == "Add":
-            data = parse_new_file(section.body)
-            if self.staged.mode(path) is not None:
+            data = parse_new_file(body)
+            if self._staged.mode(path) is not None:
                 raise PatchError("It already exists. Update it, or delete it first.")
-            self.staged.put(path, File(REGULAR, data))
-            return f"Created {one_line(path)}."
-        if stray := section.body.strip().partition(b"\n")[0]:
+            return self._create(path, data)
+        if stray := body.strip().partition(b"\n")[0]:
             raise PatchError(f"A delete takes no lines, but {quote(stray)} follows it.")
-        self.staged.existing(path)
-        self.staged.remove(path)
+        self._staged.existing(path)
+        self._staged.remove(path)
         return f"Deleted {one_line(path)}."
 
     def write_file(self, operation: WriteFile) -> str:
-        path = clean_path(operation.path)
-        mode = self.staged.mode(path)
+        staged, path = self._staged, self._paths.file(operation.path)
+        mode = staged.mode(path)
         self._refuse_link(path, mode)
+        staged.check_spelling(path)
         wanted = operation.mode and (EXECUTABLE if operation.mode.endswith("755") else REGULAR)
-        file = File(wanted or mode or REGULAR, operation.data)
-        if mode is not None and file == File(mode, self.staged.read(path)):
+        file = File(wanted or mode or staged.mode_for_new(path), operation.data)
+        if mode is not None and file == File(mode, staged.read(path)):
             return f"{one_line(path)} already has this content."
-        if mode is not None and not self._may_overwrite:
+        if mode is not None and not self._may_overwrite and path not in staged.forms:
             raise PatchError(
-                "It already exists. To overwrite it, give `base`: the commit that the content was made from."
+                "It already exists. Edit it instead. To overwrite a file, the request must give `base`: the commit "
+                "that the content was made from."
             )
-        self.staged.put(path, file)
+        staged.put(path, file, "bytes" if operation.content is None else "text")
         return f"Wrote {one_line(path)}."
 
-    def apply_changes(self, changes: Changes) -> list[str]:
-        """Stage what a unified diff did. Deletions go first, since they may free a name."""
-        done = []
-        for path, file in sorted(changes.items(), key=lambda change: change[1] is not None):
-            try:
-                existed = self.staged.mode(clean_path(path)) is not None
-            except PatchError as error:
-                raise PatchError(f"{one_line(path)}: {error}", list(changes)) from None
-            if file is None:
-                self.staged.remove(path)
-            else:
-                self.staged.put(path, file)
-            done.append(f"{'Deleted' if file is None else 'Updated' if existed else 'Created'} {one_line(path)}.")
-        return done or ["The diff changes nothing."]
+    def replace(self, operation: Replace | MultiReplace) -> str:
+        path = self._paths.file(operation.path)
+        edits = operation.edits if isinstance(operation, MultiReplace) else [operation]
+        creates = not edits[0].old and self._staged.mode(path) is None
+        with self._editing(path, File(REGULAR, b"") if creates else None) as before:
+            data, places = before.data, 0
+            for number, edit in enumerate(edits, 1):
+                try:
+                    data, replaced = strings.replace(data, edit, self._budget)
+                except PatchError as error:
+                    raise PatchError(f"Edit {number} of {len(edits)}: {error}" if edits[1:] else str(error)) from None
+                places += replaced
+        if creates:
+            return self._create(path, data)
+        return self._put_edited(path, before, data, f" in {places} places" * (places > 1))
 
-    def _update(self, path: str, section: FileSection, *, append: bool) -> str:
-        target = path if section.move_to is None else clean_path(section.move_to)
-        hunks = parse_hunks(section.body)
-        if not hunks and section.move_to is None:
-            raise PatchError("The update has no hunks. Send `@@`, then lines that start with a space, `-` or `+`.")
-        mode = self.staged.existing(path)
-        self._refuse_link(path, mode)
-        before = self.staged.read(path)
-        after, notes = before, list[str]()
-        if hunks:
-            after, notes = apply_hunks(before, hunks, ambiguous=self._ambiguous, append=append, budget=self._budget)
-        if target != path:
-            self._remove_for_move(path, target, File(mode, before))
-            summary = f"{'Moved' if after == before else 'Updated and moved'} {one_line(path)} to {one_line(target)}."
-        elif after == before:
-            summary = f"The update changes nothing in {one_line(path)}."
+    def insert(self, operation: Insert) -> str:
+        path = self._paths.file(operation.path)
+        with self._editing(path) as before:
+            data = strings.insert(before.data, operation.after_line, operation.text, self._budget)
+        return self._put_edited(path, before, data)
+
+    def _create(self, path: str, data: bytes) -> str:
+        self._staged.check_spelling(path)
+        self._staged.put(path, File(self._staged.mode_for_new(path), data), "text")
+        return f"Created {one_line(path)}."
+
+    def _update(self, path: str, target: str, hunks: list[Hunk], *, append: bool) -> str:
+        with self._editing(path) as before:
+            after, notes = before.data, list[str]()
+            if hunks:
+                after, notes = apply_hunks(after, hunks, ambiguous=self._ambiguous, append=append, budget=self._budget)
+        if target == path:
+            summary = self._put_edited(path, before, after)
         else:
-            summary = f"Updated {one_line(path)}."
-        self.staged.put(target, File(mode, after))
+            self._move(path, target, before, after)
+            verb = "Moved" if after == before.data else "Updated and moved"
+            summary = f"{verb} {one_line(path)} to {one_line(target)}."
         return "\n".join([summary, *notes])
 
-    def _remove_for_move(self, path: str, target: str, file: File) -> None:
-        # The file is removed before its new name is checked, so that `mod` can move to `mod/core`.
-        self.staged.remove(path)
+    @contextmanager
+    def _editing(self, path: str, file: File | None = None) -> Iterator[File]:
+        """The regular file at `path`, unless one is given."""
+        if file is None:
+            file = File(self._staged.existing(path), self._staged.read(path))
+            self._refuse_link(path, file.mode)
         try:
-            if self.staged.mode(target) is not None:
+            yield file
+        except PatchError:
+            if file.data.startswith(
+                LFS_POINTER
+            ):  # the model saw the content, so a miss in the pointer tells it nothing
+                raise PatchError(IN_LFS) from None
+            raise
+
+    def _put_edited(self, path: str, before: File, data: bytes, detail: str = "") -> str:
+        if data == before.data:
+            return f"The update changes nothing in {one_line(path)}."
+        self._staged.put(path, File(before.mode, data))
+        return f"Updated {one_line(path)}{detail}."
+
+    def _move(self, path: str, target: str, before: File, data: bytes) -> None:
+        staged = self._staged
+        staged.check_spelling(target)
+        source, form = staged.sources.get(path, path), staged.forms.get(path)
+        # The file is removed before its new name is checked, so that `mod` can move to `mod/core`.
+        staged.remove(path)
+        try:
+            if staged.mode(target) is not None:
                 raise PatchError(f"It cannot move to {quote(target)}, which already exists. Delete that first.")
         except PatchError:
-            self.staged.put(path, file)
+            staged.put(path, before, form)
             raise
+        staged.put(target, File(before.mode, data), form)
+        staged.sources[target] = source
 
     def _refuse_link(self, path: str, mode: int | None) -> None:
         if mode == LINK:
-            raise PatchError(f"It is a link to {quote(self.staged.read(path))}. Change that file instead.")
+            raise PatchError(f"It is a link to {quote(self._staged.read(path))}. Change that file instead.")
 
 
 class UpdatedFile(NamedTuple):
@@ -127,64 +168,20 @@ def apply_hunks(
     With `append`, a hunk that only adds lines and has no anchor goes to the end of the file, not to the cursor.
     """
     budget = budget or SearchBudget()
-    budget.spend(max(len(data), data.count(b"\n") * _BYTES_PER_LINE), "Send all the hunks for one file in one update.")
-    _check_editable(data, hunks)
-    text = data.removeprefix(BOM_UTF8)
-    temporary_end = _missing_line_end(text)
-    # Hunks are matched against the lines without the CR of a CRLF. The result is made from the lines with it.
-    lines = (text + temporary_end).split(b"\n")[:-1]
-    has_cr = b"\r" in text
-    matcher = Matcher([line.removesuffix(b"\r") for line in lines] if has_cr else lines, hunks, budget)
+    budget.spend_on_file(data, "Send all the hunks for one file in one update.")
+    check_editable(data, (edit.added for hunk in hunks for edit in hunk.edits))
+    lines = Lines(data)
+    matcher = Matcher(lines.bare, (line for hunk in hunks for line in (*hunk.anchors, *hunk.old)), budget)
     placer = Placer(matcher, ambiguous=ambiguous, append=append)
-
-    edited, position = [], 0
-    for start, stop, added in sorted(_splices(placer.place_all(hunks)), key=itemgetter(0, 1)):
-        edited += lines[position:start]
-        edited += _with_line_ends(added, lines, start, stop)
-        position = stop
-    result = b"\n".join([*edited, *lines[position:], b""])
-    if temporary_end:
-        result = result[: -2 if has_cr and result.endswith(b"\r\n") else -1]
-    # Put the BOM back, unless the model has: one that was shown the BOM sends it with a new first line.
-    if result and len(text) < len(data) and (text.startswith(BOM_UTF8) or not result.startswith(BOM_UTF8)):
-        result = BOM_UTF8 + result
+    result = lines.spliced(_splices(placer.place_all(hunks)))
     return UpdatedFile(result, abridged(placer.notes, "notes of this kind"))
 
 
-def _check_editable(data: bytes, hunks: Sequence[Hunk]) -> None:
-    if b"\0" in data:
-        raise PatchError("It holds NUL bytes (it is binary, or UTF-16), so hunks cannot edit it.")
-    for hunk in hunks:
-        for edit in hunk.edits:
-            if not edit.added.isascii():
-                try:
-                    data.decode()
-                except UnicodeDecodeError:
-                    raise PatchError(f"It is not UTF-8, so hunk {hunk.number} may add only ASCII text.") from None
-                return
-
-
-def _missing_line_end(text: bytes) -> bytes:
-    """If the last line has no line end, the one to give it during the edit: that of the line before it."""
-    if not text or text.endswith(b"\n"):
-        return b""
-    # A lone CR is content, and must not be taken for the first half of a CRLF.
-    return b"\r\n" if text.endswith(b"\r") or text.endswith(b"\r\n", 0, text.rfind(b"\n") + 1) else b"\n"
-
-
-def _splices(places: Sequence[Placement]) -> Iterator[tuple[int, int, list[bytes]]]:
-    """For each edit, the range of lines that it replaces and the lines that it puts there."""
+def _splices(places: Sequence[Placement]) -> Iterator[Splice]:
     for place in places:
         stop = place.position
         for edit in place.hunk.edits:
             if edit.removed or edit.added:
                 start = stop + edit.kept
                 stop = start + edit.removed
-                yield start, stop, bytes(edit.added).split(b"\n")[:-1]
-
-
-def _with_line_ends(added: list[bytes], lines: list[bytes], start: int, stop: int) -> list[bytes]:
-    """Give an added line a CR if the line that it replaces has one. With none to replace, follow a neighbour."""
-    neighbour = lines[max(start - 1, 0)] if lines else b""
-    ends = [b"\r" if line.endswith(b"\r") else b"" for line in lines[start:stop] or [neighbour]]
-    return [line + end for line, end in zip(added, chain(ends, repeat(ends[-1])), strict=False)]
+                yield Splice(start, stop, bytes(edit.added).split(b"\n")[:-1])

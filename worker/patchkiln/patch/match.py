@@ -6,17 +6,19 @@ A line is bytes without its line end, and a position is a line's index, from 0.
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
-from operator import eq, ne
+from operator import contains, eq, ne
 from typing import NamedTuple
 
-from patchkiln.patch.errors import PatchError, one_line, quote
-from patchkiln.patch.parse import Hunk
+from patchkiln.patch.errors import MAX_QUOTE, PatchError, one_line, quote
 
 MAX_SEARCHED_BYTES = 4 << 30
+MAX_GROWTH_BYTES = 256 << 20
+# Work goes by lines as well as by bytes, so a file of very short lines is charged as if they had this length.
+_BYTES_PER_LINE = 16
 
 _ASCII_FOR: dict[str, str] = {
     **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2015\u2212", "-"),
@@ -58,6 +60,12 @@ class MatchLevel(IntEnum):
         return [(line if line.isascii() else _normalise_unicode(line)).strip() for line in lines]
 
 
+def indentation(line: bytes) -> bytes | None:
+    """None for a blank line."""
+    line = line if line.isascii() else _normalise_unicode(line)
+    return line[: -len(text)] if (text := line.lstrip()) else None
+
+
 def _normalise_unicode(line: bytes) -> bytes:
     text = line.decode(errors="surrogateescape")
     if not unicodedata.is_normalized("NFC", text):
@@ -68,10 +76,18 @@ def _normalise_unicode(line: bytes) -> bytes:
 
 
 class SearchBudget:
-    """Caps the text that one batch searches, so that no batch holds a worker for long."""
+    """Caps the text that one batch searches, and how far its files grow, so that none holds a worker for long."""
 
     def __init__(self) -> None:
-        self._spent = 0
+        self._spent = self._grown = 0
+
+    def spend_on_file(self, data: bytes, advice: str) -> None:
+        self.spend(max(len(data), data.count(b"\n") * _BYTES_PER_LINE), advice)
+
+    def grow(self, size: int) -> None:
+        if self._grown + size > MAX_GROWTH_BYTES:
+            raise PatchError(f"This batch makes its files grow by more than {MAX_GROWTH_BYTES >> 20} MiB.")
+        self._grown += size
 
     def spend(self, size: int, advice: str) -> None:
         self._spent += size
@@ -157,9 +173,10 @@ def _between_newlines(lines: list[bytes]) -> bytes:
 class Matcher:
     """Searches one file for the old sides and anchors of one update's hunks."""
 
-    def __init__(self, lines: list[bytes], hunks: Sequence[Hunk], budget: SearchBudget) -> None:
+    def __init__(self, lines: list[bytes], mentioned: Iterable[bytes], budget: SearchBudget) -> None:
+        """`mentioned` holds every line that will be looked for."""
         self.lines, self._budget = lines, budget
-        self._mentioned = [line for hunk in hunks for line in (*hunk.anchors, *hunk.old)]
+        self._mentioned = list(mentioned)
         self._indexes: dict[MatchLevel, LineIndex] = {}
 
     def index(self, level: MatchLevel) -> LineIndex:
@@ -205,26 +222,59 @@ class Matcher:
 
 def describe_miss(matcher: Matcher, old: list[bytes], start: int) -> str:
     """Show the place in the file that is closest to an old side that matches nowhere."""
-    if not matcher.lines:
-        return "The file is empty."
     lines, wanted = matcher.index(MatchLevel.LOOSEST).lines, MatchLevel.LOOSEST.normalise(old)
     closest = _closest(lines, wanted, _whole_line_clues(wanted), start)
     if closest is None:
         closest = _closest(lines, wanted, _partial_line_clues(wanted), start)
+    agreeing = [*map(ne, wanted, lines[closest or 0 :][: len(wanted)]), True].index(True)
+    return show_difference(matcher.lines, old, closest, agreeing, "the hunk")
+
+
+def describe_missing_text(lines: list[bytes], old: list[bytes], budget: SearchBudget) -> str:
+    """The same for a text that had to match exactly, and whose first and last lines may be parts of lines."""
+    matcher = Matcher(lines, old, budget)
+    loose_lines, wanted = matcher.index(MatchLevel.LOOSEST).lines, MatchLevel.LOOSEST.normalise(old)
+    loose = matcher.find(old, 0)
+    closest = loose[0] if loose else None
+    for clues in (_whole_line_clues(wanted), _partial_line_clues(wanted)):
+        if closest is None:
+            closest = _closest(loose_lines, wanted, [clue._replace(test=contains) for clue in clues], 0)
+    tests: list[Callable[[bytes, bytes], bool]]
+    tests = [bytes.endswith, *[eq] * (len(old) - 2), bytes.startswith] if old[1:] else [contains]
+    agree = [test(line, ours) for test, line, ours in zip(tests, lines[closest or 0 :], old, strict=False)]
+    if len(agree) == len(old) and all(agree) and closest is not None:
+        return f"It is at line {closest + 1} but for its last newline, which the file does not have there."
+    ignoring = f"It matches only when ignoring {loose[1].ignored}. " if loose else ""
+    return ignoring + show_difference(lines, old, closest, [*agree, False].index(False), "your text")
+
+
+def show_difference(lines: list[bytes], old: list[bytes], closest: int | None, agreeing: int, sent: str) -> str:
+    """The file's numbered lines around the first that differs from `old`, of which `agreeing` lines come before."""
+    if not lines:
+        return "The file is empty."
     if closest is None:
         return f"Nothing in the file resembles it. Its first line is {quote(old[0])}."
-
-    agreeing = [*map(ne, wanted, lines[closest : closest + len(wanted)]), True].index(True)
     differing, expected = closest + agreeing, old[agreeing]
     shown = [
-        f"{'>' if position == differing else ' '} {position + 1} | {one_line(matcher.lines[position])}"
+        f"{'>' if position == differing else ' '} {position + 1} | {one_line(lines[position])}"
         for position in range(max(differing - _CONTEXT_LINES, 0), min(differing + _CONTEXT_LINES + 1, len(lines)))
     ]
     if differing >= len(lines):
-        cause = f"The file ends there, but the hunk goes on with {quote(expected)}."
+        cause = f"The file ends there, but {sent} goes on with {quote(expected)}."
     else:
-        cause = f"Line {differing + 1} is the first that differs: the hunk has {quote(expected)} there."
+        cause = f"Line {differing + 1} is the first that differs: {sent} has {quote(expected)} there."
+        cause += _late_difference(lines[differing], expected)
     return "\n".join([f"The closest place starts at line {closest + 1}:", *shown, cause])
+
+
+def _late_difference(line: bytes, expected: bytes) -> str:
+    """Long lines are shown cut, so a difference past the cut is spelt out."""
+    start = line.find(expected[:20])
+    same = [*map(ne, line[max(start, 0) :], expected), True].index(True)
+    if start < 0 or start + same < MAX_QUOTE - 20:
+        return ""
+    before, theirs, ours = expected[max(same - 30, 0) : same], line[start + same :][:40], expected[same : same + 40]
+    return f" After {quote(before)}, the file goes on with {quote(theirs)}, not {quote(ours)}."
 
 
 class _Clue(NamedTuple):
@@ -246,7 +296,7 @@ def _partial_line_clues(wanted: list[bytes]) -> list[_Clue]:
     line = max(wanted, key=len)
     depth = wanted.index(line)
     clues: list[_Clue] = []
-    for size in (len(line) - 1, len(line) * 3 // 4, len(line) // 2):
+    for size in (len(line) - 1, len(line) * 3 // 4, len(line) // 2, min(len(line) // 3, 40)):
         if size > 2:
             clues += _Clue(line[:size], bytes.startswith, depth), _Clue(line[-size:], bytes.endswith, depth)
     return clues

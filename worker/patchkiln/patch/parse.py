@@ -10,11 +10,11 @@ A hunk's keep and remove lines are its *old side*: what the file must hold for t
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from patchkiln.patch.errors import PatchError, quote
-from patchkiln.patch.paths import clean_path
 
 _BEGIN = b"*** Begin Patch"
 _END = b"*** End Patch"
@@ -22,10 +22,15 @@ _END_OF_FILE = b"*** End of File"
 
 _HEADER = re.compile(rb"\n([ \t]*)\*\*\* (Add|Delete|Update) File:(.*)")
 _MOVE = re.compile(rb"\*\*\* Move to:(.*)\n")
-_HEREDOC = re.compile(rb"""(?:apply_?patch[ \t]*)?<<-?[ \t]*(['"]?)(\w+)\1[ \t]*\n""")
+_HEREDOC = re.compile(rb"""(?:apply_?patch[ \t]*)?<<-?[ \t]*\\?(['"]?)([^\s'"]+|(?<=['"])[^\n'"]+)\1[ \t]*\n""")
+_FENCE = re.compile(rb"(`{3,}|~{3,})[^`\n]*\n")
+_UNIFIED_HEADERS = re.compile(rb"\n*(?:diff --git .*\n(?:(?:index|new file mode) .*\n)*)?--- (.*)\n\+\+\+ (.*)\n")
+# One added line, in which each line break is a backslash and an n.
+_ESCAPED_TWICE = re.compile(rb"\+(?=.*\\n\+)(?!.*\\n[^+\n]).*\n\Z")
 # A run of lines of one kind, else any one line. Runs are capped because `re` keeps a frame for each repeat.
 _RUN = re.compile(rb"(?: .*\n|\n){1,999}|(?:-.*\n){1,999}|(?:\+.*\n){1,999}|.*\n")
 _LINE_RANGES = re.compile(rb"@@ -\d+(?:,\d+)? \+\d+(?:,\d+)? @@")
+_NEW_FILE_RANGES = re.compile(rb"\A@@ -0,0 \+1(?:,\d+)? @@\n")
 _NOT_ADDED = re.compile(rb"\n([^+\n].*)")
 
 
@@ -63,11 +68,11 @@ class Hunk:
 
 
 def parse_envelope(patch: str) -> list[FileSection]:
-    text = _without_heredoc(_with_lf_line_ends(patch).strip())
+    text = _unwrapped(_with_lf_line_ends(patch))
     first, last = text.partition(b"\n")[0], text.rpartition(b"\n")[2]
-    if first.strip() != _BEGIN:
+    if _unstarred(first) != _BEGIN:
         raise _envelope_error(f"The patch must start with the line `*** Begin Patch`, not {quote(first)}.", text)
-    if last.strip() != _END:
+    if _unstarred(last) != _END:
         raise _envelope_error(
             f"The patch must end with the line `*** End Patch`, not {quote(last)}. It may have been cut short.", text
         )
@@ -87,17 +92,17 @@ def parse_envelope(patch: str) -> list[FileSection]:
     return [_section(header, inside[header.end() + 1 : end]) for header, end in zip(headers, starts[1:], strict=True)]
 
 
-def parse_operation(action: str, path: str, diff: str, move_to: str | None = None) -> FileSection:
+def parse_operation(action: str, path: str, diff: str, move_to: str | None, clean: Callable[[str], str]) -> FileSection:
     """A single operation as a section. Its diff may close with the end marker, or be a whole envelope for its path."""
     body = _with_lf_line_ends(diff)
+    before, newline, last = body.rstrip().rpartition(b"\n")
+    has_end = last.startswith(_END) and _unstarred(last) == _END
     # A hunk may open with a keep line whose text is the begin marker.
-    opens_with_keep_line = body.startswith(b" ") and not body.rstrip().endswith(b"\n" + _END)
-    if opens_with_keep_line or not body.lstrip().startswith(_BEGIN):
-        before, newline, last = body.rstrip().rpartition(b"\n")
-        return FileSection(action, path, before + newline if last == _END else body, move_to)
+    if (body.startswith(b" ") and not has_end) or not _unwrapped(body).startswith(_BEGIN):
+        return FileSection(action, path, before + newline if has_end else body, move_to)
     inner, *others = parse_envelope(diff)
-    moves = {clean_path(target) for target in (move_to, inner.move_to) if target is not None}
-    if others or inner.action != action or clean_path(inner.path) != clean_path(path) or len(moves) > 1:
+    moves = {clean(target) for target in (move_to, inner.move_to) if target is not None}
+    if others or inner.action != action or clean(inner.path) != clean(path) or len(moves) > 1:
         raise PatchError(
             f"The diff for {quote(path)} is an envelope that does more than this operation says, or something else. "
             "Send one operation for each file, with no `***` headers in its diff."
@@ -117,26 +122,52 @@ def _with_lf_line_ends(text: str) -> bytes:
     return data + b"\n" if data and not data.endswith(b"\n") else data
 
 
-def _without_heredoc(text: bytes) -> bytes:
-    opening = _HEREDOC.match(text)
-    inside, _, last = text.rpartition(b"\n")
-    return inside[opening.end() :].strip() if opening and last.strip() == opening[2] else text
+def _unwrapped(text: bytes) -> bytes:
+    """Without the whitespace, the Markdown fence and the shell heredoc around it."""
+    text = text.strip()
+    for wrapper in (_FENCE, _HEREDOC):
+        if opening := wrapper.match(text):
+            inside, _, last = text.rpartition(b"\n")
+            if last.strip() == opening[wrapper.groups]:
+                text = inside[opening.end() :].strip()
+    return text
+
+
+def _unstarred(line: bytes) -> bytes:
+    """A marker or a header's path, without its padding and the stars that may close it."""
+    line = line.strip()
+    return line.removesuffix(b"***").rstrip() if line.endswith((b" ***", b"Patch***")) else line
 
 
 def _section(header: re.Match[bytes], body: bytes) -> FileSection:
-    action, path = header[2].decode(), header[3].strip().decode()
+    action, path = header[2].decode(), _unstarred(header[3]).decode()
     move = _MOVE.match(body)
     if action == "Update" and move:
-        return FileSection(action, path, body[move.end() :], move[1].strip().decode())
+        return FileSection(action, path, body[move.end() :], _unstarred(move[1]).decode())
     return FileSection(action, path, body)
+
+
+def without_unified_headers(body: bytes, is_own: Callable[[str], bool]) -> bytes:
+    """Pass over leading `---` and `+++` lines, if they name the section's own file."""
+    headers = _UNIFIED_HEADERS.match(body)
+    if not headers:
+        return body
+    names = [name.partition(b"\t")[0].strip().decode() for name in headers.groups()]
+    rest = body[headers.end() :]
+    if all(name == "/dev/null" or is_own(name) or is_own(re.sub("^[ab]/", "", name)) for name in names):
+        return rest
+    if _LINE_RANGES.match(rest):
+        raise PatchError(f"Its `---` and `+++` lines name another file: {' and '.join(map(quote, names))}.")
+    return body  # these lines remove `-- x` and add `++ y`
 
 
 def _envelope_error(message: str, text: bytes) -> PatchError:
     """It names every file in the envelope, so that later calls on those files are skipped."""
-    return PatchError(message, [header[3].strip().decode() for header in _HEADER.finditer(b"\n" + text)])
+    return PatchError(message, [_unstarred(header[3]).decode() for header in _HEADER.finditer(b"\n" + text)])
 
 
 def parse_hunks(body: bytes) -> list[Hunk]:
+    _refuse_escaped_twice(body)
     hunks: list[Hunk] = []
     anchors: list[bytes] = []
     runs: list[bytes] = []
@@ -156,7 +187,7 @@ def parse_hunks(body: bytes) -> list[Hunk]:
             if anchor.strip():
                 anchors.append(anchor)
             closed = False
-        elif runs and run.rstrip() == _END_OF_FILE:
+        elif runs and _unstarred(run) == _END_OF_FILE:
             hunks.append(_hunk(len(hunks) + 1, anchors, runs, at_end=True))
             anchors, runs, closed = [], [], True
         elif not (closed and run.isspace()):
@@ -171,10 +202,17 @@ def parse_hunks(body: bytes) -> list[Hunk]:
 
 
 def parse_new_file(body: bytes) -> bytes:
+    body = _NEW_FILE_RANGES.sub(b"", body)
+    _refuse_escaped_twice(body)
     if stray := _NOT_ADDED.search(b"\n" + body):
         raise PatchError(f"Every line of a new file must start with `+`, and {quote(stray[1])} does not.")
     text = body.removeprefix(b"+").replace(b"\n+", b"\n")[:-1]
     return text + b"\n" if text and not text.endswith(b"\n") else text
+
+
+def _refuse_escaped_twice(body: bytes) -> None:
+    if _ESCAPED_TWICE.match(body):
+        raise PatchError("Its line breaks came as a backslash and an `n`. The text was escaped twice: escape it once.")
 
 
 def _hunk(number: int, anchors: list[bytes], runs: list[bytes], *, at_end: bool) -> Hunk:
@@ -199,7 +237,7 @@ def _hunk(number: int, anchors: list[bytes], runs: list[bytes], *, at_end: bool)
 def _advice(line: bytes) -> str:
     if line.startswith(b"\\"):
         return "Leave it out: whether a file ends in a newline never changes."
-    if line.rstrip() == _END_OF_FILE:
+    if _unstarred(line) == _END_OF_FILE:
         return "That marker goes after a hunk's lines."
     if line.startswith(b"***"):
         return "No such marker belongs here. Send one operation or section for each file, and nothing after the end."

@@ -1,8 +1,11 @@
 """Which paths a patch may name."""
 
 import re
+from collections.abc import Iterable
+from itertools import takewhile
 
 from patchkiln.patch.errors import PatchError, quote
+from patchkiln.tree import FOLDER, Tree
 
 MAX_PATH_BYTES = 1024
 MAX_NAME_BYTES = 255
@@ -13,6 +16,59 @@ _HFS_IGNORABLE = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 # Windows also splits at a backslash, drops trailing dots and spaces, and reads `name:stream` as `name`.
 _GIT_FOLDER = re.compile(r"(?:^|[/\\])(?:\.git|git~1)[. ]*(?:$|[/\\:])", re.IGNORECASE)
 _CLIMBS = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\])")
+
+
+class PathCleaner:
+    """Turns the paths that a model sends into the repository's. An absolute one must be below one of the `roots`."""
+
+    def __init__(self, tree: Tree, roots: Iterable[str] = ()) -> None:
+        self._tree = tree
+        self._roots = list(roots)
+
+    def file(self, path: str) -> str:
+        relative = self.below_root(path)
+        if relative is None:
+            raise self._outside(path)
+        return clean_path(relative or ("." if path else ""))
+
+    def file_or_folder(self, path: str) -> str:
+        """The repository's top folder is "" here."""
+        relative = self.below_root(path)
+        if path == "/" or (relative is not None and set(relative.split("/")) <= {"", "."}):
+            return ""
+        return self.file(path.rstrip("/\\").removesuffix("/."))
+
+    def below_root(self, path: str) -> str | None:
+        """A relative path as it is, an absolute one without its root, and None for one that is below no root."""
+        if any(map(_is_windows, self._roots)) and not path.startswith("/"):
+            path = path.replace("\\", "/")
+        if not _ABSOLUTE.match(path):
+            return path
+        for root in sorted(self._roots, key=len, reverse=True):
+            names = "/+(?:\\./+)*".join(map(re.escape, root.rstrip("/").split("/")))
+            if found := re.match(f"{names}(?:/+|$)", path, re.IGNORECASE if _is_windows(root) else 0):
+                return path[found.end() :]
+        return None
+
+    def _outside(self, path: str) -> PatchError:
+        where = f"is not below {quote(self._roots[0])}, which is the repository" if self._roots else "has no root"
+        names = [name for name in re.split(r"[/\\]", path[-MAX_PATH_BYTES:]) if name][-32:]
+        endings = ["/".join(names[start:]) for start in range(len(names))]
+        # The likeliest ending is the longest that leads furthest into the tree. With none, it is the file's own name.
+        guess = max(endings, key=lambda ending: self._known_names(ending) or -ending.count("/"), default="")
+        advice = "" if _problem(guess) else f" Did you mean {quote(guess)}?"
+        return PatchError(
+            f"The path {quote(path)} is absolute, and {where}. Give it relative to the repository.{advice}"
+        )
+
+    def _known_names(self, path: str) -> int:
+        known = list(takewhile(bool, map(self._tree.entry, (*parents(path), path))))
+        is_through_a_file = known and len(known) <= path.count("/") and known[-1] and known[-1].mode != FOLDER
+        return 0 if is_through_a_file else len(known)
+
+
+def _is_windows(root: str) -> bool:
+    return not root.startswith("/") or root.startswith("//")
 
 
 def clean_path(path: str) -> str:

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from patchkiln.patch.errors import MAX_LISTED, PatchError, quote
-from patchkiln.patch.match import Matcher, MatchLevel, describe_miss
+from patchkiln.patch.match import Matcher, MatchLevel, describe_miss, indentation, show_difference
 from patchkiln.patch.parse import Hunk
 
 Ambiguous = Literal["refuse", "first"]
@@ -72,6 +72,9 @@ class Placer:
             # The output shows only the first few notes and counts the rest, so only those need their line numbers.
             others = self._matches(place, place.position + 1) if rank < MAX_LISTED else ""
             self._note(place, f"It also matches at {others}.")
+        for place in places:
+            if place.level >= MatchLevel.OUTER_SPACE:
+                self._refuse_other_indentation(place)
         return places
 
     @property
@@ -89,7 +92,7 @@ class Placer:
             raise self._miss(hunk, origins[0])
         if len(found) > 1:
             raise PatchError(
-                f"Hunk {hunk.number} could go at {_numbers(sorted(found))}, because its anchor is both before and "
+                f"Hunk {hunk.number} could go at {line_numbers(sorted(found))}, because its anchor is both before and "
                 f"after the previous hunk. Stack a second `@@` line, or add keep lines that tell them apart."
             )
         (place,) = found.values()
@@ -106,7 +109,7 @@ class Placer:
             and self._cursor <= anchor < place.position
             and self._matcher.level_at(old, anchor) is MatchLevel.EXACT
         ):
-            self._note(place, f"It also matches from its anchor, at {_numbers([anchor])}.")
+            self._note(place, f"It also matches from its anchor, at {line_numbers([anchor])}.")
         if hunk.at_end and place.end == self._end:
             return place, False
         lost_anchor = bool(hunk.anchors) and anchor is None
@@ -181,9 +184,27 @@ class Placer:
         nearer = self._matcher.index(MatchLevel.LOOSEST).find(place.hunk.old, start)
         if nearer is not None and nearer < place.position:
             raise PatchError(
-                f"Hunk {place.hunk.number} matches loosely at {_numbers([nearer])}, by its anchor, but better at "
-                f"{_numbers([place.position])}. Copy the lines that you mean exactly, whitespace included."
+                f"Hunk {place.hunk.number} matches loosely at {line_numbers([nearer])}, by its anchor, but better at "
+                f"{line_numbers([place.position])}. Copy the lines that you mean exactly, whitespace included."
             )
+
+    def _refuse_other_indentation(self, place: Placement) -> None:
+        """Added lines are written as sent, so beside lines with another indentation they would be in another block."""
+        old, lines = place.hunk.old, self._matcher.lines
+        stop, last_text = 0, list[int]()  # the last line so far that is not blank
+        for edit in place.hunk.edits:
+            kept, removed = range(stop, stop + edit.kept), range(stop + edit.kept, stop + edit.kept + edit.removed)
+            last_text = [depth for depth in kept if old[depth].strip()][-1:] or last_text
+            replaced = [depth for depth in removed if old[depth].strip()]
+            for depth in (replaced or last_text) if edit.added else ():
+                if indentation(old[depth]) != indentation(lines[place.position + depth]):
+                    difference = show_difference(lines, old, place.position, depth, "the hunk")
+                    raise PatchError(
+                        f"Hunk {place.hunk.number} matches only at another indentation, so the lines that it adds "
+                        f"could land in the wrong block. {difference}"
+                        "\nSend the hunk again with the file's own indentation, in the added lines too."
+                    )
+            stop, last_text = removed.stop, replaced[-1:] or last_text
 
     def _check_addition(self, place: Placement, anchor: int | None) -> None:
         """For a hunk with no old side, which only its anchor or `End of File` can place."""
@@ -200,7 +221,7 @@ class Placer:
             )
         elif anchor + 1 != place.position:
             raise _DoesNotFit(
-                f"Hunk {hunk.number} adds lines after {_numbers([anchor])}, which is out of order. {_IN_ORDER}"
+                f"Hunk {hunk.number} adds lines after {line_numbers([anchor])}, which is out of order. {_IN_ORDER}"
             )
 
     def _rest_fits_after_next_match(self, place: Placement, rest: Sequence[Hunk]) -> bool:
@@ -223,23 +244,23 @@ class Placer:
                 "Copy keep and remove lines exactly from the file as it is now."
             )
         if self._matcher.find(old, self._cursor):
-            cause = f"above its anchor at {_numbers([origin.anchor or 0])}. Name a line above the hunk instead."
+            cause = f"above its anchor at {line_numbers([origin.anchor or 0])}. Name a line above the hunk instead."
         else:
             cause = f"before the end of the previous hunk, so it is out of order. {_IN_ORDER}"
-        return _DoesNotFit(f"Hunk {hunk.number} matches at {_numbers([earlier[0]])}, {cause}")
+        return _DoesNotFit(f"Hunk {hunk.number} matches at {line_numbers([earlier[0]])}, {cause}")
 
     def _several(self, place: Placement, start: int, detail: str = "") -> PatchError:
         return PatchError(f"Hunk {place.hunk.number} matches at {self._matches(place, start)}{detail}. {_SAY_WHICH}")
 
     def _matches(self, place: Placement, start: int) -> str:
-        return _numbers(self._matcher.index(place.level).find_all(place.hunk.old, start))
+        return line_numbers(self._matcher.index(place.level).find_all(place.hunk.old, start))
 
     def _note(self, place: Placement, text: str) -> None:
-        where = "the end of the file" if place.position == self._end else _numbers([place.position])
+        where = "the end of the file" if place.position == self._end else line_numbers([place.position])
         self._notes.append((place.hunk.number, f"Hunk {place.hunk.number} went to {where}. {text}"))
 
 
-def _numbers(positions: Iterable[int]) -> str:
+def line_numbers(positions: Iterable[int]) -> str:
     """Positions as line numbers in a message, such as `lines 3, 7`."""
     numbers = [str(position + 1) for position in islice(positions, MAX_LISTED + 1)]
     more = " and more" * (len(numbers) > MAX_LISTED)

@@ -2,20 +2,35 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-from patchkiln.calls import Call, CreateFile, DeleteFile, Envelope, Malformed, Operation, UnifiedDiff, WriteFile
+from patchkiln.calls import (
+    Call,
+    CreateFile,
+    DeleteFile,
+    Envelope,
+    Insert,
+    Malformed,
+    MultiReplace,
+    Operation,
+    Replace,
+    UnifiedDiff,
+    WriteFile,
+)
 from patchkiln.patch.apply import TreeEditor
 from patchkiln.patch.errors import PatchError, abridged, one_line
+from patchkiln.patch.match import SearchBudget
 from patchkiln.patch.parse import FileSection, parse_envelope, parse_operation
-from patchkiln.patch.paths import clean_path, parents
+from patchkiln.patch.paths import PathCleaner, parents
 from patchkiln.patch.place import Ambiguous
+from patchkiln.patch.staging import StagedTree
+from patchkiln.patch.storing import Git, store
+from patchkiln.patch.unified import DiffApplier
 from patchkiln.tree import Changes, Tree
 
 State = Literal["applied", "failed", "skipped"]
-ApplyUnified = Callable[[bytes, Tree], Changes]  # it runs git, so the caller supplies it
 
 
 @dataclass(frozen=True)
@@ -36,16 +51,31 @@ class Resolution:
 def resolve(
     calls: Iterable[Call],
     tree: Tree,
+    git: Git,
     *,
+    roots: Iterable[str] = (),
+    published: Tree | None = None,
     ambiguous: Ambiguous = "refuse",
     may_overwrite: bool = False,
-    apply_unified: ApplyUnified,
 ) -> Resolution:
-    editor = TreeEditor(tree, ambiguous=ambiguous, may_overwrite=may_overwrite)
-    batch = _Batch(editor, apply_unified)
+    """Errors name the first of the `roots`. If `tree` holds a draft's earlier edits, `published` is the one below."""
+    staged, budget = StagedTree(tree, published), SearchBudget()
+    paths = PathCleaner(staged, roots)
+    editor = TreeEditor(staged, paths, budget, ambiguous=ambiguous, may_overwrite=may_overwrite)
+    batch = _Batch(editor, DiffApplier(staged, paths, budget, git), paths)
     reports = [batch.run(call) for call in calls]
-    ok = all(report.state == "applied" for report in reports)
-    return Resolution(editor.staged.changes() if ok else {}, reports, ok)
+    changes, problems = store(staged, git)
+    if problems:
+        reports = [_blamed(report, problems) for report in reports]
+    ok = not problems and all(report.state == "applied" for report in reports)
+    return Resolution(changes if ok else {}, reports, ok)
+
+
+def _blamed(report: CallReport, problems: dict[str, str]) -> CallReport:
+    lines = [f"{one_line(path)}: {problems[path]}" for path in report.paths if path in problems]
+    if not lines or report.state != "applied":
+        return report
+    return replace(report, state="failed", text="\n".join(abridged(lines, "files")))
 
 
 class _FileReport(NamedTuple):
@@ -57,8 +87,8 @@ class _FileReport(NamedTuple):
 
 
 class _Batch:
-    def __init__(self, editor: TreeEditor, apply_unified: ApplyUnified) -> None:
-        self._editor, self._apply_unified = editor, apply_unified
+    def __init__(self, editor: TreeEditor, diffs: DiffApplier, paths: PathCleaner) -> None:
+        self._editor, self._diffs, self._paths = editor, diffs, paths
         # After a call fails, its paths are not as the model expects, so later calls on them are skipped. These map
         # such paths, and the folders that hold them, to that call's id.
         self._blocked_paths: dict[str, str] = {}
@@ -82,24 +112,29 @@ class _Batch:
 
     def _apply(self, operation: Operation) -> Iterable[_FileReport]:
         if isinstance(operation, Malformed):
-            yield _FileReport("failed", _valid(operation.paths), [operation.problem])
+            yield _FileReport("failed", self._valid(operation.paths), [operation.problem])
         elif isinstance(operation, UnifiedDiff):
             yield self._unified(operation.data)
         elif isinstance(operation, WriteFile):
             yield self._attempt(partial(self._editor.write_file, operation), operation.path)
+        elif isinstance(operation, Replace | MultiReplace):
+            yield self._attempt(partial(self._editor.replace, operation), operation.path)
+        elif isinstance(operation, Insert):
+            yield self._attempt(partial(self._editor.insert, operation), operation.path)
         elif isinstance(operation, DeleteFile):
             yield self._section(FileSection("Delete", operation.path), in_envelope=False)
         else:
+            clean = self._paths.file
             try:
                 if isinstance(operation, Envelope):
                     sections = parse_envelope(operation.patch)
                 elif isinstance(operation, CreateFile):
-                    sections = [parse_operation("Add", operation.path, operation.diff)]
+                    sections = [parse_operation("Add", operation.path, operation.diff, None, clean)]
                 else:
-                    sections = [parse_operation("Update", operation.path, operation.diff, operation.move_to)]
+                    sections = [parse_operation("Update", operation.path, operation.diff, operation.move_to, clean)]
             except PatchError as error:
                 named = error.paths if isinstance(operation, Envelope) else [operation.path]
-                yield _FileReport("failed", _valid(named), [str(error)])
+                yield _FileReport("failed", self._valid(named), [str(error)])
                 return
             for section in sections:
                 yield self._section(section, in_envelope=isinstance(operation, Envelope))
@@ -109,7 +144,7 @@ class _Batch:
         return self._attempt(apply, section.path, *filter(None, [section.move_to]))
 
     def _attempt(self, apply: Callable[[], str], *named: str) -> _FileReport:
-        paths = _valid(named)
+        paths = self._valid(named)
         if skipped := self._skipped(paths):
             return skipped
         try:
@@ -120,11 +155,10 @@ class _Batch:
 
     def _unified(self, diff: bytes) -> _FileReport:
         try:
-            changes = self._apply_unified(diff, self._editor.staged)
-            paths = list(changes)
-            return self._skipped(paths) or _FileReport("applied", paths, self._editor.apply_changes(changes))
+            paths, lines = self._diffs.apply(diff)
+            return self._skipped(paths) or _FileReport("applied", paths, lines)
         except PatchError as error:
-            paths = _valid(error.paths)
+            paths = self._valid(error.paths)
             return self._skipped(paths) or _FileReport("failed", paths, [str(error)])
 
     def _skipped(self, paths: list[str]) -> _FileReport | None:
@@ -141,10 +175,9 @@ class _Batch:
             for parent in parents(path):
                 self._blocked_folders.setdefault(parent, call_id)
 
-
-def _valid(paths: Sequence[str]) -> list[str]:
-    cleaned = []
-    for path in paths:
-        with suppress(PatchError):
-            cleaned.append(clean_path(path))
-    return cleaned
+    def _valid(self, paths: Sequence[str]) -> list[str]:
+        cleaned = []
+        for path in paths:
+            with suppress(PatchError):
+                cleaned.append(self._paths.file(path))
+        return cleaned

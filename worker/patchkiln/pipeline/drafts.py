@@ -25,7 +25,7 @@ def edit(context: Context, step: steps.Edit, start: Start) -> Edited:
     assert draft
     match step:
         case steps.Apply():
-            notes, candidate = apply_calls(context, start.base)
+            notes, candidate = apply_calls(context, start)
             if candidate is None:
                 return Edited(patch_failed(notes), tuple(notes))
             change = Change(start.parent, candidate)

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from patchkiln.errors import ConfigError
-from patchkiln.git.unified import apply_unified
+from patchkiln.git import scratch
 from patchkiln.jobs.job import CallNote, Change, JobOutcome, rejected
 from patchkiln.patch.resolve import resolve
 from patchkiln.pipeline.context import Context
 from patchkiln.text import encodable
+from patchkiln_sandbox.api import REPO, ROOT
 
 MAX_SUMMARISED_CALLS = 5
 
@@ -38,15 +39,23 @@ def resolve_batch(context: Context, start: Start) -> Resolved:
     """The job's calls, with any earlier edits that the base holds, as one commit on `start.parent`."""
     base = start.base
     context.candidates.need(base)
-    notes, candidate = apply_calls(context, base) if context.job.request.calls else ([], base)
+    notes, candidate = apply_calls(context, start) if context.job.request.calls else ([], base)
     if candidate and base != start.parent:
         candidate = context.candidates.replay(Change(start.parent, candidate), onto=start.parent)
     return Resolved(notes, candidate)
 
 
-def apply_calls(context: Context, base: str) -> Resolved:
-    """The commit that the job's calls make of `base`, which is `base` itself if they change nothing."""
-    job = context.job
+def roots(context: Context) -> list[str]:
+    """The folders that stand for the repository in an absolute path. The one that the model knows best is first."""
+    job, repository = context.job, context.repository
+    given = job.request.root or (job.draft and job.draft.root)
+    own = repository.owns_work_tree and repository.source.path  # only `patchkiln run` shares a disk with its caller
+    return [str(root) for root in (given, own, f"{ROOT}/{REPO}") if root]
+
+
+def apply_calls(context: Context, start: Start) -> Resolved:
+    """The commit that the job's calls make of the base, which is the base itself if they change nothing."""
+    job, base = context.job, start.base
     try:
         policy = context.policy_at(context.tip())
     except ConfigError:  # these calls may be the ones that repair it
@@ -54,10 +63,12 @@ def apply_calls(context: Context, base: str) -> Resolved:
     resolution = resolve(
         job.request.calls,
         context.repository.tree(base),
+        scratch,
+        roots=roots(context),
+        published=context.repository.tree(start.parent),
         ambiguous=policy.ambiguous,
         # A whole-file write has no context to show that its sender read the file, so the sender must pin the base.
         may_overwrite=bool(job.request.base or job.request.expect or job.draft),
-        apply_unified=apply_unified,
     )
     notes = [
         CallNote(state=call.state, paths=[encodable(path) for path in call.paths], text=encodable(call.text))
