@@ -21,6 +21,10 @@ FILES = {
 RENAMED = {name: FILES[name].replace("fib", "fibonacci") for name in ("maths.py", "report.py")}
 
 
+def numbered(text):
+    return "".join(f"{number}\t{line}" for number, line in enumerate(text.splitlines(keepends=True), 1))
+
+
 def patch(path, diff, kind="update_file"):
     return {"type": kind, "path": path, "diff": diff}
 
@@ -105,7 +109,7 @@ class ScriptedModel(ThreadingHTTPServer):
         statuses = [told[turn, "apply_patch_call_output"]["status"] for turn in (1, 2, 3)]
         assert statuses == ["completed", "failed", "completed"]
         assert "maths.py:1:def fib(n):" in told[0, "function_call_output"]["output"]
-        assert told[2, "function_call_output"]["output"] == FILES["report.py"]
+        assert told[2, "function_call_output"]["output"] == numbered(FILES["report.py"])
         assert told[4, "function_call_output"]["output"].startswith("The draft passed")
 
 

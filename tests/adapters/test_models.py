@@ -13,10 +13,22 @@ from openai import AsyncOpenAI
 from patchkiln import AsyncClient, BadRequest, StaleDraft
 from patchkiln.adapters.agents import DraftEditor, draft_tools
 from patchkiln.adapters.mcp import make_server
-from patchkiln.adapters.tools import Tool
+from patchkiln.adapters.tools import FUNCTIONS
 from patchkiln.intake import MAX_OPERATIONS
 from tests.cluster import PATCHKILN
-from tests.scripted_model import BAD_USE, DEFINITION, FILES, RENAMED, USE, function, patch, response, say, validated
+from tests.scripted_model import (
+    BAD_USE,
+    DEFINITION,
+    FILES,
+    RENAMED,
+    USE,
+    function,
+    numbered,
+    patch,
+    response,
+    say,
+    validated,
+)
 from tests.support import commit_files, git
 
 WORKFLOW = patch(".github/workflows/ci.yml", "+on: push\n", "create_file")
@@ -56,7 +68,7 @@ def test_calls_are_answered_in_order_and_others_are_left_alone(draft):
     read = function("read", path="maths.py")
     theirs = [function("weather"), function("exec", command="true"), read | {"namespace": "crm"}, say("Hello.")]
     before, _, after = texts(draft, read, *theirs, DEFINITION, read)
-    assert (before, after) == (FILES["maths.py"], RENAMED["maths.py"])
+    assert (before, after) == (numbered(FILES["maths.py"]), numbered(RENAMED["maths.py"]))
     assert texts(draft, *theirs) == []
 
 
@@ -101,8 +113,8 @@ def test_the_callers_mistakes_are_raised(kiln, draft):
 def test_the_models_mistakes_are_outputs(draft):
     too_many = "*** Begin Patch\n" + "*** Delete File: x\n" * (MAX_OPERATIONS + 1) + "*** End Patch"
     mistakes = {
-        "not JSON": function("read") | {"arguments": "{"},
-        "dictionary": function("read") | {"arguments": "[1]"},
+        "not valid JSON": function("read") | {"arguments": "{"},
+        "JSON object": function("read") | {"arguments": "[1]"},
         "path: Field required": function("read"),
         "greater than 0": function("read", path="maths.py", start=0),
         "unicode": function("read", path="\ud800"),
@@ -156,10 +168,14 @@ def test_schemas_suit_strict_mode(draft):
 
 
 def test_no_tool_can_choose_a_branch_approve_or_waive(kiln, draft):
-    make_server(kiln, draft.id, "main")
-    arguments = {name for tool in Tool.__subclasses__() for name in tool.model_fields}
-    views = {"path", "paths", "start", "end", "recursive", "pattern", "fixed", "ignore_case"}
-    assert arguments == views | {"patch", "names", "args", "command", "message"}
+    async def declared():
+        async with mcp.Client(make_server(kiln, draft.id, "main", offer_exec=True)) as session:
+            return (await session.list_tools()).tools
+
+    arguments = {name for tool in asyncio.run(declared()) for name in tool.input_schema["properties"]}
+    edits = {"patch", "file_path", "old_string", "new_string", "allow_multiple", "content"}
+    views = {"path", "paths", "start", "end", "recursive", "glob", "pattern", "fixed", "ignore_case", "context"}
+    assert arguments == edits | views | {"files_only", "check", "search", "names", "test", "args", "command", "message"}
 
 
 def test_the_agents_sdk_finishes_a_rename(draft, shop, model):
@@ -203,8 +219,8 @@ def test_the_mcp_client_finishes_a_rename_over_stdio(shop):
     async def run():
         async with mcp.Client(mcp.StdioServerParameters(command=command, args=args, env=dict(os.environ))) as session:
             names = [tool.name for tool in (await session.list_tools()).tools]
-            assert names == ["apply_patch", "read", "ls", "grep", "diff", "check", "undo", "land"]
-            assert await call(session, "read", path="only-here") == (True, "x\n")
+            assert names == ["apply_patch", "replace", "write_file", *(tool.name for tool in FUNCTIONS), "land"]
+            assert await call(session, "read", path="only-here") == (True, "1\tx\n")
             return [
                 await call(session, "apply_patch", patch=envelope(DEFINITION)),
                 await call(session, "land", message="Too soon"),

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-# The item type that a call came in. `tool_call` is that of Chat Completions.
-# A bare operation is answered as an `apply_patch_call`.
-Carrier = Literal["apply_patch_call", "custom_tool_call", "function_call", "tool_call"]
+from patchkiln import apis
 
 
 class _Value(BaseModel):
@@ -133,22 +131,25 @@ Operation = Annotated[
 class Call(_Value):
     """One tool call. It has no time or random id, so a repeated request has the same JSON and its key is accepted."""
 
-    call_id: str = Field(min_length=1, max_length=64)
-    carrier: Carrier = "apply_patch_call"
+    call_id: str = Field(min_length=1, max_length=10_000)  # some servers put a signature in it
+    carrier: apis.Carrier = "apply_patch_call"
     operation: Operation
     caller: dict[str, str] | None = None
+    tool: str | None = None  # the name that it was called by, where the reply must give that
+    anonymous: bool = False  # it came with no id, so its reply has none
+
+    @model_validator(mode="after")
+    def _can_be_answered(self) -> Self:
+        if self.carrier == "apply_patch_call" and len(self.call_id) > 64:
+            raise ValueError("call_id should have at most 64 characters")
+        return self
 
     def output(self, kept: bool, text: str) -> dict[str, Any]:
         """The reply for the API that the call came from."""
-        reply: dict[str, Any] = {"type": f"{self.carrier}_output", "call_id": self.call_id}
-        if self.carrier == "apply_patch_call":
-            reply["status"] = "completed" if kept else "failed"
-        else:
-            # These replies have no field for failure, so the text must say it.
-            text = f"{'Completed' if kept else 'Failed'}: {text}"
-        if self.carrier == "tool_call":
-            return {"role": "tool", "tool_call_id": self.call_id, "content": text}
-        return reply | {"output": text} | ({"caller": self.caller} if self.caller else {})
+        if kept and self.carrier in ("custom_tool_call", "function_call", "tool_call"):
+            text = f"Completed: {text}"  # these replies have no field for the outcome
+        call = apis.ToolCall(self.carrier, None if self.anonymous else self.call_id, self.tool, caller=self.caller)
+        return apis.reply(call, kept, text)
 
 
 def _text_or_base64(field: str, text: str | None, encoded: str | None) -> bytes:

@@ -10,14 +10,17 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import count
-from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from patchkiln.calls import Call, Envelope, Malformed, Operation, UnifiedDiff
+from patchkiln import apis
+from patchkiln.apis import Item, ToolCall, fields
+from patchkiln.calls import Call, Envelope, Malformed, MultiReplace, Operation, UnifiedDiff
+from patchkiln.edit_tools import EDIT_TOOLS, is_edit, read_arguments
 from patchkiln.errors import BadRequest, RequestTooLarge, explain
 from patchkiln.patch.errors import one_line, quote
 from patchkiln.patch.parse import count_sections
+from patchkiln.patch.paths import MAX_PATH_BYTES
 
 MAX_REQUEST_BYTES = 128 << 20
 MAX_OPERATIONS = 20_000
@@ -26,6 +29,11 @@ _MAX_DEPTH = 8
 _API_TYPES = ("create_file", "update_file", "delete_file")
 _TYPES = (*_API_TYPES, "write_file", "unified_diff", "envelope", "replace", "multi_replace", "insert")
 
+# Gemini's parts have no `type`. These are the keys of those that hold no call.
+_UNTYPED_KEYS = frozenset(
+    {"text", "thought", "thought_signature", "thoughtSignature", "function_response", "functionResponse"}
+)
+
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 # An envelope may quote a unified diff, and the other way round, so the first marker in the text decides which it is.
 _PATCH_START = re.compile(
@@ -33,40 +41,68 @@ _PATCH_START = re.compile(
     re.MULTILINE,
 )
 
-Item = dict[str, Any]
-
 
 def read_batch(source: object) -> list[Call]:
-    """The patch calls in a response, a list, one call, bare operations, or text. Other items are passed over."""
+    """The edits in a response, a list, one call, bare operations, or text. Other items are passed over."""
     if isinstance(source, str | bytes | bytearray):
         source = _read_text(source if isinstance(source, str) else bytes(source))
-    items, size = [], 0
-    for item in _patch_items(source):
+    items: list[ToolCall | Item] = []
+    size = 0
+    for item in _items(source):
+        if isinstance(item, ToolCall) and not is_edit(item):
+            continue
         items.append(item)
-        texts = (item.get("arguments"), *fields(item.get("operation")).values())
-        size += sum(_utf8_size(text) for text in texts if isinstance(text, str))
+        size += _size(item.arguments if isinstance(item, ToolCall) else item)
         _check_bytes(size)
         _check_operations(len(items))
     if not items:
-        raise BadRequest("The batch is empty: it holds no apply_patch calls or operations.")
+        raise BadRequest("The batch is empty: it holds no operations, and no calls to a tool that edits.")
 
-    taken = {str(item.get("call_id")) for item in items}
+    ids = [item.id if isinstance(item, ToolCall) else item.pop("call_id", None) for item in items]
+    taken = set(map(str, ids))
     unused_ids = (f"call_{number}" for number in count(1) if f"call_{number}" not in taken)
     calls: dict[str, Call] = {}
-    for number, item in enumerate(items, 1):
+    for number, (item, call_id) in enumerate(zip(items, ids, strict=True), 1):
         try:
-            call = Call(
-                call_id=next(unused_ids) if item.get("call_id") is None else item["call_id"],
-                carrier=item.get("carrier", "apply_patch_call"),
-                operation=_read_operation(item),
-                caller=item.get("caller"),
-            )
+            call = Call(call_id=next(unused_ids) if call_id is None else call_id, **_call_fields(item))
         except ValidationError as error:
             raise BadRequest(f"Call {number} cannot be answered: {one_line(explain(error))}.") from None
         if calls.setdefault(call.call_id, call) is not call:
             raise BadRequest(f"The call id {quote(call.call_id)} is used twice.")
     _check_operations(sum(_count_operations(call.operation) for call in calls.values()))
     return list(calls.values())
+
+
+def read_response(response: object) -> tuple[str | None, list[ToolCall]]:
+    """A whole response's id, if it has one, and its calls to any tool."""
+    if isinstance(response, str | bytes):
+        values = list(_read_text(response))
+        response = values[0] if len(values) == 1 else None
+    given = fields(response)
+    if apis.contents(given) is None:
+        raise BadRequest("handle takes a whole response or message of a model's API, as an object, a dict or JSON.")
+    response_id = given.get("id") or given.get("response_id") or given.get("responseId")
+    return response_id and str(response_id), [item for item in _items(given) if isinstance(item, ToolCall)]
+
+
+def read_edit(call: ToolCall) -> Operation:
+    """The operation that a call to an edit tool stands for."""
+    arguments: Item = {}
+    try:
+        if call.status not in (None, "completed"):
+            raise ValueError(f"its status is {quote(str(call.status))}, so it may be cut short")
+        arguments = read_arguments(call.arguments)
+        operation = EDIT_TOOLS[call.name].operation_of(arguments)
+    except ValueError as error:
+        return _malformed(error, arguments or fields(fields(call.arguments).get("operation")))
+    return read_operation(operation, lenient=call.carrier == "apply_patch_call")
+
+
+def read_operation(operation: Item, *, lenient: bool = False) -> Operation:
+    try:
+        return _validated(operation, lenient=lenient)
+    except ValueError as error:
+        return _malformed(error, operation)
 
 
 # Text: JSON, an envelope or a unified diff.
@@ -118,107 +154,53 @@ def _json_values(text: str) -> Iterator[object]:
 # Finding the calls, inside whatever holds them.
 
 
-def _patch_items(value: object, depth: int = 0) -> Iterator[Item]:
-    """Each patch call in `value`, as a dict with the keys of a `Call`. Its operation is not yet validated."""
+def _items(value: object, depth: int = 0) -> Iterator[ToolCall | Item]:
+    """Each tool call in `value`, and as a dict each bare operation or `Call`."""
     if depth > _MAX_DEPTH:
         raise BadRequest("The batch is nested too deeply.")
-    if isinstance(value, BaseModel | Mapping):
+    if isinstance(value, ToolCall):
+        yield value
+    elif isinstance(value, BaseModel | Mapping):
         item = fields(value)
-        inner = _contents(item)
-        if inner is not None:
-            yield from _patch_items(inner, depth + 1)
-        elif call := _as_call(item):
+        kind = item.get("type")
+        if "carrier" in item or kind in _TYPES:
+            yield item
+        elif (inner := apis.contents(item)) is not None:
+            yield from _items(inner, depth + 1)
+        elif call := apis.tool_call(item):
             yield call
+        elif str(kind).endswith("_file") or "path" in item or "diff" in item:
+            yield item  # a misspelt operation must fail, not be passed over as some other kind of item
+        elif kind is None and _UNTYPED_KEYS.isdisjoint(item):
+            raise BadRequest(f"An item of the batch has no `type`. Its keys are {quote(', '.join(map(str, item)))}.")
     elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
         for member in value:
-            yield from _patch_items(member, depth + 1)
+            yield from _items(member, depth + 1)
     else:
         raise BadRequest(f"A batch holds calls or operations, not {type(value).__name__} values.")
-
-
-def fields(value: object) -> Item:
-    """An object's keys. The SDK fills what is absent with None, so None means absent."""
-    pairs = value.items() if isinstance(value, Mapping) else value if isinstance(value, BaseModel) else ()
-    return {key: member for key, member in pairs if member is not None}
-
-
-def _contents(item: Item) -> object | None:
-    """What a response, a completion, a choice or a message holds; None for anything else."""
-    if item.get("object") == "response" or ("output" in item and "type" not in item):
-        status = item.get("status", "completed")
-        if status != "completed":
-            raise BadRequest(f"The response is {quote(str(status))}, not completed, so calls may be missing.")
-        return item.get("output") or []
-    if "choices" in item:
-        if not isinstance(item["choices"], list) or len(item["choices"]) != 1:
-            raise BadRequest("A completion must have exactly one choice. Send the message of the one that you want.")
-        return item["choices"]
-    if "message" in item and "type" not in item:
-        if item.get("finish_reason") in ("length", "content_filter"):
-            raise BadRequest(f"The completion was cut short ({item['finish_reason']}), so calls may be missing.")
-        return [item["message"]]
-    return item.get("tool_calls")
-
-
-def _as_call(item: Item) -> Item | None:
-    """One shape for the patch calls of every API. None for any other item, such as a message or another tool's call."""
-    kind = item.get("type")
-    if "carrier" in item:  # a Call already
-        return item
-    common = {"call_id": item.get("call_id", ""), "caller": fields(item.get("caller")) or None}
-    if kind in ("function", "custom"):
-        tool = fields(item.get(kind))
-        common = {"carrier": "tool_call", "call_id": item.get("id", "")}
-    elif kind in ("custom_tool_call", "function_call"):
-        tool = item
-        common |= {"carrier": kind, "status": item.get("status")}
-    elif kind == "apply_patch_call" or (kind is None and "operation" in item):
-        return common | {"operation": item.get("operation"), "status": item.get("status"), "from_api": True}
-    elif kind in ("envelope", "unified_diff") or str(kind).endswith("_file") or "path" in item or "diff" in item:
-        # A misspelt operation must fail, not be passed over as some other kind of item.
-        return {"call_id": item.pop("call_id", None), "operation": item}
-    elif kind is None and "role" not in item:
-        raise BadRequest(f"An item of the batch has no `type`. Its keys are {quote(', '.join(map(str, item)))}.")
-    else:
-        return None
-    if tool.get("name") != "apply_patch":
-        return None
-    if kind in ("function", "function_call"):
-        return common | {"arguments": tool.get("arguments")}
-    return common | {"operation": {"type": "envelope", "patch": tool.get("input")}}
 
 
 # Reading one call's operation.
 
 
-def _read_operation(item: Item) -> Operation:
-    operation = fields(item.get("operation"))
-    try:
-        if item.get("status") not in (None, "completed"):
-            raise ValueError(f"its status is {quote(str(item['status']))}, so it may be cut short")
-        if "arguments" in item:
-            operation = _from_arguments(item["arguments"])
-        return _validated(operation, lenient=item.get("from_api", False))
-    except ValueError as error:
-        cause = explain(error) if isinstance(error, ValidationError) else str(error)
-        cause = cause.replace("unable to parse raw data as a unicode string", "with no lone surrogate")
-        named = operation.get("path"), operation.get("move_to")
-        paths = tuple(one_line(path) for path in named if isinstance(path, str))
-        return Malformed(problem=f"The call is malformed: {one_line(cause, 500)}.", paths=paths)
+def _call_fields(item: ToolCall | Item) -> Item:
+    """The fields of its `Call`, but for the id."""
+    if isinstance(item, ToolCall):
+        # Only Gemini's replies give the tool's name.
+        tool = item.name if item.carrier in ("function_call_part", "functionCall", "function_call_step") else None
+        given = {"carrier": item.carrier, "caller": item.caller, "tool": tool, "anonymous": item.id is None}
+        return given | {"operation": read_edit(item)}
+    if "carrier" in item:  # a Call already
+        return item | {"operation": read_operation(fields(item.get("operation")))}
+    return {"operation": read_operation(item)}
 
 
-def _from_arguments(arguments: object) -> Item:
-    """A function's arguments hold an envelope under a name of the caller's choice, or an operation."""
-    try:
-        given = fields(json.loads(arguments) if isinstance(arguments, str) else arguments)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"its arguments are not valid JSON: {error}") from None
-    if "type" in given or "operation" in given:
-        return fields(given.get("operation", given))
-    names = list(given.keys() & {"input", "patch"} or given)
-    if len(names) != 1:
-        raise ValueError('its arguments must be {"input": "*** Begin Patch ..."}')
-    return {"type": "envelope", "patch": given[names[0]]}
+def _malformed(error: ValueError, given: Item) -> Malformed:
+    cause = explain(error) if isinstance(error, ValidationError) else str(error)
+    cause = cause.replace("unable to parse raw data as a unicode string", "with no lone surrogate")
+    named = map(given.get, ("path", "file_path", "move_to"))
+    paths = tuple(one_line(path, MAX_PATH_BYTES) for path in named if isinstance(path, str))
+    return Malformed(problem=f"The call is malformed: {one_line(cause, 500)}.", paths=paths)
 
 
 def _validated(operation: Item, *, lenient: bool) -> Operation:
@@ -255,6 +237,14 @@ def _check_operations(total: int) -> None:
         raise RequestTooLarge(f"The batch has more than the limit of {MAX_OPERATIONS:,} operations.")
 
 
+def _size(value: object, depth: int = 0) -> int:
+    """The bytes of text in an operation or a call's arguments."""
+    if isinstance(value, str):
+        return _utf8_size(value)
+    members = value if isinstance(value, list | tuple) else fields(value).values()
+    return sum(_size(member, depth + 1) for member in members) if depth < _MAX_DEPTH else 0
+
+
 def _utf8_size(text: str) -> int:
     """Text that is over the limit in any case is not encoded just to be measured."""
     return len(text) if text.isascii() or len(text) > MAX_REQUEST_BYTES else len(text.encode(errors="replace"))
@@ -263,6 +253,8 @@ def _utf8_size(text: str) -> int:
 def _count_operations(operation: Operation) -> int:
     if isinstance(operation, Envelope):
         return max(count_sections(operation.patch), 1)
+    if isinstance(operation, MultiReplace):
+        return len(operation.edits)
     if isinstance(operation, UnifiedDiff):
         diff = operation.data
         return max(diff.count(b"\ndiff --git ") + 1, diff.count(b"\n+++ "))

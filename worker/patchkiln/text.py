@@ -2,8 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from patchkiln.errors import BadRequest
+
+if TYPE_CHECKING:
+    from patchkiln.results import Event
 
 # How much of a file or a log a model gets at once: unasked, and at most.
 WINDOW_LINES, WINDOW_CHARS = 300, 16_000
@@ -17,6 +21,7 @@ _CONTROL = re.compile(
 # As gcc, rustc and tsc write one. An installer may indent it.
 _COMPILER_ERROR = re.compile(r"^ *(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
 _RULED = re.compile(r"\s*[-=*_]{20,}")
+_STAGES = {"fetch": "Fetching", "resolve": "Applying the calls", "check": "Starting the checks", "land": "Landing"}
 
 
 def plain(text: str) -> str:
@@ -86,6 +91,20 @@ def numbered_window(lines: Iterable[str], name: str, *, total: int, start: int |
         more = f"; the next part starts at {last + 1}" * (last < total)
         shown.append(f"[lines {first} to {last} of {total}{more}]\n")
     return "".join(shown)
+
+
+def describe_event(event: "Event") -> str:
+    """One line that says what a job is doing."""
+    data = event.data
+    if "stage" in data:
+        text = f"{_STAGES.get(data['stage'], data['stage'].capitalize())}..."
+    elif "text" in data:
+        text = f"{data['check']}: " + data["text"].strip().rpartition("\n")[2]
+    elif "id" in data:
+        text = f"{data['check']}: {data['id']} failed"
+    else:
+        text = f"{data.get('name', 'Job')}: {data['status'].replace('_', ' ')}"
+    return clip(" ".join(plain(text).split()), 200)
 
 
 def some(names: list[str], most: int = 5) -> str:

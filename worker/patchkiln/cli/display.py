@@ -8,14 +8,13 @@ from typing import NoReturn
 import click
 
 from patchkiln.results import Event, JobResult
-from patchkiln.text import clip, plain, printable
+from patchkiln.text import clip, describe_event, plain, printable
 
 EXIT_REJECTED = 1
 EXIT_BAD_REQUEST = 2
 EXIT_FAULT = 3
 
 MAX_ROWS = 30
-_STAGES = {"fetch": "Fetching", "resolve": "Applying the calls", "check": "Starting the checks", "land": "Landing"}
 _COLOURS = {
     "green": ("committed", "verified", "staged", "unchanged", "applied", "passed"),
     "red": ("rejected", "error", "failed", "timed_out", "out_of_memory"),
@@ -38,18 +37,8 @@ def progress() -> Iterator[Callable[[Event], None]]:
         if sys.stderr.isatty():
             click.echo(f"\r\x1b[K{_one_line(text, 78)}", nl=False, err=True)
 
-    def on_event(event: Event) -> None:
-        data = event.data
-        if event.type == "stage":
-            show(f"{_STAGES.get(data['stage'], data['stage'].capitalize())}...")
-        elif event.type == "log":
-            last_line = data["text"].strip().rpartition("\n")[2]
-            show(f"{data['check']}: {last_line}")
-        else:
-            show(f"{data.get('name', 'Job')}: {data['status'].replace('_', ' ')}")
-
     try:
-        yield on_event
+        yield lambda event: show(describe_event(event))
     finally:
         show("")
 

@@ -5,7 +5,7 @@ from typing import Any, BinaryIO, NoReturn
 import click
 
 from patchkiln.cli.display import finish, progress
-from patchkiln.cli.options import as_json, batch_options, read_input
+from patchkiln.cli.options import as_json, batch_options, read_input, root_option
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
 from patchkiln.client.job import Job
@@ -133,32 +133,40 @@ def _show(job: Job, wait: bool, as_json: bool) -> NoReturn:
 @click.argument("name")
 @click.option("--branch", metavar="B", help="Where `land` commits.  [default: a new branch, patchkiln/<draft id>]")
 @click.option("--base", metavar="REV", help="Where the draft starts.  [default: the branch's tip]")
+@root_option
 @click.option("--draft", "draft_id", metavar="ID", help="Go on with this draft.")
 @click.option("--exec", "offer_exec", is_flag=True, help="Offer the exec tool, which the operator must allow too.")
-def mcp(name: str, branch: str | None, base: str | None, draft_id: str | None, offer_exec: bool) -> None:
+def mcp(
+    name: str, branch: str | None, base: str | None, root: str | None, draft_id: str | None, offer_exec: bool
+) -> None:
     """Serve a draft of the repository NAME to an MCP client, over standard input and output."""
     import asyncio
 
     # Refuse bad options now, not at the model's first call.
-    JobRequest.of(repo=name, branch=branch, base=base, draft=draft_id, step={"action": "land" if draft_id else "open"})
+    step = {"action": "land" if draft_id else "open"}
+    request = JobRequest.of(repo=name, branch=branch, base=base, root=root, draft=draft_id, step=step)
     try:
         from patchkiln.adapters.mcp import make_server, serve_stdio
     except ModuleNotFoundError as missing:
         raise BadRequest(f"this command needs the `mcp` extra: pip install 'patchkiln[mcp]' ({missing})") from None
 
     with Client() as kiln:
-        draft = kiln.resume_draft(draft_id) if draft_id else _open_draft(kiln, name, branch, base)
+        draft = kiln.resume_draft(draft_id) if draft_id else _open_draft(kiln, name, branch, base, root)
         if draft.repo != name:
             raise BadRequest(f"draft {draft.id} is of {draft.repo}, not of {name}")
+        if root and request.root != draft.root:
+            raise BadRequest(f"draft {draft.id} keeps the root that it was opened with: {draft.root or 'none'}")
+        if offer_exec and not draft.allows_exec:
+            click.echo(f"The operator does not allow commands in {name}, so exec is not offered.", err=True)
         branch = branch or f"patchkiln/{draft.id}"
         click.echo(f"Serving draft {draft.id} of {name}, to land on {branch}.", err=True)
         asyncio.run(serve_stdio(make_server(kiln, draft.id, branch, offer_exec=offer_exec)))
 
 
-def _open_draft(kiln: Client, name: str, branch: str | None, base: str | None) -> Draft:
+def _open_draft(kiln: Client, name: str, branch: str | None, base: str | None, root: str | None) -> Draft:
     if base or not branch:
-        return kiln.draft(name, base)
+        return kiln.draft(name, base, root=root)
     try:
-        return kiln.draft(name, f"refs/heads/{branch.removeprefix('refs/heads/')}")
+        return kiln.draft(name, f"refs/heads/{branch.removeprefix('refs/heads/')}", root=root)
     except BadRequest:  # the branch is new; if there was another cause, the next call raises it too
-        return kiln.draft(name)
+        return kiln.draft(name, root=root)

@@ -1,6 +1,7 @@
 """The commands that need no server: `run`, `init` and `doctor`."""
 
 import logging
+import os
 import signal
 import sys
 import threading
@@ -54,6 +55,7 @@ def run(
     checks = {f"check-{number}": {"run": command} for number, command in enumerate(commands, 1)}
     entry = {"checks": checks, "allow_no_checks": no_checks, "image": image}
     config = local_repo(repo, {name: value for name, value in entry.items() if value}, operator)
+    options["root"] = options["root"] or os.path.abspath(repo)  # noqa: PTH100 (the model may know it through a link)
     request = JobRequest.of(repo=config.name or "/", calls=read_batch(read_input(file)), **options)
 
     interrupt = Interrupt()

@@ -17,10 +17,15 @@ operator_file = click.option(
     "--config", "config_path", type=click.Path(path_type=Path), metavar="FILE", help="The operator's file."
 )
 
+root_option = click.option(
+    "--root", metavar="FOLDER", help="Where the model believes the repository to be. Its absolute paths are below this."
+)
+
 _BATCH: list[Callable[[Any], Any]] = [
     click.argument("file", type=click.File("rb"), default="-"),
     click.option("--branch", metavar="B", help="Where to land.  [default: a new branch, patchkiln/<job id>]"),
     click.option("--base", metavar="REV", help="The commit that the model read.  [default: the branch's tip]"),
+    root_option,
     click.option("--message", "-m", help="The commit's message."),
     click.option("--author", metavar='"NAME <EMAIL>"', help="The commit's author."),
     click.option("--expect", metavar="SHA", help="Land only on this tip, with no merging."),

@@ -1,10 +1,12 @@
 """The client for asyncio. Waiting for a job takes no thread. Other calls run the synchronous client in a thread."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from patchkiln.apis import ApiName
 from patchkiln.client.client import Client
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
 from patchkiln.client.job import Job, JobOptions, LandOptions, Poller, SubmitOptions
@@ -76,10 +78,14 @@ class AsyncDraft:
     ls = _threaded(Draft.ls)
     grep = _threaded(Draft.grep)
     diff = _threaded(Draft.diff)
+    last_run = _threaded(Draft.last_run)
 
     @property
     def tools(self) -> list[Any]:
         return self.sync.tools
+
+    def tools_for(self, api: ApiName) -> list[Any]:
+        return self.sync.tools_for(api)
 
     def offer_exec(self) -> None:
         self.sync.offer_exec()
@@ -134,10 +140,16 @@ class AsyncClient:
         return AsyncJob(self.transport, (await asyncio.to_thread(self.sync.job, job_id)).id)
 
     async def draft(
-        self, repo: str, base: str | None = None, *, ttl: float = DRAFT_TTL, timeout: float | None = STEP_TIMEOUT
+        self,
+        repo: str,
+        base: str | None = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        ttl: float = DRAFT_TTL,
+        timeout: float | None = STEP_TIMEOUT,
     ) -> AsyncDraft:
         return AsyncDraft(
-            self.transport, await asyncio.to_thread(self.sync.draft, repo, base, ttl=ttl, timeout=timeout)
+            self.transport, await asyncio.to_thread(self.sync.draft, repo, base, root=root, ttl=ttl, timeout=timeout)
         )
 
     async def resume_draft(self, draft_id: str) -> AsyncDraft:

@@ -1,5 +1,6 @@
 """Submit batches, and open drafts."""
 
+import os
 from typing import Self, Unpack
 
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
@@ -36,10 +37,19 @@ class Client:
         return self.transport.jobs(repo, status, limit, before)
 
     def draft(
-        self, repo: str, base: str | None = None, *, ttl: float = DRAFT_TTL, timeout: float | None = STEP_TIMEOUT
+        self,
+        repo: str,
+        base: str | None = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        ttl: float = DRAFT_TTL,
+        timeout: float | None = STEP_TIMEOUT,
     ) -> Draft:
-        """Open a draft at a branch, tag, commit or another job's candidate. It expires after `ttl` seconds."""
-        request = JobRequest.of(repo=repo, base=base, step={"action": "open", "ttl": ttl})
+        """Open a draft at a branch, tag, commit or another job's candidate. It expires after `ttl` seconds.
+
+        Absolute paths below `root` are the repository's.
+        """
+        request = JobRequest.of(repo=repo, base=base, root=root, step={"action": "open", "ttl": ttl})
         job = Job(self.transport, self.transport.submit(request))
         return self.resume_draft(raise_unless_ok(job.result(timeout)).job_id)
 

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
-from patchkiln.adapters import responses
+from patchkiln.adapters import turns
 from patchkiln.adapters.tools import FUNCTIONS, ExecTool
+from patchkiln.apis import ApiName
 from patchkiln.client.job import Job, JobOptions, LandOptions, raise_unless_ok
 from patchkiln.client.transport import Transport
 from patchkiln.intake import read_batch
+from patchkiln.jobs import steps
 from patchkiln.jobs.request import JobRequest
 from patchkiln.results import DraftInfo, JobResult
 
 STEP_TIMEOUT = 60.0  # for steps that start no sandbox
+_JOBS_SEARCHED = 200  # for the last check of a draft that was resumed
 
 
 class Draft:
@@ -22,12 +25,15 @@ class Draft:
 
     def __init__(self, transport: Transport, info: DraftInfo) -> None:
         self._transport = transport
-        self.id, self.repo = info.id, info.repo
-        self.functions = FUNCTIONS  # the model's tools, besides apply_patch
+        self.id, self.repo, self.root = info.id, info.repo, info.root
+        self.checks, self.allows_exec = info.checks, info.allow_exec
+        self.functions = FUNCTIONS  # the model's tools, besides those that edit
+        self.step_timeout = STEP_TIMEOUT  # how long a model's read or edit may take
         self.last_patch_failed = False  # so that the model's next check can say that its edit is not there
         self._head = info.head
         # A step that may yet move the head, and whether it is quick enough to wait for. Landing is not.
         self._pending: tuple[Job, bool] | None = None
+        self._last_run: Job | None = None
 
     def __repr__(self) -> str:
         return f"Draft({self.id!r})"
@@ -37,21 +43,25 @@ class Draft:
         """The draft's newest candidate. Steps that were sent through other objects are not seen."""
         if self._pending:
             job, is_quick = self._pending
-            self._update_head(job.result(STEP_TIMEOUT) if is_quick else job.status())
+            self._update_head(job.result(self.step_timeout) if is_quick else job.status())
         return self._head
 
     @property
     def tools(self) -> list[Any]:
         """The model's tools, for `responses.create(tools=...)`."""
-        return responses.declare(self)
+        return self.tools_for("responses")
+
+    def tools_for(self, api: ApiName) -> list[Any]:
+        """The model's tools, as that API takes them."""
+        return turns.declare(self, api)
 
     def offer_exec(self) -> None:
-        """Add `exec` to this object's tools. The operator must allow it too."""
-        self.functions = (*FUNCTIONS, ExecTool)
+        """Add `exec` to this object's tools, if the operator allows it."""
+        self.functions = (*FUNCTIONS, ExecTool) if self.allows_exec else FUNCTIONS
 
     def handle(self, response: object) -> list[Any]:
-        """Answer, in order, each call to one of `tools`. Handling a response again applies nothing twice."""
-        return responses.answer(self, response)
+        """Answer each call to one of the tools, in order and in its API's form. A repeat applies nothing twice."""
+        return turns.answer(self, response)
 
     @overload
     def apply(
@@ -63,8 +73,9 @@ class Draft:
         self, calls: object, *, timeout: float | None = STEP_TIMEOUT, wait: bool = True, **options: Unpack[JobOptions]
     ) -> JobResult | Job:
         """Add a batch, whole or not at all. It runs no checks."""
+        _ = self.head  # an earlier step's result must not overrule the next line
         self.last_patch_failed = True  # until the result says otherwise, since the calls may not even be readable
-        job = self._write({"action": "apply"}, calls=read_batch(calls), **options)
+        job = self.start_step({"action": "apply"}, calls=read_batch(calls), **options)
         return self._finish(job, timeout) if wait else job
 
     @overload
@@ -89,7 +100,7 @@ class Draft:
         **options: Unpack[JobOptions],
     ) -> JobResult | Job:
         """Run the named checks, or all, and land nothing. A run with extra `args` never counts towards landing."""
-        job = self._send({"action": "check", "names": names, "args": args}, **options)
+        job = self.start_step({"action": "check", "names": names, "args": args}, **options)
         return job.result(timeout) if wait else job
 
     @overload
@@ -102,7 +113,7 @@ class Draft:
         self, command: str, *, timeout: float | None = None, wait: bool = True, **options: Unpack[JobOptions]
     ) -> JobResult | Job:
         """Run a command in a throwaway sandbox, if the operator allows that. `checks[0]` has its log."""
-        job = self._send({"action": "exec", "command": command}, **options)
+        job = self.start_step({"action": "exec", "command": command}, **options)
         return job.result(timeout) if wait else job
 
     @overload
@@ -115,44 +126,67 @@ class Draft:
         self, *, timeout: float | None = None, wait: bool = True, **options: Unpack[LandOptions]
     ) -> JobResult | Job:
         """Take the draft through the gate as one commit. If it lands, the draft goes on from that commit."""
-        job = self._write({"action": "land"}, **options)
+        job = self.start_step({"action": "land"}, **options)
         return self._finish(job, timeout) if wait else job
 
     def undo(self, **options: Unpack[JobOptions]) -> JobResult:
         """Take back the last apply or rebase."""
-        return self._finish(self._write({"action": "undo"}, **options), STEP_TIMEOUT)
+        return self._finish(self.start_step({"action": "undo"}, **options), self.step_timeout)
 
     def rebase(self, onto: str | None = None, **options: Unpack[JobOptions]) -> JobResult:
         """Merge the draft onto a revision: by default, the present tip of the branch that it came from."""
-        return self._finish(self._write({"action": "rebase", "onto": onto}, **options), STEP_TIMEOUT)
+        result = self._finish(self.start_step({"action": "rebase", "onto": onto}, **options), self.step_timeout)
+        self.checks = self._transport.draft(self.id).checks
+        return result
 
-    def read(self, path: str, start: int | None = None, end: int | None = None) -> str:
-        """A file's text, or that of its lines from `start` to `end`, which count from 1."""
-        return self._view(action="read", path=path, start=start, end=end)
+    def read(self, path: str, start: int | None = None, end: int | None = None, *, numbered: bool = False) -> str:
+        """A file's text, or that of its lines from `start` to `end`, which count from 1.
 
-    def ls(self, path: str = "", *, recursive: bool = False) -> str:
-        """The paths in a folder, one a line. Folders end in a slash."""
-        return self._view(action="ls", path=path, recursive=recursive)
+        With `numbered`, it is what a model's `read` gives: a window of the file, with line numbers.
+        """
+        return self._view(action="read", path=path, start=start, end=end, numbered=numbered)
 
-    def grep(self, pattern: str, *paths: str, fixed: bool = False, ignore_case: bool = False) -> str:
-        """The lines that match, as `path:line:text`."""
-        return self._view(action="grep", pattern=pattern, paths=paths, fixed=fixed, ignore_case=ignore_case)
+    def ls(self, path: str = "", *, recursive: bool = False, glob: str | None = None) -> str:
+        """The paths in a folder, one a line, or those below it that match `glob`. Folders end in a slash."""
+        return self._view(action="ls", path=path, recursive=recursive, glob=glob)
+
+    def grep(
+        self,
+        pattern: str,
+        *paths: str,
+        fixed: bool = False,
+        ignore_case: bool = False,
+        context: int = 0,
+        files_only: bool = False,
+    ) -> str:
+        """The lines that match a Perl-compatible regular expression, as `path:line:text`."""
+        options = {"fixed": fixed, "ignore_case": ignore_case, "context": context, "files_only": files_only}
+        return self._view(action="grep", pattern=pattern, paths=paths, **options)
 
     def diff(self, *paths: str) -> str:
         """The draft against its base, as a unified diff."""
         return self._view(action="diff", paths=paths)
 
-    def _view(self, **step: object) -> str:
-        return raise_unless_ok(self._send(step).result(STEP_TIMEOUT)).text or ""
+    def last_run(self) -> JobResult | None:
+        """The draft's newest check, command or landing, which has the logs."""
+        if self._last_run is None:
+            recent = self._transport.jobs(self.repo, None, _JOBS_SEARCHED, None)
+            ran = next((job for job in recent if job.draft == self.id and job.sandbox), None)
+            return ran and self._transport.look(ran.job_id)
+        return self._last_run.status()
 
-    def _send(self, step: dict[str, object], **fields: Any) -> Job:
+    def start_step(self, step: dict[str, object], **fields: Any) -> Job:
+        """Send any of the steps in `jobs/steps.py`, and do not wait for it."""
         request = JobRequest.of(repo=self.repo, draft=self.id, head=self.head, step=step, **fields)
-        return Job(self._transport, self._transport.submit(request))
-
-    def _write(self, step: dict[str, object], **fields: Any) -> Job:
-        job = self._send(step, **fields)
-        self._pending = job, step["action"] != "land"
+        job = Job(self._transport, self._transport.submit(request))
+        if isinstance(request.step, steps.Edit | steps.Land):
+            self._pending = job, request.is_short
+        if isinstance(request.step, steps.RunChecks | steps.Exec | steps.Land):
+            self._last_run = job
         return job
+
+    def _view(self, **step: object) -> str:
+        return raise_unless_ok(self.start_step(step).result(self.step_timeout)).text or ""
 
     def _finish(self, job: Job, timeout: float | None) -> JobResult:
         result = job.result(timeout)
@@ -163,8 +197,8 @@ class Draft:
         if not result.final:
             return
         self._pending = None
-        if result.ok:
-            self.last_patch_failed = False
+        if result.ok or result.calls:
+            self.last_patch_failed = not result.ok
         # A repeated key gives the result of an old step. That did not start from this head, so it must not move it.
         if result.head and result.base == self._head:
             self._head = result.head

@@ -53,7 +53,8 @@ class HttpTransport:
         if not request.key and not isinstance(request.step, steps.View):
             request = request.model_copy(update={"key": secrets.token_hex(16)})  # so that a repeat is the same job
         if isinstance(request.step, steps.Open):
-            path, body = "/drafts", request.model_dump(include={"repo", "base", "key"}) | {"ttl": request.step.ttl}
+            path, body = "/drafts", request.model_dump(include={"repo", "base", "root", "key"})
+            body["ttl"] = request.step.ttl
         elif request.draft:
             path, body = f"{_draft_path(request.draft)}/steps", request.model_dump(exclude={"repo", "draft", "by"})
         else:

@@ -1,6 +1,7 @@
 """A handle on one job, and the options that a job is submitted with."""
 
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
@@ -37,6 +38,7 @@ class LandOptions(JobOptions, total=False):
 
 class SubmitOptions(LandOptions, total=False):
     base: str | None  # the commit that the model read; default: the branch's tip
+    root: str | os.PathLike[str] | None  # the folder that the model believes the repository to be in
 
 
 class Poller:

@@ -194,6 +194,7 @@ def _answer_calls(job: JobRecord, blamed: set[str], result: JobResult) -> None:
             parts = ["Not applied: no call of this batch was kept.", headline]
         # The details can be long, and a model reads every output, so they are given once.
         if details and result.reason != "patch_failed":
-            parts.append(f"See the output of {calls[0].call_id}." if index else details)
+            first = "the first edit" if calls[0].anonymous else calls[0].call_id
+            parts.append(f"See the output of {first}." if index else details)
         result.calls.append(CallResult(call_id=call.call_id, state=state, paths=note.paths))
         result.outputs.append(call.output(result.ok, "\n".join(filter(None, [*parts, advice]))))

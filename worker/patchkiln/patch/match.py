@@ -14,6 +14,7 @@ from operator import contains, eq, ne
 from typing import NamedTuple
 
 from patchkiln.patch.errors import MAX_QUOTE, PatchError, one_line, quote
+from patchkiln.text import count
 
 MAX_SEARCHED_BYTES = 4 << 30
 MAX_GROWTH_BYTES = 256 << 20
@@ -263,12 +264,20 @@ def show_difference(lines: list[bytes], old: list[bytes], closest: int | None, a
         cause = f"The file ends there, but {sent} goes on with {quote(expected)}."
     else:
         cause = f"Line {differing + 1} is the first that differs: {sent} has {quote(expected)} there."
-        cause += _late_difference(lines[differing], expected)
+        cause += _unseen_difference(lines[differing], expected)
     return "\n".join([f"The closest place starts at line {closest + 1}:", *shown, cause])
 
 
-def _late_difference(line: bytes, expected: bytes) -> str:
-    """Long lines are shown cut, so a difference past the cut is spelt out."""
+def _indented_by(line: bytes) -> str:
+    indent = indentation(line) or b""
+    counts = [count(indent.count(char), name) for char, name in ((b"\t", "tab"), (b" ", "space")) if char in indent]
+    return " and ".join(counts) or "nothing"
+
+
+def _unseen_difference(line: bytes, expected: bytes) -> str:
+    """Spell out a difference in indentation, or one past the point where long lines are cut."""
+    if line.strip() == expected.strip() and _indented_by(line) != _indented_by(expected):
+        return f" The file's line is indented by {_indented_by(line)}, not by {_indented_by(expected)}."
     start = line.find(expected[:20])
     same = [*map(ne, line[max(start, 0) :], expected), True].index(True)
     if start < 0 or start + same < MAX_QUOTE - 20:

@@ -1,21 +1,28 @@
 """The steps that look at a draft's files, each with bounded output."""
 
 import io
+import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 
+from patchkiln.config.paths import check_pattern, matcher
 from patchkiln.errors import BadRequest
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import JobOutcome
 from patchkiln.patch.errors import PatchError
-from patchkiln.patch.paths import clean_path
+from patchkiln.patch.lines import is_utf8
+from patchkiln.patch.paths import PathCleaner
+from patchkiln.patch.staging import StagedTree
 from patchkiln.pipeline.context import Context
-from patchkiln.pipeline.resolve import starting_point
+from patchkiln.pipeline.resolve import roots, starting_point
+from patchkiln.text import numbered_window
 from patchkiln.tree import FOLDER, LINK, SUBMODULE, Tree
 
 MAX_READ_BYTES = 256 << 10
 MAX_GREP_BYTES = 32 << 10
 MAX_LISTED = 2000
+_MAX_GLOBS = 64  # that one glob's braces stand for
+_INSTALLED = re.compile(r"site-packages|dist-packages|node_modules|^/kiln/env/|^\.\./env/")
 
 
 def view(context: Context, step: steps.View) -> JobOutcome:
@@ -34,26 +41,46 @@ def _text(context: Context, step: steps.View) -> str:
         since = step.since or repository.parent(step.commit) or step.commit
         return repository.diff(since, step.commit, limit=MAX_READ_BYTES)
     parent, candidate = starting_point(context)
+    tree = repository.tree(candidate)
     match step:
         case steps.Read():
-            return _read(repository.tree(candidate), step)
+            return _read(tree, _find(context, step.path, tree), step)
         case steps.Ls():
-            return _ls(repository.tree(candidate), step)
+            return _ls(tree, _find(context, step.path, tree), step)
         case steps.Diff():
-            return repository.diff(parent, candidate, paths=step.paths, limit=MAX_READ_BYTES)
-        case steps.Grep(pattern=pattern, paths=paths, fixed=fixed, ignore_case=ignore_case):
-            return repository.grep(
-                candidate, pattern, paths=paths, fixed=fixed, ignore_case=ignore_case, limit=MAX_GREP_BYTES
-            )
+            paths = [_pathspec(context, path, tree, repository.tree(parent)) for path in step.paths]
+            return repository.diff(parent, candidate, paths=paths, limit=MAX_READ_BYTES)
+        case steps.Grep():
+            paths = [_pathspec(context, path, tree) for path in step.paths]
+            options = step.model_dump(include={"fixed", "ignore_case", "context", "files_only"})
+            return repository.grep(candidate, step.pattern, paths=paths, limit=MAX_GREP_BYTES, **options)
 
 
-def _read(tree: Tree, step: steps.Read) -> str:
-    path = clean_path(step.path)
+def _find(context: Context, given: str, *trees: Tree) -> str:
+    """The path of a file or folder that one of the trees has."""
+    advice = " Installed packages are not in the draft: use read_dependency." * bool(_INSTALLED.search(given))
+    try:
+        path = PathCleaner(trees[0], roots(context)).file_or_folder(given)
+    except PatchError as error:
+        raise BadRequest(advice.strip() or str(error)) from None
+    if not any(tree.entry(path) for tree in trees):
+        raise BadRequest(f"There is no file or folder {path}.{advice or StagedTree(trees[0]).near_names(path)}")
+    return path
+
+
+def _pathspec(context: Context, given: str, *trees: Tree) -> str:
+    if given.startswith(":") or re.search(r"[*?[]", given):  # git's own syntax, which need not name one path
+        return PathCleaner(trees[0], roots(context)).below_root(given) or given
+    return f":(literal){_find(context, given, *trees)}"
+
+
+def _read(tree: Tree, path: str, step: steps.Read) -> str:
     entry = tree.entry(path)
-    if entry is None:
-        raise BadRequest(f"There is no file {path}.")
+    assert entry
+    if entry.mode == FOLDER and step.numbered:
+        return _ls(tree, path, steps.Ls())
     if entry.mode in (FOLDER, SUBMODULE):
-        raise BadRequest(f"{path} is a {'folder' if entry.mode == FOLDER else 'submodule'}, not a file.")
+        raise BadRequest(f"{path or '.'} is a {'folder' if entry.mode == FOLDER else 'submodule'}, not a file.")
     data = tree.read(path)
     if entry.mode == LINK:
         raise BadRequest(f"{path} is a link to {data.decode(errors='replace')}.")
@@ -61,25 +88,54 @@ def _read(tree: Tree, step: steps.Read) -> str:
         raise BadRequest(f"{path} is a binary file of {len(data)} bytes.")
     lines = data.count(b"\n") + (not data.endswith(b"\n"))
     start, end = step.start or 1, min(step.end or lines, lines)
+    rest = islice(io.BytesIO(data), min(start - 1, lines), None)
+    if step.numbered:
+        texts = (line.removesuffix(b"\n").decode(errors="backslashreplace") for line in rest)
+        window = numbered_window(texts, path, total=lines if data else 0, start=step.start, end=step.end)
+        return (
+            window
+            + "[The file is not UTF-8. Each \\xNN stands for one byte, and cannot be matched in an edit.]\n"
+            * (not is_utf8(data))
+        )
     if start > end:
         raise BadRequest(f"{path} has lines 1 to {lines}, so there are none from {start} to {step.end or lines}.")
-    part = b"".join(islice(io.BytesIO(data), start - 1, end))
-    # Cut text could be taken for the whole and written back, so too much is refused.
+    part = b"".join(islice(rest, end - start + 1))
+    # Cut or altered text could be taken for the real one and written back, so both are refused.
     if len(part) > MAX_READ_BYTES:
         fitting = part.count(b"\n", 0, MAX_READ_BYTES)
         advice = f"Read lines {start} to {start + fitting - 1} first." if fitting else f"Line {start} alone is longer."
         raise BadRequest(f"{path} has {lines} lines, and one read gives at most {MAX_READ_BYTES} bytes. {advice}")
-    return part.decode(errors="replace")
+    try:
+        return part.decode()
+    except UnicodeDecodeError as error:
+        line = start + part.count(b"\n", 0, error.start)
+        raise BadRequest(f"Line {line} of {path} is not UTF-8. A `numbered` read shows such bytes as \\xNN.") from None
 
 
-def _ls(tree: Tree, step: steps.Ls) -> str:
-    folder = "" if step.path in ("", ".", "./", "/") else clean_path(step.path.rstrip("/"))
+def _ls(tree: Tree, folder: str, step: steps.Ls) -> str:
     if folder and not tree.list(folder):
-        raise BadRequest(f"There is no folder {folder}.")
-    paths = list(islice(_walk(tree, folder, step.recursive), MAX_LISTED + 1))
+        raise BadRequest(f"{folder} is not a folder.")
+    found = _walk(tree, folder, step.recursive or bool(step.glob))
+    if step.glob:
+        matches = matcher(_globs(step.glob))
+        found = (path for path in found if matches(path) or matches(path.removeprefix(f"{folder}/")))
+    paths = list(islice(found, MAX_LISTED + 1))
     if len(paths) > MAX_LISTED:
         paths[-1] = f"[cut after {MAX_LISTED} entries; list a folder further down]"
     return "".join(f"{path}\n" for path in paths)
+
+
+def _globs(glob: str) -> list[str]:
+    """As patterns of a .gitignore file, which have no braces."""
+    parts = re.split(r"\{([^{}]*)\}", glob.removeprefix("./"))
+    choices = product(*(part.split(",") if number % 2 else [part] for number, part in enumerate(parts)))
+    globs = ["".join(choice) for choice in islice(choices, _MAX_GLOBS + 1)]
+    if len(globs) > _MAX_GLOBS:
+        raise BadRequest(f"The glob's braces stand for more than {_MAX_GLOBS} patterns.")
+    try:
+        return list(map(check_pattern, globs))
+    except ValueError as error:
+        raise BadRequest(f"The glob {error}.") from None
 
 
 def _walk(tree: Tree, folder: str, recursive: bool) -> Iterator[str]:

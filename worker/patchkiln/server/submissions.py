@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError
 from patchkiln.errors import BadRequest, Fault, explain
 from patchkiln.intake import read_batch
 from patchkiln.jobs import steps
-from patchkiln.jobs.fields import CommitId, Line, Strict, Text
+from patchkiln.jobs.fields import CommitId, Line, Root, Strict, Text
 from patchkiln.jobs.request import JobRequest, Options
 from patchkiln.queue.tokens import Grant
 from patchkiln.queue.transport import RedisTransport
@@ -49,6 +49,7 @@ class Opening(Strict):
 
     repo: Line
     base: Line | None = None
+    root: Root | None = None
     ttl: Annotated[float, steps.Open.model_fields["ttl"]] = steps.DRAFT_TTL
     key: BodyKey = None
 
