@@ -115,7 +115,7 @@ class Spec:
     runtime: str | None = None  # not for a sandbox with an egress, which gets the engine's default
     egress: Egress | None = None  # None: only loopback
     ahead: Ahead = Ahead()
-    background: bool = False  # nobody waits for it: it is never started ahead, and gets only the CPU that is left over
+    background: bool = False  # nobody waits for it: it is never started ahead, and yields the CPU to others
 
 
 class Sandbox(Reader, Protocol):

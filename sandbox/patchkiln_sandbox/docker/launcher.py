@@ -163,7 +163,7 @@ def _fit(spec: Spec, tools: CacheEntry) -> tuple[object, ...]:
 
 
 CPU_PERIOD = 100_000  # microseconds. Unlike NanoCpus, a quota may exceed what the host has.
-LEAST_CPU_SHARES = 2  # against the 1,024 of any other container
+BACKGROUND_CPU_SHARES = 100  # against the 1,024 of any other container; with fewer it starves on a busy worker
 
 
 class NoOverlay(SandboxUnavailable):
@@ -263,7 +263,7 @@ def _limits(spec: Spec, copied: int) -> dict[str, Any]:
         "MemorySwap": limits.memory_bytes + copied,
         "CpuPeriod": CPU_PERIOD,
         "CpuQuota": max(round(limits.cpus * CPU_PERIOD), 1000),
-        "CpuShares": LEAST_CPU_SHARES if spec.background else 0,
+        "CpuShares": BACKGROUND_CPU_SHARES if spec.background else 0,
         "PidsLimit": limits.processes,
         "ShmSize": limits.disk_bytes,
         "Ulimits": [

@@ -60,7 +60,7 @@ class CheckRequest:
     reuse_passes: bool = False
     require_approval: bool = False
     branch: str | None = None  # that the job reads or lands on
-    background: bool = False  # nobody waits for it, so it gets only the CPU that is left over
+    background: bool = False  # nobody waits for it, so it yields the CPU to others
     other_slots: OtherSlots | None = None  # None: shards run in this process
     _compared: dict[str, Differences] = field(default_factory=dict, init=False, repr=False, compare=False)
 
