@@ -58,7 +58,11 @@ class Installed:
         if not stored.exists():
             shutil.rmtree(self.folder, ignore_errors=True)
             self._install()
-            stored.write_text(json.dumps(asdict(self._find_baseline())))
+            self.baseline = self._find_baseline()
+            if self.baseline.failing_tests:
+                done = self.run_once(self.folder / "warm", self.checks(), "--network=none")
+                expect(done.status == 0, f"its checks fail even without the tests that fail already: {done.output}")
+            stored.write_text(json.dumps(asdict(self.baseline)))
         self.baseline = Baseline(**json.loads(stored.read_text()))
 
     def copy(self, folder: Path, caches: str) -> None:

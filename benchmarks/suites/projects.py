@@ -34,7 +34,7 @@ RELEASES = {
     "arrow": Release(sdist, "arrow", "1.4.0", "1.3.0", runs=2),
     "packaging": Release(sdist, "packaging", "26.0", "25.0", runs=1),
     "humanize": Release(sdist, "humanize", "4.14.0", "4.13.0", generated=("src/humanize/_version.py",)),
-    "markdown": Release(sdist, "markdown", "3.10", "3.9"),
+    "cachetools": Release(sdist, "cachetools", "6.2.0", "5.5.2"),
     "tabulate": Release(sdist, "tabulate", "0.10.0", "0.9.0"),
     "semver": Release(crate, "semver", "1.0.26", "1.0.23"),
     "mux": Release(debian_source, "golang-github-gorilla-mux", "trixie", "bookworm"),
