@@ -4,6 +4,8 @@ A command's module is loaded only when it is needed. `--help` loads all of them,
 libraries inside its function.
 """
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -34,6 +36,7 @@ _MODULES = {
     "token": "services",
     "mcp": "jobs",
 }
+_LONG_RUNNING = ("worker", "up", "serve", "mcp")
 
 
 class _CommandFailed(click.ClickException):
@@ -48,6 +51,11 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULES.get(cmd_name)
+        if cmd_name not in _LONG_RUNNING:
+            # Imports make many objects and hardly any garbage. Searching them, now and at exit, would take a quarter
+            # of a short command's CPU time.
+            gc.set_threshold(50_000)
+            atexit.register(gc.freeze)
         return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
 
     def invoke(self, ctx: click.Context) -> Any:
