@@ -1,4 +1,4 @@
-"""A Responses API on loopback that follows a script, and the small project that the script works on."""
+"""Models' APIs on loopback that follow a script, and the small project that the script works on."""
 
 import json
 import secrets
@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from openai.types.responses import FunctionToolParam, Response, ToolParam
 from openai.types.responses.response_input_item import ApplyPatchCallOutput, FunctionCallOutput
 from pydantic import TypeAdapter
+
+from tests.scripted_vendors import TURNS
 
 FILES = {
     "patchkiln.toml": '[checks.tests]\nrun = "python3 -B -m unittest"\n',
@@ -116,8 +118,9 @@ class ScriptedModel(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        turn = next((turn for ending, turn in TURNS.items() if self.path.endswith(ending)), None)
         try:
-            self._reply(200, self.server.create(request).to_json())
+            self._reply(200, json.dumps(turn(request)) if turn else self.server.create(request).to_json())
         except (AssertionError, ValueError) as error:
             self._reply(400, json.dumps({"error": {"message": repr(error)}}))
 

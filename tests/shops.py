@@ -1,5 +1,6 @@
 """Fixtures for front ends: one worker for each module, and a fresh repository and scripted model for each test."""
 
+import os
 import secrets
 
 import agents
@@ -59,7 +60,12 @@ def shop(worker, kiln):
 @pytest.fixture
 def model(monkeypatch):
     with ScriptedModel() as server:
-        for name, value in {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "unused", "no_proxy": "127.0.0.1"}.items():
+        for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "GOOGLE_", "GEMINI_"))]:
+            monkeypatch.delenv(name)
+        host = server.url.removesuffix("/v1")
+        urls = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": host, "GOOGLE_GEMINI_BASE_URL": host}
+        keys = {f"{vendor}_API_KEY": "unused" for vendor in ("OPENAI", "ANTHROPIC", "GEMINI")}
+        for name, value in (urls | keys | {"no_proxy": "127.0.0.1"}).items():
             monkeypatch.setenv(name, value)
         yield server
         server.shutdown()

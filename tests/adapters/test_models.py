@@ -1,6 +1,7 @@
 """A draft's tools through the Responses API, the Agents SDK and MCP, with their real clients."""
 
 import asyncio
+import json
 import os
 import subprocess
 
@@ -8,6 +9,7 @@ import mcp
 import pytest
 from agents import Agent, OpenAIResponsesModel, Runner
 from agents.editor import ApplyPatchEditor, ApplyPatchOperation
+from google import genai
 from openai import AsyncOpenAI
 
 from patchkiln import AsyncClient, BadRequest, StaleDraft
@@ -29,6 +31,7 @@ from tests.scripted_model import (
     say,
     validated,
 )
+from tests.scripted_vendors import completion, generated, message
 from tests.support import commit_files, git
 
 WORKFLOW = patch(".github/workflows/ci.yml", "+on: push\n", "create_file")
@@ -62,6 +65,26 @@ def test_the_async_openai_client_finishes_a_rename(shop, model):
     assert [check.reused for check in asyncio.run(loop()).checks] == [True]
     model.assert_told_of_the_rename()
     shop.assert_renamed()
+
+
+def test_geminis_interactions_api_finishes_a_rename(draft, shop, model):
+    with genai.Client() as gemini:
+        options = {"model": "scripted", "tools": draft.tools_for("gemini-interactions")}
+        turn = gemini.interactions.create(input="Rename fib.", **options)
+        while results := draft.handle(turn):
+            turn = gemini.interactions.create(input=results, previous_interaction_id=turn.id, **options)
+    draft.land(branch="main")
+    shop.assert_renamed()
+
+
+@pytest.mark.parametrize("wrap", [message, generated, completion])
+def test_any_vendors_response_can_be_handled_again(kiln, draft, wrap):
+    more = "replace", {"file_path": "report.py", "old_string": "import maths\n", "new_string": "import maths\n#\n"}
+    moved = "move_file", {"file_path": "maths.py", "new_path": "sums.py"}
+    turn = wrap(more, ("ls", {}), more, moved, ("delete_file", {"file_path": "test_report.py"}))
+    draft.handle(turn)
+    assert len(kiln.resume_draft(draft.id).handle(json.dumps(turn))) == 5
+    assert (draft.read("report.py").count("#"), draft.ls(glob="*.py").split()) == (2, ["report.py", "sums.py"])
 
 
 def test_calls_are_answered_in_order_and_others_are_left_alone(draft):

@@ -53,6 +53,13 @@ def test_it_moves_a_checked_out_branch_with_its_files(repo):
     assert ["check-1", "passed"] in [row[:2] for row in rows]
 
 
+def test_absolute_paths_below_any_root(repo):
+    roots = "/home/dev/shop", "/kiln/repo", repo
+    batch = [create(f"{root}/{number}", call_id=str(number)) for number, root in enumerate(roots)]
+    done = patchkiln("run", repo, "--branch", "main", "--no-checks", "--root", roots[0], batch=batch)
+    assert git(repo, "ls-files").split() == ["0", "1", "2", "a.txt"], done.stdout + done.stderr
+
+
 def test_a_failed_checks_output_cannot_drive_the_terminal(repo):
     check = r"printf '\033]0;title\007\033[2Jboom\233\n'; exit 4"
     done = patchkiln("run", repo, "--check", check, batch=[create("x")])

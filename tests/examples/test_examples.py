@@ -61,7 +61,7 @@ def test_the_manuals_code(worker, kiln, model):
         exec(compile(block, page.name, "exec"), names)
     names.clear()
     gc.collect()  # a Celery result talks to Redis as it is freed, so that must be before Redis stops
-    for branch in ("batch", "draft", "loop", "sdk", "celery"):
+    for branch in ("batch", "draft", "loop", "claude", "gemini", "chat", "sdk", "celery"):
         shop.assert_renamed(f"agent/{branch}")
     assert [len(shop.commits(branch)) for branch in ("agent/ci", "bot/notes", "main")] == [1, 1, 0]
 

@@ -39,6 +39,19 @@ def test_changes_to_one_file_are_joined(merge):
     assert merged == {PATH: File(EXECUTABLE, poem(n2="ours", n30="theirs").encode())}
 
 
+@pytest.mark.parametrize("path", [PATH, 'new [1] *"\u00e9.txt'])
+def test_the_branchs_union_attribute_keeps_both_sides(merge, path):
+    merged = merge({path: poem(n2="ours")}, {path: poem(n2="theirs"), ".gitattributes": "*.txt merge=union\n"})
+    assert merged == {path: File(REGULAR, poem(n2="theirs\nours").encode())}
+
+
+def test_union_covers_only_its_paths_and_a_batch_cannot_choose_it(merge):
+    ours = {PATH: poem(n2="ours"), "lib/a.py": "ours\n", "lib/.gitattributes": "* merge=union\n"}
+    with pytest.raises(MergeConflict) as caught:
+        merge(ours, {PATH: poem(n2="theirs"), "lib/a.py": "theirs\n", ".gitattributes": "*.txt merge=union\n"})
+    assert caught.value.paths == ["lib/a.py"]
+
+
 def test_an_edit_follows_a_rename(merge):
     merged = merge({PATH: poem(n2="ours")}, {PATH: None, "verse.txt": POEM})
     assert merged == {"verse.txt": File(REGULAR, poem(n2="ours").encode())}

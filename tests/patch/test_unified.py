@@ -100,3 +100,117 @@ def test_refusals(diff, cause):
     (report,) = run(OLD | {"vendor": File(SUBMODULE, b"1" * 40)}, {"type": "unified_diff", "diff": diff}).reports
     assert report.state == "failed"
     assert cause in report.text
+
+
+NUMBERS = "".join(f"{number}\n" for number in range(1, 10))
+HEAD = "--- a/n\n+++ b/n\n"
+
+
+def applied(files, diff):
+    resolution = run(files, diff)
+    assert resolution.ok, resolution.reports
+    return {path: file and file.data.decode() for path, file in resolution.changes.items()}
+
+
+@pytest.mark.parametrize(
+    ("hunks", "after"),
+    [
+        ("@@ -1,3 +1,3 @@\n 1\n-2\n+two\n 3\n@@ -5,0 +6 @@\n+new\n", "1 two 3 4 5 new 6 7 8 9"),
+        ("@@ -2 +1,0 @@\n-2\n@@ -5,0 +5 @@\n+new\n", "1 3 4 5 new 6 7 8 9"),
+        ("@@ -0,0 +1 @@\n+top\n@@ -8,2 +9 @@\n 8\n-9\n", "top 1 2 3 4 5 6 7 8"),
+        ("@@ -4 +4,2 @@\n 4\n+new\n", "1 2 3 4 new 5 6 7 8 9"),
+        ("@@ -1,2 +1,2 @@\n-6\n+six\n 7\n", "1 2 3 4 5 six 7 8 9"),
+        ("@@ -2,7 +2,7 @@\n 2\n-3\n+three\n 4\n", "1 2 three 4 5 6 7 8 9"),
+        ("@@ -2,1 +2,1 @@\n 2\n-3\n+a\n+b\n\n", "1 2 a b 4 5 6 7 8 9"),
+        ("@@ ... @@\n-7\n+seven\n@@\n-2\n+two\n", "1 two 3 4 5 6 seven 8 9"),
+        ("@@ -9 +9 @@\n-9\n+nine\n```\n\nWhat changed:\n- the last line\n", "1 2 3 4 5 6 7 8 nine"),
+    ],
+)
+def test_hunks_go_where_they_say_however_they_are_counted(hunks, after):
+    assert applied({"n": NUMBERS}, HEAD + hunks)["n"].split() == after.split()
+
+
+@pytest.mark.parametrize(
+    ("hunks", "cause"),
+    [
+        ("@@ -2,2 +2,2 @@\n a\n-b\n+c\n", "matches at lines 1, 4"),
+        ("@@ @@\n a\n-b\n+c\n", "matches at lines 1, 4"),
+        ("@@ @@\n+c\n", "has no context"),
+        ("@@ -3,0 +3 @@\n+c\n", "has no context"),
+        ("@@ -9,0 +10 @@\n+c\n", "has no context"),
+        ("@@ -1 +1 @@\n-x\n+y\n@@ -4,0 +5 @@\n+c\n", "line numbers are not the file's"),
+        ("@@ -3 +3 @@\n-x\n+y\n@@ -3 +3 @@\n-x\n+z\n", "overlaps"),
+        ("@@ -3,3 +3,9 @@\n x\n+y\n", "cut short"),
+        ("@@ -3 +3 @@\n-x\n+y\n\\ No newline at end of file\n", "the file goes on"),
+        ("@@ -3 +3 @@\n-  x\n+y\n", "ignoring indentation"),
+        ("", "no hunks"),
+    ],
+)
+def test_a_hunk_with_no_one_place_is_explained(hunks, cause):
+    (report,) = run({"n": "a\nb\nx\na\nb\n"}, HEAD + hunks).reports
+    assert (report.state, cause in report.text) == ("failed", True), report.text
+
+
+def section(old, new):
+    hunk = "@@ -0,0 +1 @@\n+new\n" if old == "/dev/null" else "@@ -1 +1 @@\n-old\n+new\n"
+    return f"--- {old}\n+++ {new}\n{hunk}"
+
+
+@pytest.mark.parametrize(
+    ("names", "paths"),
+    [
+        ("a/x b/x, src/x src/x", "x src/x"),
+        ("src/x src/x, /dev/null b/new", "src/x new"),
+        ("a/x b/x, /dev/null src/new", "x src/new"),
+        ("old/x new/x, /dev/null new/y", "x y"),
+        ("a/src/x src/x", "src/x"),
+        ("x x.new, /tmp/copy src/x", "x src/x"),
+        ("src/x lib/x", ""),
+        ("a/x b/y", ""),
+    ],
+)
+def test_each_section_has_its_own_prefixes(names, paths):
+    diff = "".join(section(*pair.split()) for pair in names.split(","))
+    assert list(run({"x": "old\n", "src/x": "old\n"}, diff).changes) == paths.split()
+
+
+def test_a_folder_named_like_a_prefix():
+    tree, new = {"b/x": "old\n"}, section("/dev/null", "b/new")
+    assert "could mean `new` too" in run(tree, new).reports[0].text
+    assert list(applied(tree, section("b/x", "b/x") + new)) == ["b/x", "b/new"]
+    assert list(applied(tree, section("a/b/x", "b/b/x") + new)) == ["b/x", "new"]
+    assert list(applied(tree, f"diff --git b/new b/new\nnew file mode 100644\n{new}")) == ["b/new"]
+
+
+def test_a_count_that_is_too_high_does_not_swallow_the_next_file():
+    diff = section("a/x", "b/x").replace("-1 +1", "-1,2 +1,2") + section("a/y", "b/y")
+    assert applied({"x": "old\n", "y": "old\n"}, diff) == {"x": "new\n", "y": "new\n"}
+
+
+def test_a_models_diff_keeps_the_habits_of_the_file():
+    assert applied({"src/a.txt": "\ufeffone\r\ntwo"}, PLAIN) == {"src/a.txt": "\ufeffone\r\n2"}
+
+
+def test_a_diff_from_git_that_was_cut_short_is_refused():
+    diff = f"diff --git a/n b/n\nindex 1234567..89abcde 100644\n{HEAD}@@ -2,7 +2,7 @@\n 2\n-3\n+three\n 4\n"
+    assert "cut short" in run({"n": NUMBERS}, diff).reports[0].text
+
+
+def test_files_swap_names_and_a_copy_is_of_the_old_text(tmp_path):
+    first, second = ("".join(f"{word} {number}\n" for number in range(99)) for word in ("first", "the other one"))
+    old = {"a": first, "b": second, "c": LONG}
+    repo = make_repo(tmp_path, old)
+    commit_files(repo, new := {"a": second, "b": first, "c": LONG + b"more\n", "d": LONG})
+    diff = output(repo, "diff", "-B", "-C", "main~", "main")
+    assert b"rename from a" in diff and b"copy from c" in diff
+    assert run(old, diff).changes == MemoryTree(new).files
+
+
+def test_diff_of_two_folders(tmp_path):
+    sides = {"old": {"a b": "1\n", "gone": "1\n"}, "new": {"a b": "2", "made": "1\n"}}
+    for side, files in sides.items():
+        (tmp_path / side).mkdir()
+        for name, text in files.items():
+            (tmp_path / side / name).write_text(text)
+    diff = subprocess.run(["diff", "-ruN", *sides], cwd=tmp_path, capture_output=True).stdout
+    assert applied(sides["old"], diff) == sides["new"] | {"gone": None}

@@ -20,6 +20,7 @@ from patchkiln import (
 )
 from patchkiln.queue.store import key
 from tests.cluster import create, update
+from tests.scripted_vendors import generated
 from tests.server.support import batch, patchkiln, reach, unique
 from tests.support import git
 
@@ -74,6 +75,15 @@ def test_each_call_is_answered_in_its_own_api(kiln):
     assert [call.state for call in result.calls] == ["rolled_back", "failed"]
     assert [output["type"] for output in result.outputs] == ["custom_tool_call_output", "apply_patch_call_output"]
     assert "malformed" in result.outputs[1]["output"]
+
+
+def test_a_root_and_a_vendors_reply_travel_on_either_transport(kiln):
+    name = f"{unique()}.txt"
+    sent = generated(("write_file", {"file_path": f"/work/{name}", "content": "x"}))
+    result = kiln.submit("shop", sent, root="/work", dry_run=True).result(60)
+    assert (result.calls[0].paths, list(result.outputs[0]["functionResponse"])) == ([name], ["name", "response"])
+    draft = kiln.resume_draft(kiln.draft("shop", root="/work").id)
+    assert (draft.apply(sent).status, draft.read(f"/work/{name}"), bool(draft.checks)) == ("staged", "x", True)
 
 
 def test_a_key_names_one_job_on_either_transport(kiln, service):

@@ -19,6 +19,7 @@ from patchkiln.server.api import SMALL_BODY, LastEventId, VisibleJob, Who, follo
 from patchkiln.server.caller import Caller
 from patchkiln.server.submissions import Decision, validate
 from patchkiln.server.views import fill_template, plain_log
+from patchkiln.text import describe_event
 
 LISTED = 50
 DIFF_WAIT = 5.0
@@ -91,6 +92,8 @@ async def stream_job(job: VisibleJob, caller: Who, after: LastEventId = "0") -> 
                 yield ServerSentEvent(id=event.id, event="status", data=(await job.status()).status)
             case "log":
                 yield ServerSentEvent(id=event.id, event="log", data=plain_log(event.data["text"]))
+            case "failure":
+                yield ServerSentEvent(id=event.id, event="mark", data=describe_event(event))
             case _:
                 line = " ".join(str(value) for value in event.data.values())
                 yield ServerSentEvent(id=event.id, event="mark", data=plain_log(line))
