@@ -20,7 +20,8 @@ FILES = {
     "lint.py": "import sys\nassert not sys.argv[1:]\n",
     "test_loud.py": (
         "import unittest\n\n\nclass Loud(unittest.TestCase):\n    def test_loud(self):\n"
-        "        for number in range(500):\n            print('row', number, flush=True)\n        self.fail('too loud')\n"
+        "        for number in range(500):\n            print('row', number, flush=True)\n"
+        "        self.fail('too loud')\n"
     ),
     "src/long.txt": "".join(f"line {number}\n" for number in range(1, 1001)),
     "src/web/a.ts": "",

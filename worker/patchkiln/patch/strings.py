@@ -31,7 +31,9 @@ def replace(data: bytes, edit: Replacement, budget: SearchBudget) -> tuple[bytes
         # A model that was shown the BOM sends it back.
         bom, data = BOM_UTF8, data[3:]
         if old.startswith(bom) and data.startswith(old[3:].splitlines()[0]):
-            old, new = old[3:], new.removeprefix(bom)
+            old = old[3:]
+        if data.startswith(old) and not old.startswith(bom):
+            new = new.removeprefix(bom)
 
     # A model sees no difference between LF and CRLF. One that spells out a CR that the file has gets what it sent.
     literal = (b"\r" in old and old in data) or (b"\r\n" not in data and b"\r\n" not in old)
