@@ -66,6 +66,7 @@ def test_a_path_that_does_not_exist_is_an_error(draft):
     assert "Did you mean `src`?" in ask(draft, "grep", False, pattern="x", paths=["scr"])
     assert "no file or folder" in ask(draft, "diff", False, paths=["nothing"])
     assert "Did you mean `src/web`?" in ask(draft, "ls", False, path="/work/src/web")
+    assert "Did you mean `.`?" in ask(draft, EDITOR, False, command="view", path="/repo")
     assert "read_dependency" in ask(draft, "read", False, path="/kiln/env/lib/python3/site-packages/six.py")
 
 

@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from typing import NamedTuple, Self
 
 from patchkiln.errors import Fault
 from patchkiln.git.process import Git, GitFailed, ScratchRepository, os_errors_as_faults, scratch_repository
@@ -26,17 +27,42 @@ _CONVERTS = re.compile(r"\s(eol=crlf|ident\b|working-tree-encoding=|filter=lfs)"
 _SHA256 = re.compile(rb"^index [0-9a-f]{64}\.\.", re.MULTILINE)
 
 
+class _NamePattern(NamedTuple):
+    """A pattern for a file's own name, which matches at least what one of git's patterns does."""
+
+    glob: str
+    # The plain text at its two ends, which spares most patterns from being compiled.
+    start: str
+    end: str
+
+    @classmethod
+    def of(cls, pattern: str) -> Self:
+        # Quotes, escapes, macros and some classes mean something else to fnmatch.
+        is_odd = re.search(r'["\\]|\[(attr]|\^|!?]|[^]]*[/\[])', pattern)
+        glob = "*" if is_odd else pattern.rstrip("/").rpartition("/")[2]
+        plain = re.split(r"[*?[\]]", glob)
+        return cls(glob, plain[0], plain[-1])
+
+    def may_match(self, name: str) -> bool:
+        # To git, a `?` or a class is one byte.
+        return (
+            name.startswith(self.start)
+            and name.endswith(self.end)
+            and (not name.isascii() or fnmatchcase(name, self.glob))
+        )
+
+
 class RuleFiles:
     """A tree's .gitattributes or .gitignore files, read as they are needed. In doubt, a rule may name a path."""
 
     def __init__(self, tree: Tree, name: str, pattern_of: Callable[[str], str | None]) -> None:
         self._tree, self._name, self._pattern_of = tree, name, pattern_of
-        self._patterns: dict[str, list[str]] = {}
+        self._patterns: dict[str, list[_NamePattern]] = {}
         self.files: dict[str, Entry] = {}  # those that were read so far
 
     def may_name(self, path: str) -> bool:
         folder, name = posixpath.split(path)
-        return any(fnmatchcase(name, pattern) for pattern in self._in_force(folder))
+        return any(pattern.may_match(name) for pattern in self._in_force(folder))
 
     @contextmanager
     def laid_out(self) -> Iterator[ScratchRepository]:
@@ -45,28 +71,20 @@ class RuleFiles:
             _write(scratch, {path: self._tree.read(path) for path in self.files})
             yield scratch
 
-    def _in_force(self, folder: str) -> list[str]:
+    def _in_force(self, folder: str) -> list[_NamePattern]:
         if folder not in self._patterns:
             inherited = self._in_force(posixpath.dirname(folder)) if folder else []
             self._patterns[folder] = inherited + self._read(posixpath.join(folder, self._name))
         return self._patterns[folder]
 
-    def _read(self, path: str) -> list[str]:
+    def _read(self, path: str) -> list[_NamePattern]:
         entry = self._tree.entry(path)
         if entry is None or entry.mode not in (REGULAR, EXECUTABLE):
             return []
         self.files[path] = entry
         rules = os.fsdecode(self._tree.read(path)).removeprefix("\ufeff").split("\n")
         patterns = (self._pattern_of(rule) for rule in rules if rule.strip() and rule[0] != "#")
-        return [_for_fnmatch(pattern) for pattern in patterns if pattern]
-
-
-def _for_fnmatch(pattern: str) -> str:
-    """A pattern for a file's own name, which matches at least what git's pattern does."""
-    # Quotes, escapes and macros mean something else to fnmatch, and to git a class or a `?` is one byte.
-    if re.search(r'["\\]|\[attr]|\[.*[:/\[].*]|\[[!^]?]', pattern):
-        return "*"
-    return re.sub(r"\[[^]]*]|\?", "*", pattern.rstrip("/").rpartition("/")[2])
+        return [_NamePattern.of(pattern) for pattern in patterns if pattern]
 
 
 def attribute_rules(tree: Tree, wanted: re.Pattern[str] = _CONVERTS) -> RuleFiles:

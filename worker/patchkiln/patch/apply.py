@@ -74,16 +74,18 @@ class TreeEditor:
         edits = operation.edits if isinstance(operation, MultiReplace) else [operation]
         creates = not edits[0].old and self._staged.mode(path) is None
         with self._editing(path, File(REGULAR, b"") if creates else None) as before:
-            data, places = before.data, 0
+            data, places, note = before.data, 0, ""
             for number, edit in enumerate(edits, 1):
+                if requoted := strings.with_the_files_quotes(data, edit):
+                    note = "\nThe file has typographic quotes where the text to replace has plain ones."
                 try:
-                    data, replaced = strings.replace(data, edit, self._budget)
+                    data, replaced = strings.replace(data, requoted or edit, self._budget)
                 except PatchError as error:
                     raise PatchError(f"Edit {number} of {len(edits)}: {error}" if edits[1:] else str(error)) from None
                 places += replaced
         if creates:
             return self._create(path, data)
-        return self._put_edited(path, before, data, f" in {places} places" * (places > 1))
+        return self._put_edited(path, before, data, f" in {places} places" * (places > 1)) + note
 
     def insert(self, operation: Insert) -> str:
         path = self._paths.file(operation.path)

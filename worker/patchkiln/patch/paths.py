@@ -36,6 +36,8 @@ class PathCleaner:
         relative = self.below_root(path)
         if path == "/" or (relative is not None and set(relative.split("/")) <= {"", "."}):
             return ""
+        if relative is None:
+            raise self._outside(path, otherwise=".")
         return self.file(path.rstrip("/\\").removesuffix("/."))
 
     def below_root(self, path: str) -> str | None:
@@ -50,13 +52,15 @@ class PathCleaner:
                 return path[found.end() :]
         return None
 
-    def _outside(self, path: str) -> PatchError:
+    def _outside(self, path: str, otherwise: str = "") -> PatchError:
         where = f"is not below {quote(self._roots[0])}, which is the repository" if self._roots else "has no root"
         names = [name for name in re.split(r"[/\\]", path[-MAX_PATH_BYTES:]) if name][-32:]
         endings = ["/".join(names[start:]) for start in range(len(names))]
         # The likeliest ending is the longest that leads furthest into the tree. With none, it is the file's own name.
         guess = max(endings, key=lambda ending: self._known_names(ending) or -ending.count("/"), default="")
-        advice = "" if _problem(guess) else f" Did you mean {quote(guess)}?"
+        if otherwise and not self._known_names(guess):
+            guess = otherwise
+        advice = f" Did you mean {quote(guess)}?" if guess == "." or not _problem(guess) else ""
         return PatchError(
             f"The path {quote(path)} is absolute, and {where}. Give it relative to the repository.{advice}"
         )

@@ -1,19 +1,21 @@
-"""Replace a string in a file's bytes, or insert lines at a line number. Only an exact match counts."""
+"""Replace a string in a file's bytes, or insert lines at a line number."""
 
 import re
 from bisect import bisect_left
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import chain, islice, repeat
+from operator import ne
 
 from patchkiln.calls import Replacement
 from patchkiln.patch.errors import PatchError
-from patchkiln.patch.lines import Lines, Splice, check_editable, with_bom_of
+from patchkiln.patch.lines import Lines, Splice, check_editable, is_utf8, with_bom_of
 from patchkiln.patch.match import SearchBudget, describe_missing_text
 from patchkiln.text import count
 
 MAX_NAMED_LINES = 200
 _COST_PER_MATCH = 256  # in bytes searched, where each match takes work of its own
+_PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _ADVICE = "Send fewer edits at a time, or write the whole file."
 
 
@@ -48,6 +50,28 @@ def replace(data: bytes, edit: Replacement, budget: SearchBudget) -> tuple[bytes
         return bom + data.replace(old, new), places
     budget.spend(places * _COST_PER_MATCH, _ADVICE)
     return bom + _replace_keeping_line_ends(data, text, old, new), places
+
+
+def with_the_files_quotes(data: bytes, edit: Replacement) -> Replacement | None:
+    """If `old` is absent, but occurs once with typographic quotes in the place of plain ones: the edit for that.
+
+    Some models cannot write such quotes. Those in the text that the edit leaves as it is are kept.
+    """
+    if edit.old.encode() in data or not re.search(rb"\xe2\x80[\x98\x99\x9c\x9d]", data) or not is_utf8(data):
+        return None
+    text, old, new = (part.replace("\r\n", "\n") for part in (data.decode(), edit.old, edit.new))
+    plain_text, plain_old = text.translate(_PLAIN_QUOTES), old.translate(_PLAIN_QUOTES)
+    start = plain_text.find(plain_old)
+    if start < 0 or old in text or plain_text.find(plain_old, start + 1) >= 0:
+        return None
+    actual = text[start : start + len(old)]
+    head = [*map(ne, old, new), True].index(True)
+    tail = [*map(ne, reversed(old[head:]), reversed(new[head:])), True].index(True)
+    new = actual[:head] + new[head : len(new) - tail] + actual[len(actual) - tail :]
+    unchanged = dict(zip(old.split("\n"), actual.split("\n"), strict=True))
+    return edit.model_copy(
+        update={"old": actual, "new": "\n".join(unchanged.get(line, line) for line in new.split("\n"))}
+    )
 
 
 def insert(data: bytes, after_line: int, text: str, budget: SearchBudget) -> bytes:
