@@ -31,7 +31,7 @@ def edit(old, new, **more):
             {"command": "insert", "path": "f", "insert_line": 4.0, "new_str": "x"},
             TREE["f"] + "x\n",
         ),
-        ("Edit", {"file_path": "f", **edit("b", "c", replace_all=True)}, "a\nfib(1)\nc\nc\n"),
+        ("Edit", {"file_path": "f", **edit("\nb", "\nc", replace_all=True)}, "a\nfib(1)\nc\nc\n"),
         ("Edit", {"file_path": "f", **edit("fib(1)", "", replace_all="false")}, "a\nb\nb\n"),
         ("MultiEdit", {"file_path": "f", "edits": [edit("a", "x"), edit("x\nfib", "")]}, "(1)\nb\nb\n"),
         ("Write", {"file_path": "f", "content": ""}, ""),

@@ -108,6 +108,7 @@ def test_edits(before, operation, after):
         ("it\u2019s\nit\u2018s\n", replace("it's", ""), "was not found"),
         ("z\ny = price * quantity + 1\n", replace("price * quantitie", ""), "closest place starts at line 2"),
         ("w" + "-" * 300 + " left\n", replace("w" + "-" * 300 + " right", ""), "goes on with `left`, not `right`"),
+        ("self.at = given\nself.at = kind(self.place)\n", replace("self.at = Kind(self.place)", ""), "at line 2"),
         ("a\nlast", replace("last\n", ""), "line 2 but for its last newline"),
         ("a\nnew name\n", replace("old name", "new name"), "new text is at line 2 already"),
         ("", replace("a", "b"), "The file is empty"),

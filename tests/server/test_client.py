@@ -83,7 +83,7 @@ def test_a_root_and_a_vendors_reply_travel_on_either_transport(kiln):
     result = kiln.submit("shop", sent, root="/work", dry_run=True).result(60)
     assert (result.calls[0].paths, list(result.outputs[0]["functionResponse"])) == ([name], ["name", "response"])
     draft = kiln.resume_draft(kiln.draft("shop", root="/work").id)
-    assert (draft.apply(sent).status, draft.read(f"/work/{name}"), bool(draft.checks)) == ("staged", "x", True)
+    assert (draft.apply(sent).status, draft.read(f"/work/{name}"), draft.root) == ("staged", "x", "/work")
 
 
 def test_a_key_names_one_job_on_either_transport(kiln, service):

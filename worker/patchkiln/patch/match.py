@@ -7,9 +7,10 @@ import re
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from difflib import SequenceMatcher
 from enum import IntEnum
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 from operator import contains, eq, ne
 from typing import NamedTuple
 
@@ -237,6 +238,8 @@ def describe_missing_text(lines: list[bytes], old: list[bytes], budget: SearchBu
     loose_lines, wanted = matcher.index(MatchLevel.LOOSEST).lines, MatchLevel.LOOSEST.normalise(old)
     loose = matcher.find(old, 0)
     closest = loose[0] if loose else None
+    if closest is None and len(old) == 1:
+        closest = _most_like(loose_lines, wanted[0])
     for clues in (_whole_line_clues(wanted), _partial_line_clues(wanted)):
         if closest is None:
             closest = _closest(loose_lines, wanted, [clue._replace(test=contains) for clue in clues], 0)
@@ -309,6 +312,18 @@ def _partial_line_clues(wanted: list[bytes]) -> list[_Clue]:
         if size > 2:
             clues += _Clue(line[:size], bytes.startswith, depth), _Clue(line[-size:], bytes.endswith, depth)
     return clues
+
+
+def _most_like(lines: list[bytes], text: bytes) -> int | None:
+    """Of the first few lines that hold the text or one of its ends, the one that is most like it."""
+    parts = [text, *(clue.text for clue in _partial_line_clues([text]))]
+    holding = ((at for at, line in enumerate(lines) if part in line) for part in parts)
+    hits = [at for found in holding for at in islice(found, _POSITIONS_PER_CLUE)]
+
+    def likeness(at: int) -> tuple[bool, float]:
+        return text in lines[at], SequenceMatcher(None, text[:MAX_QUOTE], lines[at][:MAX_QUOTE]).ratio()
+
+    return max(hits, key=likeness, default=None)
 
 
 def _closest(lines: list[bytes], wanted: list[bytes], clues: list[_Clue], start: int) -> int | None:
