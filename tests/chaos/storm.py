@@ -1,6 +1,7 @@
-"""Two workers with separate data folders, one remote and one Redis, and the ways to disturb them."""
+"""Two workers with separate data folders, two remotes and one Redis, and the ways to disturb them."""
 
 import errno
+import itertools
 import os
 import random
 import signal
@@ -24,6 +25,20 @@ LEASE = 2
 BRANCHES = ["main", "main", "busy", None]
 NAP = ["sleep", "0.25"]
 POLICY = f'[checks.tests]\nrun = "{" ".join(NAP)}; ! ls bad-* 2> /dev/null"\n'
+SUITE = {
+    "patchkiln.toml": """
+        [checks.tests]
+        run = "python -m pytest -q --junitxml=$PATCHKILN_REPORT"
+        report = "junit"
+        shards = 3
+    """,
+    **{
+        f"test_{digit}.py": "import glob, time\n"
+        f"def test_{digit}():\n    time.sleep(0.1)\n    assert not glob.glob('bad-*{digit}')\n"
+        for digit in range(10)
+    },
+}
+TESTS = [f"test_{digit}.py::test_{digit}" for digit in range(10)]
 FETCH, PUSH = "git-upload-pack", "/git-receive-pack"
 
 
@@ -31,41 +46,93 @@ class Storm(ExitStack):
     def __init__(self, folder, seed):
         super().__init__()
         self.folder, self.chance = folder, random.Random(seed)
-        self.jobs, self.done = {}, Counter()
+        self.jobs, self.checks, self.drafts = {}, {}, {}  # each by the name of the file that it adds
+        self.done, self._numbers = Counter(), itertools.count()
 
     def __enter__(self):
         self.redis = RedisServer(self.folder / "redis").start()
         self.callback(self.redis.kill)
         self.client = Client(self.redis.url)
-        self.repo = make_repo(self.folder / "remote/shop.git", {"patchkiln.toml": POLICY})
+        files = {"shop": {"patchkiln.toml": POLICY}, "suite": SUITE}
+        self.repos = {name: make_repo(self.folder / f"remote/{name}.git", files[name]) for name in files}
+        self.suite_remote = self.enter_context(HttpsRemote(self.folder / "remote"))
         self.remotes = dict(self._add_worker(name) for name in ("one", "two"))
         return self
 
     def _add_worker(self, name):
-        """Each worker has its own HTTPS server for the one repository, so that a trap knows which worker it caught."""
-        remote = self.enter_context(HttpsRemote(self.repo.parent))
-        entry = {
-            "url": remote.url("shop.git", remote.PASSWORD),
-            "ca_file": remote.ca_file,
-            "branches": ["main", "busy"],
+        """Each worker has its own HTTPS server for the shop, so that a trap knows which worker it caught.
+
+        They have one for the suite, since workers share shards only if they agree on the repository's URL.
+        """
+        remote = self.enter_context(HttpsRemote(self.folder / "remote"))
+        entries = {
+            repo: {
+                "url": server.url(f"{repo}.git", server.PASSWORD),
+                "ca_file": server.ca_file,
+                "branches": ["main", "busy"],
+            }
+            for repo, server in [("shop", remote), ("suite", self.suite_remote)]
         }
-        worker = Worker(self.folder / name, self.redis.url, {"shop": entry}, lease=LEASE)
+        worker = Worker(self.folder / name, self.redis.url, entries, lease=LEASE)
         worker.data_dir.mkdir()
         if os.geteuid() == 0:
-            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", worker.data_dir], check=True)
+            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", worker.data_dir], check=True)
             self.callback(subprocess.run, ["umount", "--lazy", worker.data_dir], check=True)
         return self.enter_context(worker), remote
 
     def submit(self):
-        """As a careful caller would: with a key, and again until it is accepted."""
-        name = f"{'bad' if self.chance.random() < 0.1 else 'good'}-{len(self.jobs)}"
-        branch = self.chance.choice(BRANCHES)
+        """Mostly a batch. A draft is left for a while after its edit, as when a model thinks, and is then landed."""
+        repo = "suite" if self.chance.random() < 0.1 else "shop"
+        if self.drafts and self.chance.random() < 0.2:
+            self.land_draft()
+        elif self.chance.random() < 0.15:
+            self.edit_draft(repo)
+        else:
+            self.submit_batch(repo)
 
-        def accepted():
-            with suppress(Fault):
-                return self.client.submit("shop", [create(name)], branch=branch, key=name)
+    def submit_batch(self, repo, name=None):
+        name, branch = name or self._new_name(), self.chance.choice(BRANCHES)
+        # The gate rejects a batch if one of these is in no shard's report.
+        options = {"branch": branch, "key": name, "must_pass": TESTS if repo == "suite" else []}
+        self.jobs[name] = _accepted(lambda: self.client.submit(repo, [create(name)], **options))
 
-        self.jobs[name] = until(accepted)
+    def edit_draft(self, repo):
+        name, draft = self._new_name(), _accepted(lambda: self.client.draft(repo, base="main"))
+        if _accepted(lambda: draft.apply([create(name)], key=name)).ok:
+            self.drafts[name] = draft
+
+    def land_draft(self, name=None):
+        name, branch = name or next(iter(self.drafts)), self.chance.choice(BRANCHES)
+        draft = self.drafts.pop(name)
+        if self.chance.random() < 0.5:
+            self.checks[name] = _accepted(lambda: draft.check(key=f"check {name}", wait=False))
+        self.jobs[name] = _accepted(lambda: draft.land(branch=branch, key=f"land {name}", wait=False))
+
+    def _new_name(self):
+        """A bad one fails the test of the suite whose number it ends in."""
+        return f"{'bad' if self.chance.random() < 0.15 else 'good'}-{next(self._numbers)}"
+
+    def running_task(self, kind):
+        """The worker that runs such an idle task just now."""
+        for task in self.redis.client.hvals(key("working")):
+            found, name = self.redis.client.hmget(key("task", task.decode()), "kind", "worker")
+            for worker in self.remotes:
+                if found == kind.encode() and name.decode().endswith(f":{worker.process.pid}"):
+                    return worker
+        return None
+
+    def calm_until_task(self, kind):
+        """Idle tasks need idle slots. Gives the worker that runs one, with a job waiting for it."""
+
+        def begun():
+            if not self.open_jobs() and not self.redis.client.exists(key("working"), key("offered", "ahead")):
+                self.submit_batch("suite") if kind == "shard" else self.edit_draft("suite")
+            return self.running_task(kind)
+
+        worker = until(begun, timeout=300)
+        if kind == "ahead" and self.drafts:
+            self.land_draft(list(self.drafts)[-1])
+        return worker
 
     def open_jobs(self):
         return sum(self.redis.client.zcard(key("index", status)) for status in ("queued", "running"))
@@ -83,8 +150,9 @@ class Storm(ExitStack):
     def disturb(self, name):
         worker = self.chance.choice(list(self.remotes))
         DISTURBANCES[name](self, worker)
-        if worker.process.poll() is not None:
-            worker.start()
+        for worker in self.remotes:
+            if worker.process.poll() is not None:
+                worker.start()
         self.done[name] += 1
 
     def trap(self, worker, moment, request, act):
@@ -124,6 +192,24 @@ class Storm(ExitStack):
             send(signal.SIGCONT, family)
 
 
+def _accepted(send):
+    """As a careful caller would: again until it is accepted, which a key makes safe."""
+
+    def attempt():
+        with suppress(Fault):
+            return send()
+
+    return until(attempt)
+
+
+def _in_an_idle_task(kind, act):
+    def disturb(storm, _):
+        worker = storm.calm_until_task(kind)
+        _IDLE_TASK_ACTS[act](storm, worker)
+
+    return disturb
+
+
 def _killing(victims, moment):
     def disturb(storm, worker):
         def kill():
@@ -148,15 +234,23 @@ def _freeze_before_push(storm, worker):
 
 def _restart_redis(storm, _):
     storm.busy_until(storm.holders)
+    _kill_redis(storm, None)
+
+
+def _kill_redis(storm, _):
     storm.redis.kill()
     restart = threading.Timer(storm.chance.uniform(0, 1.5 * LEASE), storm.redis.start)
     restart.start()
-    storm.submit()
+    storm.submit_batch("shop")
     restart.join()
 
 
 def _remove_containers(storm, worker):
     storm.busy_until(lambda: storm.checks_of(worker))
+    _remove_containers_now(storm, worker)
+
+
+def _remove_containers_now(_, worker):
     for container in worker.things()[0]:
         with suppress(docker.errors.APIError):
             docker.from_env().api.remove_container(container, force=True)
@@ -189,7 +283,22 @@ _TRAPS = {
     "before the ref moves": ("on_request", PUSH),
     "after the ref moves": ("before_reply", PUSH),
 }
+_IDLE_TASK_ACTS = {
+    "kill worker": lambda _, worker: worker.kill(),
+    "kill pool": lambda _, worker: send(signal.SIGKILL, worker.pool()),
+    "stop worker": lambda _, worker: worker.stop(),
+    "freeze": lambda storm, worker: storm.freeze(worker, cancel=False),
+    "kill Redis": _kill_redis,
+    "remove containers": _remove_containers_now,
+    "crowd": lambda storm, _: [storm.submit_batch("shop") for _ in range(5)],
+    "do nothing": lambda storm, _: until(lambda: not storm.open_jobs(), timeout=300),
+}
 DISTURBANCES = {
+    **{
+        f"{act} {moment}": _in_an_idle_task(kind, act)
+        for kind, moment in [("shard", "in a shard"), ("ahead", "in checks that run ahead")]
+        for act in _IDLE_TASK_ACTS
+    },
     **{
         f"kill {victims} {moment}": _killing(victims, moment)
         for victims in ("worker", "pool")
