@@ -6,7 +6,6 @@ sends webhooks and Celery replies, and cleans up. It is not a thread of the work
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -47,7 +46,7 @@ class Maintenance:
         self._store = self._runner.store
         self._transport = RedisTransport(self._start.redis_url)
         self._stopping, self._stop = threading.Event(), self._runner.stop
-        self._joined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._joined: list[threading.Thread] = []
         self._busy = threading.Semaphore(SHORT_THREADS)
 
     def run(self) -> None:
@@ -72,7 +71,7 @@ class Maintenance:
         self._stopping.set()
         sys.stdin.buffer.read()
         self._stop.set()
-        for thread in self._joined.copy():
+        for thread in self._joined:
             thread.join(STOP_WAIT)
         for _ in range(SHORT_THREADS):
             self._busy.acquire(timeout=STOP_WAIT)
@@ -116,11 +115,12 @@ class Maintenance:
         elif wait_for_job(self._store, "joined", self._settings.current().repos, REAP_EVERY):
             thread = threading.Thread(target=self._run_joined_job, daemon=True)
             thread.start()
-            self._joined.add(thread)
+            self._joined = [*filter(threading.Thread.is_alive, self._joined), thread]
 
     def _run_joined_job(self) -> None:
-        with suppress(Fault):  # the claim failed, and the reaper will send another wake-up
-            self._runner.run_one("joined")
+        with suppress(Fault):  # if no job is claimed, the reaper sends another wake-up
+            if not self._stopping.is_set():
+                self._runner.run_one("joined")
 
     def _send_replies(self) -> None:
         take_notices(self._transport.store, "replies", self._reply_to)
