@@ -146,16 +146,17 @@ def test_a_shard_takes_the_slot_of_a_draft_that_is_checked_ahead(rig, slots, hel
     until(lambda: len(slots.checks.held) == 1 and not slots.task_keys())
 
 
-def test_the_shard_of_a_run_ahead_yields_before_that_run_does(rig, slots):
-    outcomes = []
+def test_a_run_ahead_yields_together_with_its_shard(rig, slots):
     slots.add(2)
     slots.checks.run_shard = lambda request, shard, send: slots.checks.hold(request.interrupt)
-    slots.checks.before_check = lambda request: outcomes.append(request.other_slots.run(b"", print, request.interrupt))
+    slots.checks.before_check = lambda request: request.other_slots.run(b"", print, request.interrupt)
     rig.client.draft("shop").apply([create("x")])
     until(lambda: slots.checks.held)
     slots.checks.before_check = None
-    assert rig.submit(create("y"), branch="bot/y").result(30).ok
-    assert until(lambda: outcomes) == [False]
+    job = rig.submit(create("y"), branch="bot/y")
+    assert rig.redis.keys(key("task", "*")) == []
+    assert [job.result(30).commit] == slots.checks.seen
+    until(lambda: not slots.checks.held and not slots.task_keys())
 
 
 @pytest.mark.parametrize("how", ["fault", "lease", "gap", "unclaimed"])

@@ -18,6 +18,7 @@ from patchkiln.pipeline.state import Released
 from patchkiln.queue.idle_tasks import IdleTask, Kind
 from patchkiln.queue.store import Store
 from patchkiln.workspace.environment import waiting
+from patchkiln.workspace.workspace import StepFailed
 
 log = structlog.get_logger()
 
@@ -34,7 +35,7 @@ def run_idle_task(store: Store, config: OperatorConfig, pipeline: Pipeline) -> N
             waiting(task.interrupt, partial(_WORK[task.kind], task, config.repo(task.repo), pipeline))
         except (Interrupted, Released, NotAhead):
             log.info("task stopped")
-        except (PatchkilnError, OSError) as error:
+        except (PatchkilnError, StepFailed, OSError) as error:
             log.warning("task failed", error=str(error))
         except Exception:
             log.exception("task crashed")

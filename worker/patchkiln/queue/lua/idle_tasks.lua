@@ -87,8 +87,16 @@ local function is_speculative(task)
   return task ~= nil and not task.job
 end
 
+-- A run ahead stops with all its shards. If one were stopped alone, the run would start it again in its own slot.
+local function stop_run_ahead(task)
+  local token = task.parent or task.token
+  for _, other in ipairs(running_tasks()) do
+    if other.token == token or other.parent == token then drop_task(other) end
+  end
+end
+
 -- How many of the slots that serve the entry are left once the waiting jobs and shards have theirs, which may be less
--- than none. Then the tasks in those slots that can be stopped, shards first.
+-- than none. Then the tasks in those slots that can be stopped.
 local function spare_slots(entry)
   local spare, workers, entries, stoppable = 0, {}, {}, {}
   for _, text in ipairs(redis.call('HVALS', key('workers'))) do
@@ -105,7 +113,7 @@ local function spare_slots(entry)
   for _, task in ipairs(running_tasks()) do
     if workers[task.worker] then
       spare = spare - 1
-      if is_speculative(task) then table.insert(stoppable, task.parent and 1 or #stoppable + 1, task) end
+      if is_speculative(task) then table.insert(stoppable, task) end
     end
   end
   for _, other in ipairs(redis.call('ZRANGE', key('turns', 'checks'), 0, -1)) do
@@ -121,7 +129,10 @@ end
 local function make_room(entry)
   if redis.call('EXISTS', key('working')) == 0 then return end
   local spare, stoppable = spare_slots(entry)
-  for index = 1, math.min(-spare, #stoppable) do drop_task(stoppable[index]) end
+  if spare < 0 and #stoppable > 0 then
+    stop_run_ahead(stoppable[1])
+    return make_room(entry)
+  end
 end
 
 local function entry_with_waiting_job(entries)
@@ -241,8 +252,7 @@ local function is_slot_wanted(task)
   return now - redis.call('HGET', name, 'wanted') > WAKE_WAIT
 end
 
-local function should_stop(task)
-  if task.parent and not is_held(task.parent) then return true end
+local function should_yield(task)
   if not is_speculative(task) then return false end
   local worker = redis.call('HGET', key('workers'), task.worker)
   return (task.draft and not is_latest(task)) or (worker and cjson.decode(worker).stopping) or is_slot_wanted(task)
@@ -255,8 +265,11 @@ function operations.report_task()
     redis.call('SET', key('run', name), ARGV[2 + #args.types + index], 'EX', args.run_ttl)
   end
   local task = task_of(args.token)
-  if task and (args.ending == 'failed' or not args.ending and should_stop(task)) then
+  if task and (args.ending == 'failed' or task.parent and not is_held(task.parent)) then
     drop_task(task)
+    task = nil
+  elseif task and not args.ending and should_yield(task) then
+    stop_run_ahead(task)
     task = nil
   end
   if not task then
