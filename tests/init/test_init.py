@@ -183,3 +183,27 @@ def test_a_first_dependency_is_installed(tmp_path):
 
     write(tmp_path, {"setup.py": "setup(name='shop', install_requires=['six'])"})
     assert asked_for(policy.setup[0], tmp_path) == ["six"]
+
+
+def test_checks_run_side_by_side_unless_a_script_may_build_what_another_reads(tmp_path):
+    assert proposed(tmp_path, {"package.json": '{"scripts": {"test": "vitest", "lint": "eslint ."}}'}).parallel
+    assert not proposed(tmp_path, {"package.json": '{"scripts": {"test": "tsc && tape"}}'}).parallel
+
+
+@pytest.mark.parametrize(("needs", "shards"), [("pytest", 1), ("pytest_xdist[psutil]>=3", "auto")])
+def test_a_suite_that_uses_xdist_is_split(tmp_path, needs, shards):
+    assert proposed(tmp_path, PACKAGE | {"requirements-test.txt": needs}).checks["tests"].shards == shards
+
+
+@pytest.mark.parametrize(("build", "checks"), [("vite build", ["types"]), ("tsc", [])])
+def test_typescript_is_checked_unless_a_script_does_that(tmp_path, build, checks):
+    manifest = f'{{"scripts": {{"build": "{build}"}}, "devDependencies": {{"typescript": "5"}}}}'
+    assert list(proposed(tmp_path, {"package.json": manifest, "tsconfig.json": "{}"}).checks) == checks
+
+
+@pytest.mark.parametrize(("settings", "is_told"), [("", True), ('raw-options.tag_regex = "shop-(.*)"', False)])
+def test_a_version_from_tags_is_given_to_the_installer_unless_the_tags_have_a_form_of_their_own(
+    tmp_path, settings, is_told
+):
+    policy = proposed(tmp_path, PACKAGE | {"pyproject.toml": f"{PYPROJECT}[tool.hatch.version]\n{settings}"})
+    assert ("PRETEND_VERSION=$PATCHKILN_VERSION" in policy.prepare[0]) == is_told

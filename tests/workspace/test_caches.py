@@ -165,3 +165,14 @@ def test_a_draft_that_changed_a_dependency_is_warm_from_its_second_check(project
     assert shop.shows({"deps": "2", "mark": "unlanded", "notes": "more"}, None) == "2landed"
     assert "prepare" not in shop.stages()
     assert shop.backend.opened[-1] in shop.backend.started_ahead.queue
+
+
+@pytest.mark.docker
+def test_a_file_that_a_batch_takes_out_of_the_setup_files_is_as_the_tip_has_it_for_other_batches(project):
+    files = {"main.txt": "-r more.txt\n", "more.txt": "landed"}
+    shop = project(files, setup_files=["main.txt"], setup=["true"], prepare=["cp more.txt made"])
+
+    assert shop.shows({"main.txt": "", "more.txt": "unlanded"}, "cat made") == "unlanded"
+    shop.events.clear()
+    assert shop.shows({"main.txt": ""}, "cat made") == "landed"
+    assert "prepare" not in shop.stages()

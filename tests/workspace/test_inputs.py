@@ -113,3 +113,24 @@ def test_a_job_that_runs_prepare_itself_keeps_only_what_a_snapshot_would(project
     look = "exec 2> /dev/null; ls -d ~/.left /tmp/left; grep -lx sleep /proc/*/comm; cat made"
 
     assert shop.shows({"in": "2"}, look) == "2"
+
+
+def test_of_a_module_that_was_only_examined_no_more_than_the_existence_and_the_mode_matter(project):
+    script = "for f in *.py; do test -f $f -a ! -x $f && echo $f; done > made; cat read.py >> made"
+    shop = project({"seen.py": "", "read.py": "1\n"}, prepare=[script])
+    shop.run({"seen.py": "1\n"})
+
+    assert prepares(shop, {"seen.py": "22\n"}) == (False, "read.py\nseen.py\n1\n")
+    assert prepares(shop, {"seen.py": File(EXECUTABLE, b"")}) == (True, "read.py\n1\n")
+    assert prepares(shop, {"read.py": "2\n"}) == (True, "read.py\nseen.py\n2\n")
+
+
+def test_a_version_from_the_latest_tag_lets_prepare_be_kept_until_the_next_tag(project):
+    shop = project(prepare=["echo $PATCHKILN_VERSION > made"])
+    assert prepares(shop, {"b": ""})[1] == "0.1.dev0\n"
+
+    for tag in ("v1.9", "shop-1.10.0", "nightly"):
+        git(shop.path, "tag", tag, "main")
+    shop.run({"b": ""})
+    shop.land({"c": ""})
+    assert prepares(shop, {"b": ""}) == (False, "1.10.1.dev0\n")

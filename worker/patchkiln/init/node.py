@@ -25,6 +25,7 @@ _MANAGERS = {
         "npx --yes yarn install --ignore-scripts",
     ),
 }
+_TSC = "npx --no -- tsc --noEmit --incremental --tsBuildInfoFile $PATCHKILN_ENV/types.tsbuildinfo --pretty false"
 _NODE_REPORTERS = (
     "--test-reporter=spec --test-reporter-destination=stdout "
     f"--test-reporter=junit --test-reporter-destination={REPORT}"
@@ -64,6 +65,11 @@ def propose(project: Project) -> Proposal:
         policy.build = ["npm run build"]
     if "lint" in scripts:
         policy.checks["lint"] = Check(run="npm run lint")
+    if _needs_type_check(project, manifest, scripts):
+        policy.checks["types"] = Check(run=_TSC, report="log")
+    # A script of several steps may be writing files, such as compiled ones, that the other checks would read.
+    steps = "".join(scripts.get(name, "") for name in ("test", "lint"))
+    policy.parallel = not (re.search(r"[;&|]", steps) or scripts.keys() & {"pretest", "posttest", "prelint"})
     if tests := _tests(project, manifest, scripts.get("test", "")):
         policy.checks["tests"] = tests
         if _JEST_STATUS in tests.run:
@@ -71,6 +77,14 @@ def propose(project: Project) -> Proposal:
         elif tests.report is None and scripts.get("test", "").startswith("jest"):
             policy.todo.append("add jest-junit to devDependencies and run `init` again, so that tests are told apart.")
     return policy
+
+
+def _needs_type_check(project: Project, manifest: Any, scripts: dict[str, str]) -> bool:
+    """Whether the project is in TypeScript, no script runs the compiler, and one run of it can check everything."""
+    settings = project.text("tsconfig.json")
+    has_compiler = any(dig(manifest, kind, "typescript") for kind in ("dependencies", "devDependencies"))
+    is_run = any(re.search(r"\btsc\b", scripts.get(name, "")) for name in ("build", "lint", "pretest", "test"))
+    return bool(settings) and has_compiler and not is_run and not re.search("references|emitDeclarationOnly", settings)
 
 
 def _tests(project: Project, manifest: Any, script: str) -> Check | None:

@@ -36,13 +36,15 @@ class Proposal:
     lock_paths: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     checks: dict[str, Check] = field(default_factory=dict)
+    parallel: bool = True
     todo: list[str] = field(default_factory=list)  # what could not be worked out
 
     def render(self) -> str:
         lines = ["# How Patchkiln checks a batch before it lands. It is read from the branch, so commit it."]
         lines += [f"# TODO: {item}" for item in self.todo]
         lines += ["", f"image = {_quote(self.image)}", f'gate = "no_new_failures"  # {_REMARKS["gate"]}']
-        lines.append(f"parallel = true  # {_REMARKS['parallel']}")
+        if self.parallel:
+            lines.append(f"parallel = true  # {_REMARKS['parallel']}")
         lines += ["", *(f"# {line}" for line in _ON_REMOVED_TESTS)]
         for key in ("setup_files", "setup", "prepare", "build", "lock", "lock_paths"):
             if values := getattr(self, key):

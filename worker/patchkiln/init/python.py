@@ -16,6 +16,7 @@ from patchkiln.init.requirements import (
     script_installs,
     with_includes,
 )
+from patchkiln.workspace.version import VARIABLE as VERSION
 
 MARKERS = ("/pyproject.toml", "/setup.py", "/setup.cfg", "/*requirements*.txt", "/requirements/*.txt")
 
@@ -38,6 +39,15 @@ DiscoverRunner.test_runner = lambda _, **options: xmlrunner.XMLTestRunner(report
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 '"""
+# How to tell each tool that takes a version from git tags which one to use.
+_VERSION_VARIABLES = {
+    r"setuptools[-_]scm|hatch-vcs|flit[-_]scm": "SETUPTOOLS_SCM_PRETEND_VERSION",
+    r"source *= *.scm": "PDM_BUILD_SCM_VERSION",
+    r"poetry-dynamic-versioning": "POETRY_DYNAMIC_VERSIONING_BYPASS",
+    r"uv-dynamic-versioning": "UV_DYNAMIC_VERSIONING_BYPASS",
+}
+_OWN_TAGS = r"tag[-_](regex|pattern|filter)|describe_command|\bpattern(-prefix)? *="
+_WITHOUT_GIT = "mkdir -p /tmp/no-git && ln -sf /bin/false /tmp/no-git/git && PATH=/tmp/no-git:$PATH"
 _OWN_PATH = r"^(-e *|--editable[ =]*)?\."
 
 
@@ -77,7 +87,10 @@ def _checks(project: Project, pyproject: dict[str, Any], sources: list[Dependenc
     if project.has("manage.py") and "pytest-django" not in declared:
         checks["tests"] = Check(run=f"{_REPORTING} manage.py test", report="junit")
     elif (options := _pytest_options(project, tools)) is not None:
-        checks["tests"] = Check(run=f"python -m pytest -q {options}--junitxml={REPORT}", report="junit")
+        # A suite that is written for xdist does not depend on the order of its tests.
+        shards = {"shards": "auto"} if "pytest-xdist" in declared else {}
+        run = f"python -m pytest -q {options}--junitxml={REPORT}"
+        checks["tests"] = Check.model_validate({"run": run, "report": "junit", **shards})
     return checks
 
 
@@ -135,8 +148,7 @@ def _add_install(policy: Proposal, project: Project, pyproject: dict[str, Any]) 
     if backend in _LATE_REQUIREMENTS:
         policy.setup.append(f"uv pip install {_LATE_REQUIREMENTS[backend]}")
     targets = " ".join(f"-e {shlex.quote(folder)}" for folder in (".", *_members(project, pyproject)))
-    install = _gently(f"uv pip install --no-deps --no-build-isolation --reinstall {targets}", project, pyproject)
-    policy.prepare.append(install)
+    install = f"uv pip install --no-deps --no-build-isolation --reinstall {targets}"
     # An optional extension that fails to compile would leave the old library in use, so that goes first.
     remove_old = r"find . \( -name '*.cpython-*.so' -o -name '*.abi3.so' \) -delete"
     if re.search(r"ext_modules", project.text("setup.py")) and project.find("*.c", "*.cc", "*.cpp", "*.pyx"):
@@ -146,15 +158,26 @@ def _add_install(policy: Proposal, project: Project, pyproject: dict[str, Any]) 
             + " && find . -name '*.so' -not -path './build/*' | grep .",
         ]
     elif backend in ("mesonpy", "scikit_build_core", "maturin") or dig(pyproject, "tool", "setuptools", "ext-modules"):
-        policy.build = [remove_old, install]
+        policy.build = [remove_old, _gently(install, project, pyproject)]
+    policy.prepare.append(_gently(install, project, pyproject, hide_git=not policy.build))
 
 
-def _gently(command: str, project: Project, pyproject: dict[str, Any]) -> str:
+def _with_version(command: str, project: Project, *, hide_git: bool) -> str:
+    """Tell the installer its version. One that asks git, which differs for every batch, has to run for every batch."""
+    packaging = "".join(map(project.text, ("pyproject.toml", "setup.py", "setup.cfg")))
+    variable = next((name for tool, name in _VERSION_VARIABLES.items() if re.search(tool, packaging)), None)
+    if variable and (released := re.search(r"^Version: (\S+)", project.text("PKG-INFO"), re.M)):
+        command = f"{variable}={shlex.quote(released[1])} {command}"
+    elif variable and hide_git and not re.search(_OWN_TAGS, packaging):
+        command = f"{variable}=${VERSION} {command}"
+    elif variable or "poetry.core" not in packaging:  # Poetry asks git only which files are ignored
+        return command
+    return f"{_WITHOUT_GIT} {command}" if hide_git else command
+
+
+def _gently(command: str, project: Project, pyproject: dict[str, Any], *, hide_git: bool = False) -> str:
     """A build command that leaves committed files as they were, as in a repository made from an sdist."""
-    tools = pyproject.get("tool", {})
-    version = re.search(r"^Version: (\S+)", project.text("PKG-INFO"), re.M)
-    if version and re.search(r"setuptools[-_]scm|hatch-vcs", project.text("pyproject.toml") + project.text("setup.py")):
-        command = f"SETUPTOOLS_SCM_PRETEND_VERSION={shlex.quote(version[1])} {command}"
+    tools, command = pyproject.get("tool", {}), _with_version(command, project, hide_git=hide_git)
     version_files = [dig(tools, "setuptools_scm", key) for key in ("version_file", "write_to")]
     version_files.append(dig(tools, "hatch", "build", "hooks", "vcs", "version-file"))
     generated = [path for path in version_files if path in project.files]

@@ -78,7 +78,7 @@ def install_printed(script: str) -> str:
 
 def _names(requirements: Any) -> frozenset[str]:
     text = requirements if isinstance(requirements, str) else "\n".join(map(str, requirements or ()))
-    return frozenset(name.lower() for name in _NAME.findall(text))
+    return frozenset(name.lower().replace("_", "-") for name in _NAME.findall(text))
 
 
 def _in_pyproject(pyproject: dict[str, Any]) -> Iterator[DependencyList]:

@@ -28,7 +28,9 @@ class Basis(NamedTuple):
 def basis_of(request: CheckRequest, environment: Environment, finder: Finder) -> Basis:
     repository, at_tip = request.repository, request.of_tip()
     if environment.spec.layers and (differences := request.since(request.tip)):
-        files = sorted(differences.keys() & {*environment.files, *finder.setup_files(at_tip)})
+        # A file that has only stopped being a setup file is not in the key, so it stays as the tip has it.
+        deleted = [path for path in finder.setup_files(at_tip) if path in differences and not differences[path][1]]
+        files = sorted(differences.keys() & {*environment.files, *deleted})
         if changes := as_changes(repository.objects, {path: differences[path] for path in files}):
             signature = Signature(*COMMITTER, repository.time(request.tip))
             commit = repository.write(Candidate(request.tip, changes, "Change the setup files", signature, signature))

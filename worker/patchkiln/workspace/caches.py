@@ -4,6 +4,7 @@ A job's files are dated after everything in its snapshot, so each of these tools
 What a tool may overlook is handled here, by removing that part of its cache or by doing without the caches.
 """
 
+import configparser
 import posixpath
 import re
 import tomllib
@@ -36,6 +37,8 @@ _TSC_OUTPUT = (".js", ".cjs", ".mjs", ".jsx", ".ts", ".cts", ".mts", ".map")
 _SETTINGS = re.compile(
     r"pyproject\.toml|setup\.cfg|tox\.ini|\.?pytest\.(ini|toml)|\.?mypy\.ini|[jt]sconfig.*\.json|package\.json"
 )
+_MYPY_SETTINGS = ("mypy.ini", ".mypy.ini", "pyproject.toml", "setup.cfg")
+_SAFE_MYPY_PLUGINS = {"pydantic.mypy", "pydantic.v1.mypy", "numpy.typing.mypy_plugin", "sqlalchemy.ext.mypy.plugin"}
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".inc")  # Go overlooks those that cgo takes from another folder
 
 
@@ -124,6 +127,20 @@ def tool_caches(written: Set[str]) -> set[str]:
     if not any(path.endswith(_TSC_OUTPUT) for path in written):
         kept |= {path for path in written if path.endswith(".tsbuildinfo")}
     return kept
+
+
+def mypy_may_run_the_project(tree: Tree, check: Check) -> bool:
+    """Whether mypy has a plugin that may import the project or read its files, as Django's does, unknown to the cache."""
+    plugins: set[str] = set()
+    for name in (*_MYPY_SETTINGS, *re.findall(r"[\w./-]+\.(?:ini|cfg|toml)\b", check.run)):
+        for path in {name, posixpath.normpath(posixpath.join(check.cwd, name))}:
+            with suppress(ValueError, KeyError, TypeError, configparser.Error):
+                text, ini = tree.read(path).decode("utf-8-sig"), configparser.RawConfigParser()
+                if not path.endswith(".toml"):
+                    ini.read_string(text)
+                settings = tomllib.loads(text)["tool"] if path.endswith(".toml") else ini
+                plugins.update(re.findall(r"[\w./:-]+", str(settings["mypy"]["plugins"])))
+    return not plugins <= _SAFE_MYPY_PLUGINS
 
 
 def cargo_profiles(written: Iterable[str]) -> set[str]:

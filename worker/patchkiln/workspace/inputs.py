@@ -18,7 +18,7 @@ from patchkiln.git.trees import Differences
 from patchkiln.results import Model
 from patchkiln.tree import LINK, REGULAR, SUBMODULE, Entry, File, Tree
 from patchkiln.workspace.checkout import GIT_SHIM_DIR
-from patchkiln_sandbox.api import HOME, REPO, ROOT, Command, Sandbox
+from patchkiln_sandbox.api import ENV, HOME, REPO, ROOT, Command, Sandbox
 from patchkiln_sandbox.archive import archive
 
 MAX_TRACE_BYTES = 128 << 20
@@ -33,6 +33,16 @@ _NAMED = re.compile(rb'(?:<([^<>\n]*)>, )?"((?:[^"\\\n]|\\.)*)"')  # a path, per
 _OPENED = re.compile(rb"\) += \d+<([^<>\n]*)>")  # with its links resolved
 _LISTED = re.compile(rb"getdents\d*\(\d+<([^<>\n]*)>")
 _RENAMED = re.compile(rb"^\d+ +rename.*", re.M)
+_EXAMINING = re.compile(rb"^\d+ +(?:newfstatat|statx|l?stat|access|faccessat2?|readlink(?:at)?)\(.*\n", re.M)
+# All that an editable install of plain Python writes, named from the sandbox's root.
+_EDITABLE_INSTALL = re.compile(
+    rf".*\.(dist-info|egg-info)/.*|.*\.(pth|pyc)|.*/(__editable__|_editable_impl)[^/]*|{ENV}/(bin/[^/]+|\.lock)"
+    r"|.*/[^/]*version[^/]*\.py|.*/\.pdm-build/.*|.*/\.gitignore"
+    rf"|{REPO}/\.git/.*"  # which we sent
+)
+_LOOKS_AROUND = re.compile(rb"glob|listdir|scandir|iterdir|walk|subprocess|\bl?stat\(|getsize|getmtime")
+_MODULES = (".py", ".pyi")
+_TOP_FOLDERS = ("", "src", "lib")  # where an installer finds the names that a project is imported by
 _COPY = f"{ROOT}/{REPO}"
 _WRITABLE = (f"{ROOT}/", "/tmp/", f"{HOME}/")  # where a step can make a link into the copy
 
@@ -45,6 +55,8 @@ class Inputs(Model):
     paths: frozenset[str] = frozenset()  # opened, examined or looked for, with the folders above them
     listed: frozenset[str] = frozenset()  # folders
     relative: frozenset[str] = frozenset()  # paths whose starting folder the trace does not show
+    examined: frozenset[str] = frozenset()  # files of which only the existence and the mode matter
+    extensible: frozenset[str] = frozenset()  # listed folders to which files may be added all the same
 
     @property
     def reusable(self) -> bool:
@@ -57,9 +69,13 @@ class Inputs(Model):
         for path, (old, new) in differences.items():
             if redirects(path, (old, new)):
                 return True
+            if old and new and old.mode == new.mode and path in self.examined:
+                continue
             if not (old and new):
+                folder, name = posixpath.split(path)
+                is_harmless = new and folder in self.extensible and name != "__init__.py"
                 path = _outermost_missing(path, after if old else before)
-                if posixpath.dirname(path) in self.listed:
+                if posixpath.dirname(path) in self.listed and not is_harmless:
                     return True
             if self._has(path):
                 return True
@@ -68,9 +84,13 @@ class Inputs(Model):
     def deleted_by(self, differences: Differences) -> bool:
         return any(new is None and (not self.known or self._has(path)) for path, (_, new) in differences.items())
 
-    def _has(self, path: str) -> bool:
+    def is_relative(self, path: str) -> bool:
+        """Whether one of the `relative` paths may be this one."""
         names = path.split("/")
-        return path in self.paths or any("/".join(names[start:]) in self.relative for start in range(len(names)))
+        return any("/".join(names[start:]) in self.relative for start in range(len(names)))
+
+    def _has(self, path: str) -> bool:
+        return path in self.paths or self.is_relative(path)
 
 
 UNKNOWN = Inputs(known=False)
@@ -93,29 +113,37 @@ class Tracer:
     def wrap(self, script: str) -> str:
         return self._traced(script) if self.works else script
 
-    def inputs(self, tree: Tree) -> Inputs:
-        """What the wrapped scripts read of `tree`, which is the commit in the copy."""
+    def inputs(self, tree: Tree, written: list[str]) -> Inputs:
+        """What the wrapped scripts read of `tree`, which is the commit in the copy, to make the `written` files."""
         _, trace = self._sandbox.read([self._file], MAX_TRACE_BYTES).get(self._file, (0, b""))
         if not self.works or not 0 < len(trace) <= MAX_TRACE_BYTES:
             return UNKNOWN
+        reached, used = self._reached(trace), self._reached(_EXAMINING.sub(b"", trace))
+        renamed = _in_copy(_named(b"\n".join(_RENAMED.findall(trace)), base=_COPY)[0])
+        # Under another name, the files of a renamed folder would not be recognised.
+        if reached is None or used is None or any(is_folder(tree.entry(path)) for path in renamed):
+            return UNKNOWN
+
+        inputs = Inputs(
+            # A search for packages asks of every folder whether it is one.
+            history=any(".git" in path.split("/")[:-1] for path in reached - {".git/__init__.py"}),
+            # A change below an untracked folder would add that folder, so what is inside need not be kept.
+            paths=frozenset(path for path in reached if is_folder(tree.entry(posixpath.dirname(path)))),
+            listed=frozenset(path for path in _in_copy(map(_decode, _LISTED.findall(trace))) if tree.entry(path)),
+            relative=frozenset(re.sub(r"^(\.\./)+", "", step) for path in _named(trace)[1] for step in _steps(path)),
+        )
+        return _relaxed(inputs, tree, used, written)
+
+    def _reached(self, trace: bytes) -> set[str] | None:
+        """The paths of the copy that these calls name or pass through."""
         absolute, relative = _named(trace)
         absolute |= set(map(_decode, set(_OPENED.findall(trace))))
         resolved = self._resolve(absolute | {f"{_COPY}/{path}" for path in relative})
-        renamed = _in_copy(_named(b"\n".join(_RENAMED.findall(trace)), base=_COPY)[0])
-        # Under another name, the files of a renamed folder would not be recognised.
-        if resolved is None or any(is_folder(tree.entry(path)) for path in renamed):
-            return UNKNOWN
-
+        if resolved is None:
+            return None
         # Every command is looked for in the folder of our wrapper for git.
-        steps = (step for path in absolute | resolved if not path.startswith(GIT_SHIM_DIR) for step in _steps(path))
-        paths = _in_copy(set(steps))
-        return Inputs(
-            history=any(".git" in path.split("/")[:-1] for path in paths),
-            # A change below an untracked folder would add that folder, so what is inside need not be kept.
-            paths=frozenset(path for path in paths if is_folder(tree.entry(posixpath.dirname(path)))),
-            listed=frozenset(path for path in _in_copy(map(_decode, _LISTED.findall(trace))) if tree.entry(path)),
-            relative=frozenset(re.sub(r"^(\.\./)+", "", step) for path in relative for step in _steps(path)),
-        )
+        paths = (path for path in absolute | resolved if not path.startswith(GIT_SHIM_DIR))
+        return _in_copy({step for path in paths for step in _steps(path)})
 
     def _traced(self, script: str) -> str:
         return f"{_STRACE} -o {self._file} /bin/sh -c {shlex.quote(script)}"
@@ -129,6 +157,27 @@ class Tracer:
         [outcome] = self._sandbox.run([Command(script, cwd=".")])
         _, resolved = self._sandbox.read([self._file], MAX_TRACE_BYTES).get(self._file, (0, b""))
         return set(os.fsdecode(resolved).split("\0")) if outcome.ok and len(resolved) <= MAX_TRACE_BYTES else None
+
+
+def _relaxed(inputs: Inputs, tree: Tree, used: set[str], written: list[str]) -> Inputs:
+    """Leave out what a Python installer looks at only to list the files of an sdist.
+
+    Of a module that was never opened, neither the size nor the date matters. If the step made an editable install and
+    nothing else, and no script of the project can have looked around, that goes for every file. Nor does a new file
+    below the top folders matter then, unless it joins others that were read, such as licences.
+    """
+    files = {path for path in inputs.paths if (entry := tree.entry(path)) and not is_folder(entry)}
+    opened = {path for path in files if path in used or inputs.is_relative(path)}
+    is_editable_install = (
+        any(path.endswith(".dist-info/direct_url.json") for path in written)
+        and all(map(_EDITABLE_INSTALL.fullmatch, written))
+        and not any(_LOOKS_AROUND.search(tree.read(path)) for path in opened if path.endswith(_MODULES))
+    )
+    if not is_editable_install:
+        return inputs.model_copy(update={"examined": frozenset(p for p in files - opened if p.endswith(_MODULES))})
+    with_data = {posixpath.dirname(path) for path in opened if not path.endswith(_MODULES)}
+    extensible = inputs.listed.difference(_TOP_FOLDERS, with_data)
+    return inputs.model_copy(update={"examined": frozenset(files - opened), "extensible": extensible})
 
 
 def _named(trace: bytes, base: str = "") -> tuple[set[str], set[str]]:

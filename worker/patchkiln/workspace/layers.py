@@ -21,6 +21,7 @@ from patchkiln.workspace.environment import Environment, build_layer, replace_st
 from patchkiln.workspace.inputs import UNKNOWN, Inputs, Tracer
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.tracked import TrackedFiles
+from patchkiln.workspace.version import version_variables
 from patchkiln.workspace.warming import Warming
 from patchkiln.workspace.workspace import StepFailed, Workspace
 from patchkiln_sandbox.api import ENV, REPO, Backend, Sandbox, Spec
@@ -102,14 +103,15 @@ def _read(path: str, _version: int) -> Snapshot | None:
     return Snapshot.model_validate(note) if note else None
 
 
-_NOTE_FORMAT = 3  # part of each key, so that no note of another shape is ever read
+_NOTE_FORMAT = 4  # part of each key, so that no note of another shape is ever read
 _GENERATIONS = 8
 _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
 
 def family_of(request: CheckRequest, environment: Environment) -> str:
     policy = request.policy
-    return digest(environment.key, policy.prepare, policy.warm, policy.runtime, policy.limits.cpus, _NOTE_FORMAT)
+    steps = policy.prepare, version_variables(request), policy.warm
+    return digest(environment.key, steps, policy.runtime, policy.limits.cpus, _NOTE_FORMAT)
 
 
 def stacked(environment: Environment, layers: tuple[str, ...]) -> Spec:
@@ -149,15 +151,13 @@ class SnapshotBuilder:
             tracer, started = Tracer(workspace.sandbox), time.monotonic()
             if not tracer.works:
                 return {"prepared": UNKNOWN}
-            workspace.run("prepare", list(map(tracer.wrap, request.policy.prepare)), "setup_failed")
+            scripts = list(map(tracer.wrap, request.policy.prepare))
+            workspace.run("prepare", scripts, "setup_failed", version_variables(request))
             seconds = time.monotonic() - started
             workspace.guard("prepare", "setup_failed")
-            fields = _after_running(basis, source, workspace.tracked.untracked(workspace.sandbox))
-            return {
-                "prepared": tracer.inputs(request.repository.tree(request.tip)),
-                "prepare_seconds": seconds,
-                **fields,
-            }
+            written = workspace.tracked.untracked(workspace.sandbox)
+            inputs = tracer.inputs(request.repository.tree(request.tip), written)
+            return {"prepared": inputs, "prepare_seconds": seconds, **_after_running(basis, source, written)}
 
         return self._extend(basis, source, "prepare", run, background=False)
 
@@ -172,8 +172,9 @@ class SnapshotBuilder:
                 if workspace.sandbox.run([workspace.command(None, tracer.wrap(script))])[0].ending != "exited":
                     raise StepFailed("setup_failed", f"warm did not finish: {script}")
             workspace.guard("warm", "setup_failed")
-            fields = _after_running(basis, below, workspace.tracked.untracked(workspace.sandbox))
-            return {"warmed": tracer.inputs(request.repository.tree(request.tip)), **fields}
+            written = workspace.tracked.untracked(workspace.sandbox)
+            inputs = tracer.inputs(request.repository.tree(request.tip), written)
+            return {"warmed": inputs, **_after_running(basis, below, written)}
 
         return self._extend(basis, below, "warm", run, background=background)
 
@@ -188,13 +189,10 @@ class SnapshotBuilder:
             spec = replace(stacked(basis.environment, below.layers), background=background)
             with closing(self._backend.open(spec)) as sandbox, request.interrupt.cancelling(sandbox.kill):
                 send(request, sandbox, below, {})
-                # To cargo, a file that is dated after its build has changed since.
-                if request.since(below.commit):
-                    time.sleep(min(max(int(below.finished) + 1 - time.time(), 0), 1))
                 thrown_away = Workspace(replace(request, emit=lambda _: None), sandbox, workspace.tracked)
                 if not below.prepared:
                     with suppress(StepFailed):
-                        thrown_away.run("prepare", policy.prepare, "setup_failed")
+                        thrown_away.run("prepare", policy.prepare, "setup_failed", version_variables(request))
                 warming = Warming(thrown_away, hurried=not background)
                 caches = warming.run(below.caches or Caches(steps=steps_of(policy)), is_first=not below.caches)
                 kept = warming.copy_to(workspace.sandbox, caches)
@@ -264,9 +262,13 @@ def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Map
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     change = delta(request.repository, snapshot.commit, request.parent, request.candidate, newer_than=snapshot.finished)
     emptied, removed = _stale_bytecode(request, snapshot)
+    differences = request.since(snapshot.commit)
     if snapshot.caches:
-        removed += snapshot.caches.stale(request.since(snapshot.commit))
+        removed += snapshot.caches.stale(differences)
     sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
+    # On a snapshot that is less than a second old, the files are dated ahead. Each cargo command would then build again.
+    if any(path.endswith(".rs") for path in differences):
+        time.sleep(min(max(int(snapshot.finished) + 1 - time.time(), 0), 2))
 
 
 def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:

@@ -14,6 +14,7 @@ from patchkiln.workspace.renewal import Renewer
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.snapshots import Snapshots
 from patchkiln.workspace.tracked import TrackedFiles
+from patchkiln.workspace.version import version_variables
 from patchkiln.workspace.workspace import StepFailed, Workspace
 from patchkiln_sandbox.api import Backend, Command, DiskFull, Sandbox, SandboxError
 
@@ -97,7 +98,7 @@ class Provisioner:
         """Run `prepare` in the job's own sandbox. A failure counts against the batch only if it works without it."""
         request = workspace.request
         try:
-            workspace.run("prepare", request.policy.prepare, "setup_failed")
+            workspace.run("prepare", request.policy.prepare, "setup_failed", version_variables(request))
             workspace.sandbox.run([Command(_CLEAN_UP)])
             workspace.guard("prepare", "setup_failed")
         except StepFailed as failure:

@@ -25,7 +25,7 @@ MOST_WATCHED = 16
 
 # These are in seconds.
 POLL = 0.2
-IDLE = 1.0  # with no job on the worker, after which a renewal may start
+IDLE = 0.5  # with no job on the worker, after which a renewal may start
 WATCHED = 300.0  # after a job, for which its branch is followed
 SWITCHING = 2.0  # that the other slots get to start their spares, before the old snapshot is dropped
 LONGEST_REST = 5.0

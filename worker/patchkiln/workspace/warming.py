@@ -16,6 +16,7 @@ from patchkiln.workspace.caches import (
     cargo_profiles,
     crates_in,
     ignore_patterns,
+    mypy_may_run_the_project,
     tool_caches,
 )
 from patchkiln.workspace.services import ServiceFailed, Services
@@ -86,14 +87,14 @@ class Warming:
         due = {name: check for name, check in policy.checks.items() if name not in useless}
         with suppress(StepFailed):  # the compiler's cache is worth keeping all the same
             self._workspace.run("build", policy.build, "checks_failed")
-        if policy.build and self._keep_caches():
+        if policy.build and self._keep_caches(but_mypy=False):
             useful.add(BUILD)
         if due:
             with suppress(ServiceFailed, StepFailed):
                 Services(self._workspace).start()
         for name, check in due.items():
             [outcome] = self._sandbox.run([self._command(name, check)])
-            if self._keep_caches():
+            if self._keep_caches(but_mypy=mypy_may_run_the_project(self._tree, check)):
                 useful.add(name)
             elif name not in useful and (outcome.ok or not _NAMES_A_TOOL.search(check.run)):
                 useless.add(name)
@@ -136,10 +137,10 @@ class Warming:
             timeout = min(timeout or HURRIED_CHECK, HURRIED_CHECK)
         return self._workspace.command(None, f"{_COMPILE_ONLY}\n{check.run}", env=env, cwd=check.cwd, timeout=timeout)
 
-    def _keep_caches(self) -> bool:
+    def _keep_caches(self, *, but_mypy: bool) -> bool:
         """Note what the last step cached, and say whether there was anything."""
         written = {path for path in self._newly_written() if not self._is_tracked(path)}
-        caches = tool_caches(written)
+        caches = {path for path in tool_caches(written) if not (but_mypy and path.endswith("/mypy"))}
         # Other runners have run their tests, which may have left bytecode in folders of data.
         if any(map(BYTECODE.fullmatch, caches)):
             caches |= set(filter(BYTECODE.fullmatch, written))
