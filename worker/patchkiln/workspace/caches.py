@@ -130,7 +130,7 @@ def tool_caches(written: Set[str]) -> set[str]:
 
 
 def mypy_may_run_the_project(tree: Tree, check: Check) -> bool:
-    """Whether mypy has a plugin that may import the project or read its files, as Django's does, unknown to the cache."""
+    """Whether mypy has a plugin, such as Django's, that may read the project's files without telling the cache."""
     plugins: set[str] = set()
     for name in (*_MYPY_SETTINGS, *re.findall(r"[\w./-]+\.(?:ini|cfg|toml)\b", check.run)):
         for path in {name, posixpath.normpath(posixpath.join(check.cwd, name))}:

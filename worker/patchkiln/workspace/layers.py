@@ -184,7 +184,8 @@ class SnapshotBuilder:
 
         def run(workspace: Workspace) -> dict[str, Any]:
             fields = {"updates": below.updates + 1}
-            if policy.warm == []:
+            has_modules = any(path.endswith(".py") for path in request.since(below.commit))
+            if policy.warm == [] or (below.caches and not below.caches.can_gain(policy) and not has_modules):
                 return fields
             spec = replace(stacked(basis.environment, below.layers), background=background)
             with closing(self._backend.open(spec)) as sandbox, request.interrupt.cancelling(sandbox.kill):
@@ -266,7 +267,7 @@ def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Map
     if snapshot.caches:
         removed += snapshot.caches.stale(differences)
     sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
-    # On a snapshot that is less than a second old, the files are dated ahead. Each cargo command would then build again.
+    # On a snapshot less than a second old, the files are dated ahead. Each cargo command would then build again.
     if any(path.endswith(".rs") for path in differences):
         time.sleep(min(max(int(snapshot.finished) + 1 - time.time(), 0), 2))
 

@@ -76,8 +76,8 @@ class Renewer:
         with self._lock:
             new = _Watch(request, basis, snapshot, prepared, branch)
             watch = self._watches.setdefault((snapshot.family, prepared, branch), new)
-            if snapshot.layers != watch.snapshot.layers or request.policy != watch.request.policy:
-                watch.seen, watch.renewed = 0, ""
+            if (snapshot.layers, prepared) != (watch.snapshot.layers, watch.prepared):
+                watch.seen, watch.renewed, watch.prepared = 0, "", prepared
             watch.request, watch.basis, watch.snapshot, watch.branch = request, basis, snapshot, branch
             watch.until = time.monotonic() + WATCHED
             self._jobs += 1

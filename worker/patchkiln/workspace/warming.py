@@ -1,5 +1,6 @@
 """Filling the tools' caches: run a landed commit's checks as cheaply as they can be run, and keep only their caches."""
 
+import math
 import os
 import re
 import shlex
@@ -24,9 +25,9 @@ from patchkiln.workspace.workspace import StepFailed, Workspace
 from patchkiln_sandbox.api import REPO, ROOT, Command, Sandbox
 from patchkiln_sandbox.archive import archive
 
-COMPILING = 30.0  # seconds
-HURRIED_COMPILING = 2.0
-HURRIED_CHECK = 10.0  # seconds for a command that may be running a whole suite and caching nothing
+# These are in seconds.
+COMPILING, HURRIED_COMPILING = 30.0, 2.0
+UNKNOWN_CHECK, HURRIED_UNKNOWN_CHECK = 120.0, 10.0  # it may be running a whole suite and caching nothing
 
 _NAMES_A_TOOL = re.compile(r"\b(pytest|mypy|ruff|cargo|go|gotestsum|tsc)\b")
 _RUST_TARGETS = [f"{cpu}_UNKNOWN_LINUX_{libc}" for cpu in ("X86_64", "AARCH64") for libc in ("GNU", "MUSL")]
@@ -133,8 +134,8 @@ class Warming:
             "PATCHKILN_CHANGED": os.devnull,
         }
         timeout = check.timeout
-        if self._hurried and not _NAMES_A_TOOL.search(check.run):
-            timeout = min(timeout or HURRIED_CHECK, HURRIED_CHECK)
+        if not _NAMES_A_TOOL.search(check.run):
+            timeout = min(timeout or math.inf, HURRIED_UNKNOWN_CHECK if self._hurried else UNKNOWN_CHECK)
         return self._workspace.command(None, f"{_COMPILE_ONLY}\n{check.run}", env=env, cwd=check.cwd, timeout=timeout)
 
     def _keep_caches(self, *, but_mypy: bool) -> bool:
