@@ -102,7 +102,7 @@ class Ahead:
     """What a sandbox that is started ahead does while it waits. Any other sandbox does none of it."""
 
     side_by_side: int = 1  # it gets ready to run this many commands at once
-    command: Command | None = None  # is started, as by `Sandbox.start`
+    commands: tuple[Command, ...] = ()  # are started as by `Sandbox.start`, and print something once they are ready
 
 
 @dataclass(frozen=True)

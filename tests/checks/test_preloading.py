@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from patchkiln.workspace.pytest_command import recognise
+from patchkiln.workspace.commands import preloadable, recognise
 from tests.checked_projects import Project
 
 pytestmark = pytest.mark.docker
@@ -108,6 +108,18 @@ def test_no_code_of_the_repository_runs_while_it_waits(waiting, module):
     assert (found["ran"], is_preloaded) == (False, False)
 
 
+def test_mypy_is_loaded_too(waiting):
+    # The image has no mypy. This one tells whether it was imported before the job's variables were set.
+    main = "import os\nearly = 'PATCHKILN_REPORT' not in os.environ\n"
+    program = "import sys, mypy.main\nprint(mypy.main.early, sys.argv[1:])\nsys.exit(3)\n"
+    install = "cp -R tool $(echo $PATCHKILN_ENV/lib/*/site-packages)/mypy"
+    files = {"tool/__init__.py": "", "tool/main.py": main, "tool/__main__.py": program}
+    first, run = waiting(files, "python -m mypy 'a b'", prepare=[install])
+
+    assert first.checks[0].log == "False ['a b']\n"
+    assert [(one.log, one.exit_code) for one in run({"README": ""}).checks] == [("True ['a b']\n", 3)]
+
+
 def test_what_build_installs_is_seen(waiting):
     install = 'echo \'import os; os.environ["FROM_PTH"] = "1"\' > $(echo $PATCHKILN_ENV/lib/*/site-packages)/new.pth'
     _, run = waiting(prepare=["true"], build=[f"! test -e marker || {install}"])
@@ -122,7 +134,8 @@ def test_what_build_installs_is_seen(waiting):
         ("pytest", ("", "python", True)),
         ("cd api && A='b c' .venv/bin/pytest -q", ("cd api && A='b c' ", None, True)),
         ("uv run --no-sync python -W error -m pytest", ("", None, True)),
-        ("coverage run -p -m pytest", ("", None, False)),
+        ("coverage run -p -m pytest", None),
+        ("./bin/pytest", None),
         ("pytest && coverage report", ("", "python", False)),
         *((command, None) for command in ("pytest || true", "pytest; true", "pytest | tee log", "pytest\ntrue")),
         *(
@@ -135,4 +148,4 @@ def test_what_build_installs_is_seen(waiting):
 )
 def test_which_commands_plainly_run_pytest(command, expected):
     found = recognise(command)
-    assert (found and (found.before, found.python, found.can_split)) == expected
+    assert (found and (found.before, (preloadable(command) or [None])[-1], found.can_split)) == expected

@@ -76,6 +76,31 @@ def test_a_quick_neighbour_runs_in_the_scout_too(project):
     assert (verdict.passed, told(made)) == (True, [])
 
 
+def test_a_test_never_meets_what_a_later_one_leaves(mapped):
+    polluter = "\ndef test_last():\n    shop.tax = None\n"
+    files = shop("// 5", "// 5 + 0") | {"tests/test_prices.py": FILES["tests/test_prices.py"] + polluter}
+    verdict = mapped.run(files, emit=holding_the_check(mapped, until_closed=1))
+    assert (verdict.passed, told(mapped)) == (True, [])
+
+
+def test_a_check_that_cannot_be_tried_again_after_its_time_out_has_failed(plain):
+    services = {"db": {"run": "mkdir /tmp/db && touch /tmp/up && sleep 600", "ready": "rm /tmp/up"}}
+    checks = {"first": {"run": "sleep 600", "timeout": 0.3, "retries": 1}, "second": {"run": "true"}}
+    verdict = plain.run({"a.txt": "b\n"}, checks=checks, services=services)
+    assert (verdict.passed, statuses(verdict)) == (False, {"first": "timed_out", "second": "stopped"})
+
+
+def test_coverage_cannot_take_the_plugin_for_a_file_of_the_project(mapped):
+    conftest = """\
+import sys
+files = set()
+sys.settrace(lambda frame, *_: files.update([frame.f_code.co_filename, frame.f_globals.get("__file__") or ""]))
+def pytest_unconfigure():
+    print("TRACED", sorted(file for file in files if "patchkiln_pytest" in file or file == "<patchkiln>"))
+"""
+    assert "TRACED ['<patchkiln>']" in mapped.run({"conftest.py": conftest}).checks[0].log
+
+
 def test_a_break_that_the_map_cannot_see_is_still_found(mapped):
     verdict = mapped.run({"conftest.py": "import shop\nshop.discount = abs\n"})
     assert failed(verdict) == {"tests/test_prices.py::test_discount"}

@@ -3,7 +3,6 @@
 import pytest
 
 from patchkiln.checks.pytest.maps import SuiteMap
-from patchkiln.checks.pytest.orders import Step
 from patchkiln.checks.pytest.selection import select
 from tests.gate.diffs import diff_of
 
@@ -44,7 +43,7 @@ def chosen(path, old, new, suite=SUITE, red=(), budget=10):
     before = {"shop.py": SOURCE, "tests/test_shop.py": TEST, "conftest.py": "x = 1\n", "notes.md": "1\n"}
     assert old in before[path]
     selection = select(suite, diff_of(before, before | {path: before[path].replace(old, new)}), red, budget)
-    return [step.function.partition("::")[2] for step in selection.steps], {
+    return [test.partition("::")[2] for sample in selection.rounds for test in sample], {
         test.partition("::")[2] for test in selection.changed
     }
 
@@ -82,7 +81,8 @@ def test_a_large_function_is_sampled_and_the_budget_holds():
     tests = [(f"tests/test_shop.py::test_{number}", 1.0, 100) for number in range(1000)]
     suite = SuiteMap(tests=tests, functions={"shop.py": {"ship": "f" * 250}})
     before = {"shop.py": SOURCE}
-    steps = select(suite, diff_of(before, {"shop.py": SOURCE.replace("return 2", "return 3")}), (), 1.5).steps
+    first, second = select(suite, diff_of(before, {"shop.py": SOURCE.replace("return 2", "return 3")}), (), 3).rounds
 
-    assert steps[0] == Step("tests/test_shop.py::test_0", 100)
-    assert 0.9 <= sum(1 / step.stride for step in steps) <= 1.5
+    assert first["tests/test_shop.py::test_0"] == 100
+    assert 0.2 <= sum(1 / stride for stride in first.values()) <= 0.5
+    assert 1.5 <= sum(1 / stride for stride in second.values()) <= 2.7

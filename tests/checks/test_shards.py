@@ -79,14 +79,23 @@ def test_a_failure_a_removed_test_or_an_early_exit_in_any_shard_rejects(project)
 
 
 def test_a_required_level_of_coverage_keeps_the_suite_whole(project):
-    # As pytest-cov registers itself.
-    conftest = (
-        "import types\ndef pytest_configure(config):\n"
-        "    options = types.SimpleNamespace(cov_fail_under=90)\n"
-        "    config.pluginmanager.register(type('Cov', (), {'options': options})(), '_cov')\n"
-    )
+    # As pytest-cov registers itself, and fails a run in which nothing was covered.
+    conftest = """\
+import types
+class Cov:
+    options = types.SimpleNamespace(cov_fail_under=90)
+    def pytest_runtestloop(self, session):
+        session.testsfailed += bool(self.options.cov_fail_under and not session.items)
+def pytest_configure(config):
+    config.pluginmanager.register(Cov(), "_cov")
+"""
     verdict, report, _ = run(project(FILES | {"conftest.py": conftest}), {"README": ""})
     assert (verdict.passed, set(report.passed), "5 passed" in verdict.checks[0].log) == (True, EVERY_TEST, True)
+
+
+def test_a_test_that_a_plugin_runs_again_counts_once(project):
+    conftest = "def pytest_runtest_teardown(item): item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=0)"
+    assert run(project(INDEPENDENT | {"conftest.py": conftest}), {"README": ""})[0].passed
 
 
 def test_a_command_that_goes_on_after_pytest_is_not_split(project):

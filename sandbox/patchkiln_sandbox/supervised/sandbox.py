@@ -5,8 +5,10 @@ import os
 import posixpath
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import IO, Any, Self
 
 from patchkiln_sandbox.api import ENV, REPO, ROOT, Ahead, Command, DiskFull, Files, Outcome, SandboxError
@@ -15,6 +17,8 @@ from patchkiln_sandbox.cache import CacheEntry
 from patchkiln_sandbox.supervised.container import KILLED, CommandRunner, Container
 from patchkiln_sandbox.supervised.files import ShellReader, batches
 from patchkiln_sandbox.supervised.shell import BULK_TIMEOUT, Shell, quote
+
+READY_TIMEOUT = 5.0  # seconds
 
 
 def room_for_copy(layers: Sequence[CacheEntry], *, overlay: bool) -> int:
@@ -43,9 +47,12 @@ class SupervisedSandbox:
 
     def get_ready(self, ahead: Ahead) -> None:
         """Use the time for which a spare waits."""
-        if ahead.command:
-            self.start(ahead.command)
+        printed = threading.Semaphore(0)
+        for command in ahead.commands:
+            self.start(replace(command, on_output=lambda _: printed.release()))
         self._runner.get_ready(ahead.side_by_side)
+        for _ in ahead.commands:
+            printed.acquire(timeout=READY_TIMEOUT)
         self._shell.expect_files()
 
     def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:

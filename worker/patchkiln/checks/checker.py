@@ -149,7 +149,7 @@ class Checker:
         baseline.confirm(runs)
         baselines = runs if is_own_parent else baseline.runs
         is_complete = all(run.result.status != "stopped" for run in runs.values())
-        for one in (one for one in to_run if runs[one.name].result.status != "skipped"):
+        for one in to_run:
             result = judged_result(request.gate.assess(runs[one.name], baselines.get(one.name)))
             watch.announce(one.name, result.status)
             # Only a sandbox that has run to its end has been searched for changes to tracked files.

@@ -8,12 +8,13 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from patchkiln.checks.pytest.orders import Orders, launching, plugin_files
+from patchkiln.checks.pytest.orders import Orders, plugin_files
 from patchkiln.config.paths import matcher
-from patchkiln.config.policy import Check, holds_tests
+from patchkiln.config.policy import Check, Policy, holds_tests
 from patchkiln.gate.report import Report
 from patchkiln.tree import REGULAR, File
-from patchkiln.workspace.pytest_command import recognise
+from patchkiln.workspace.ahead import handing_over
+from patchkiln.workspace.commands import recognise
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import ROOT
 from patchkiln_sandbox.storage import digest
@@ -47,9 +48,10 @@ class Planned(NamedTuple):
         """What the check needs beside the copy."""
         return [self.changed, *self.extra, *([self.orders.file, *plugin_files()] if self.orders else [])]
 
-    def script(self, *, preloaded: bool) -> str:
-        command = recognise(self.check.run)
-        script = launching(command, self.orders, preloaded=preloaded) if command and self.orders else self.check.run
+    def script(self, policy: Policy) -> str:
+        script = handing_over(self.name, policy) + self.check.run.lstrip()
+        if self.orders and (command := recognise(self.check.run)):
+            script = command.before + self.orders.launcher + handing_over(self.name, policy) + command.rest
         return self.prelude + (f"{script.rstrip()} {shlex.join(self.args)}" if self.args else script)
 
 

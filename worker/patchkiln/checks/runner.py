@@ -14,7 +14,7 @@ from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.formats import FORMATS, MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import judged_result
 from patchkiln.results import CheckResult, Event
-from patchkiln.workspace.ahead import check_variables, preloaded_check
+from patchkiln.workspace.ahead import check_variables
 from patchkiln.workspace.services import Services
 from patchkiln.workspace.tracked import files_below
 from patchkiln.workspace.workspace import Workspace, result_of
@@ -73,8 +73,10 @@ class CheckRunner:
             if waiting and any(outcome.ending == "timed_out" for outcome in outcomes):
                 try:
                     services.start()  # the time-out killed them too
-                except Fault:
-                    return  # the kill may have damaged their files, and the time-out already rejects the batch
+                except Fault:  # the kill may have damaged their files, so the time-out stands
+                    for name in self.runs.keys() & {one.name for one in waiting}:
+                        self._listener.finished(name, self.runs[name])
+                    return
         statuses = {result.status for result in self._results.values()}
         if "failed" in statuses and "out_of_memory" not in statuses:
             services.check_alive()
@@ -84,7 +86,7 @@ class CheckRunner:
         # No earlier step can guess the name, and so leave a report there.
         report = f"/tmp/report-{uuid.uuid4().hex}{next(iter(_suffixes(check)), '.xml')}"
         env = {**check_variables(name, workspace.request.policy), "PATCHKILN_REPORT": report, **planned.changed.env}
-        script = planned.script(preloaded=name == preloaded_check(workspace.request.policy))
+        script = planned.script(workspace.request.policy)
         command = workspace.command(name, script, env=env, cwd=check.cwd, timeout=check.timeout)
         log = self.logs[name] = bytearray()
 

@@ -90,7 +90,7 @@ def serve_shard(
     """The other slot's side of `run_shard`."""
     order, environment = _Order.model_validate_json(data), provisioner.environments.describe(request)
     if environment.key != order.environment:
-        raise Fault("this worker has another image than the one that runs the job")
+        raise Fault("this worker has another image or url than the one that runs the job")
     [wanted] = (one._replace(orders=Orders(shard=order.shard)) for one in planned if one.name == order.check)
 
     def hear(message: Message) -> None:

@@ -18,7 +18,7 @@ from patchkiln.checks.baseline import Baseline
 from patchkiln.checks.plan import Planned, files_of
 from patchkiln.checks.pytest.failures import Failures
 from patchkiln.checks.pytest.maps import SuiteMap, SuiteMaps, last_red
-from patchkiln.checks.pytest.orders import Message, Orders, Step
+from patchkiln.checks.pytest.orders import Message, Orders, Sample
 from patchkiln.checks.pytest.selection import select
 from patchkiln.checks.pytest.shards import ShardRun, merge, most_shards, split
 from patchkiln.checks.runner import CheckRunner, Listener
@@ -31,9 +31,9 @@ from patchkiln.gate.verdict import MAX_ID, judged_result
 from patchkiln.interrupt import Interrupt
 from patchkiln.results import CheckResult, CheckStatus, Event, Failure
 from patchkiln.text import clip, encodable
+from patchkiln.workspace.commands import recognise
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.provision import Provisioner
-from patchkiln.workspace.pytest_command import recognise
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import REPO, ROOT
 
@@ -93,17 +93,18 @@ class Watch(Listener):
                 for index in range(1, len(check.shards)):
                     self._start_needed(partial(self._run_shard, check, index))
             for check in self._checks.values():
-                self._start_scout(check)
+                self._select(check)
+            self._start_samples()
             while self._needed or any(one.failures and one.failures.await_parent for one in self._checks.values()):
                 tasks.wait(deadline and deadline - time.monotonic())
-                self._start_replays()
+                self._start_samples()
                 if not (self._needed and self._rejection_is_certain()):
                     deadline = None
                     continue
                 deadline = deadline or time.monotonic() + request.policy.grace_period
                 if self._is_worth_stopping(has_time=time.monotonic() < deadline):
-                    return self._runs(stopped=True)
-        return self._runs(stopped=False)
+                    break
+        return self._runs()
 
     def announce(self, name: str, status: CheckStatus) -> None:
         if name not in self._announced:
@@ -170,17 +171,17 @@ class Watch(Listener):
         self._needed += 1
         self._tasks.start(work, ended)
 
-    def _start_steps(
+    def _start_sample(
         self,
         check: _Check,
-        steps: list[Step],
+        sample: Sample,
         hear: Callable[[Message], None],
         ended: Callable[[], None],
         *,
         on_parent: bool,
     ) -> Interrupt:
         """Run some of a check's tests in a further sandbox. If that fails, the answer only comes later."""
-        wanted = check.planned._replace(orders=Orders(steps=steps))
+        wanted = check.planned._replace(orders=Orders(sample=sample))
 
         def work(interrupt: Interrupt) -> None:
             def relay(message: Message) -> None:
@@ -199,7 +200,7 @@ class Watch(Listener):
 
         return self._tasks.start(work, on_end)
 
-    def _start_scout(self, check: _Check) -> None:
+    def _select(self, check: _Check) -> None:
         failures, suite = check.failures, check.suite
         if not failures or not suite or suite.seconds < SHORT_SUITE:
             return
@@ -207,20 +208,19 @@ class Watch(Listener):
         budget = max(share * suite.seconds, LEAST_SCOUTING)
         failures.selection = select(suite, self._gate.diff, last_red(self._request, check.planned), budget)
 
-        def hear(message: Message) -> None:
-            if failures.from_scout(message):
-                self._tell(check, message)
-
-        if steps := failures.selection.steps:
-            failures.is_scouting = True
-            ended = partial(setattr, failures, "is_scouting", False)
-            check.scout = self._start_steps(check, steps, hear, ended, on_parent=False)
-
-    def _start_replays(self) -> None:
+    def _start_samples(self) -> None:
         for check in self._checks.values():
-            if check.failures and not check.run and (replay := check.failures.next_replay()):
+            if not (failures := check.failures) or check.run:
+                continue
+            if replay := failures.next_replay():
                 ended = partial(setattr, replay, "is_running", False)
-                self._start_steps(check, replay.steps, replay.hear, ended, on_parent=True)
+                self._start_sample(check, replay.sample, replay.hear, ended, on_parent=True)
+            if sample := failures.next_round():
+                hear, ended = (
+                    partial(self._hear_scout, check, failures),
+                    partial(setattr, failures, "is_scouting", False),
+                )
+                check.scout = self._start_sample(check, sample, hear, ended, on_parent=False)
 
     # What the deciding thread makes of it.
 
@@ -232,6 +232,12 @@ class Watch(Listener):
             return
         elif check.failures and check.failures.from_check(message):
             self._tell(check, message)
+
+    def _hear_scout(self, check: _Check, failures: Failures, message: Message) -> None:
+        if failures.from_scout(message):
+            self._tell(check, message)
+        if check.scout and failures.scouted_enough:  # it would only take CPU from the linters
+            check.scout.set()
 
     def _tell(self, check: _Check, message: Message) -> None:
         failure = _failure(check, message)
@@ -280,13 +286,11 @@ class Watch(Listener):
         if check.failures:
             self._baseline.note_passes(check.planned.name, check.failures.pass_on_parent)
 
-    def _runs(self, *, stopped: bool) -> dict[str, CheckRun]:
-        runs = {}
-        for name, check in self._checks.items():
+    def _runs(self) -> dict[str, CheckRun]:
+        """A check that did not get to its end, for whatever reason, is `stopped`, which the gate never passes."""
+        for check in self._checks.values():
             self._note_passes(check)
-            if check.run or stopped:
-                runs[name] = check.run or self._stopped(check)
-        return runs
+        return {name: check.run or self._stopped(check) for name, check in self._checks.items()}
 
     def _stopped(self, check: _Check) -> CheckRun:
         name, failures = check.planned.name, check.failures

@@ -1,4 +1,4 @@
-"""What a sandbox that waits for a job does meanwhile: it starts its shells, and imports pytest."""
+"""What a sandbox that waits for a job does meanwhile: it starts its shells, and imports pytest and mypy."""
 
 import functools
 import shlex
@@ -6,29 +6,47 @@ from importlib import resources
 
 from patchkiln.config.policy import Policy
 from patchkiln.workspace.caches import cache_variables
-from patchkiln.workspace.pytest_command import recognise
+from patchkiln.workspace.commands import Preloadable, preloadable
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.workspace import policy_command
 from patchkiln_sandbox.api import REPO, ROOT, Ahead
 
-PRELOADED = "/tmp/.patchkiln-preload"  # the folder through which a check reaches the waiting process
 _MOST_SHELLS = 8
+_FOLDER = "/tmp/.patchkiln-preload"  # with the tool's name added, it is how a check reaches the waiting process
+# Has the waiting process in folder $0 run the command, or else runs it itself. A FIFO that is also open for writing
+# does not block, and if the process has gone, `read` finds the end at once. It removes the folder when it accepts.
+_HAND_OVER = """\
+if [ -p "$0/status" ]; then
+    exec 7<>"$0/status" 6<"$0/status" 7>&- 8<>"$0/request"
+    echo $$ >&8
+    read -r status <&6
+    exec 6<&- 8>&-
+    [ -e "$0" ] || exit "${status:-137}"
+fi
+exec "$@"
+"""
 
 
 def ahead_of(request: CheckRequest) -> Ahead:
-    policy, command = request.policy, None
-    if name := preloaded_check(policy):
-        check = policy.checks[name]
-        found = recognise(check.run)
-        assert found and found.python
-        env = check_variables(name, policy)
-        command = policy_command(request, _preload_script(found.python), env=env, cwd=check.cwd, timeout=None)
-    return Ahead(min(len(policy.checks), _MOST_SHELLS) if policy.parallel else 1, command)
+    policy = request.policy
+    checks = policy.checks
+    commands = tuple(
+        policy_command(
+            request,
+            _preload_script(found),
+            env=check_variables(name, policy),
+            cwd=checks[name].cwd,
+            timeout=None,
+        )
+        for name, found in _preloaded(policy).items()
+    )
+    return Ahead(min(len(policy.checks), _MOST_SHELLS) if policy.parallel else 1, commands)
 
 
-def preloaded_check(policy: Policy) -> str | None:
-    """The first check whose command starts pytest in a way that can be begun ahead."""
-    return next((name for name, check in policy.checks.items() if (one := recognise(check.run)) and one.python), None)
+def handing_over(name: str, policy: Policy) -> str:
+    """The words to put before a check's command, so that a process that has imported its tool runs it."""
+    found = _preloaded(policy).get(name)
+    return f"/bin/sh -c {shlex.quote(_HAND_OVER)} {_FOLDER}-{found.tool} " if found else ""
 
 
 def check_variables(name: str, policy: Policy) -> dict[str, str]:
@@ -37,14 +55,24 @@ def check_variables(name: str, policy: Policy) -> dict[str, str]:
     return cache_variables(name, check, policy) | check.env
 
 
+def _preloaded(policy: Policy) -> dict[str, Preloadable]:
+    """The first check of each tool."""
+    checks: dict[str, Preloadable] = {}
+    for name, check in policy.checks.items():
+        if (found := preloadable(check.run)) and all(found.tool != other.tool for other in checks.values()):
+            checks[name] = found
+    return checks
+
+
 @functools.cache
-def _preload_script(python: str) -> str:
+def _preload_script(command: Preloadable) -> str:
     """A trial with -S lets preload.py watch the interpreter's own start, where a .pth file can import anything."""
     source = shlex.quote((resources.files(__package__) / "preload.py").read_text())
+    folder, python = f"{_FOLDER}-{command.tool}", command.python
     return (
-        f"set -- -c {source} {PRELOADED} {ROOT}/{REPO}\n"
-        f"mkdir {PRELOADED} && mkfifo {PRELOADED}/request {PRELOADED}/status || exit\n"
-        f"exec 6<>{PRELOADED}/status\n"
+        f"set -- -c {source} {command.tool} {folder} {ROOT}/{REPO}\n"
+        f"mkdir {folder} && mkfifo {folder}/request {folder}/new || exit\n"
+        f"exec 6<>{folder}/new && mv {folder}/new {folder}/status && echo ready || exit\n"
         f'{{ {python} -S "$@" && {python} "$@"; }} 6>&-\n'
         "echo $? >&6"
     )

@@ -1,9 +1,8 @@
-"""Imports pytest in a sandbox that waits for a job, and then becomes the process that checks/pytest/launch.sh
-would have started.
+"""Imports a tool in a sandbox that waits for a job, and then becomes the process that the check would have started.
 
-It runs in the sandbox as `python -c SOURCE FOLDER COPY`, with the check's variables and folder. It loads only what
-pytest would load before it reads a file of the project's. Whenever that might differ from a fresh start, it exits
-with FOLDER still in place, and launch.sh runs the command in the ordinary way.
+It runs in the sandbox as `python -c SOURCE TOOL FOLDER COPY`, with the check's variables and folder. It loads only what
+the tool would load before it reads a file of the project's. Whenever that might differ from a fresh start, it exits
+with FOLDER still in place, and the check's shell (see ahead.py) runs the command in the ordinary way.
 """
 
 # pathlib must not be imported before the guard is in place.
@@ -12,7 +11,7 @@ with FOLDER still in place, and launch.sh runs the command in the ordinary way.
 import os
 import sys
 
-FOLDER, COPY = sys.argv[1:]
+TOOL, FOLDER, COPY = sys.argv[1:]
 wanted = {"sitecustomize", "usercustomize"}  # every top-level module that was looked for
 
 
@@ -76,19 +75,20 @@ def main() -> None:
     import runpy
     import shutil
 
-    import pytest  # noqa: F401
-    from _pytest.config import default_plugins
-
-    for plugin in default_plugins:
-        __import__(f"_pytest.{plugin}")
+    if TOOL == "pytest":
+        __import__("pytest")
+        for plugin in sys.modules["_pytest.config"].default_plugins:
+            __import__(f"_pytest.{plugin}")
+    else:
+        __import__(f"{TOOL}.main")
     sys.meta_path.remove(Guard)
     before, cwd = installed(), os.getcwd()
 
     with open(f"{FOLDER}/request") as request:
         caller = f"/proc/{int(request.readline())}"
-    _, launcher, orders, _, *command = read_words(f"{caller}/cmdline")
+    _, _, _, _, *command = read_words(f"{caller}/cmdline")
     os.chdir(cwd)  # the batch may have replaced the folder
-    script = None if command[1:3] == ["-m", "pytest"] else shutil.which(command[0])
+    script = None if command[1:3] == ["-m", TOOL] else shutil.which(command[0])
     first = [os.path.dirname(script) if script else cwd][:adds_folder]
     if installed() != before or shadowed([*first, *sys.path]) or (script and not is_run_by_this_python(script)):
         return None
@@ -97,13 +97,12 @@ def main() -> None:
     os.dup2(output, 2)
     os.close(output)
 
+    # The check's command may have put the folder of our pytest plugin at the front.
+    old_path = os.environ.get("PYTHONPATH", "")
     os.environ.clear()
     os.environ.update(word.partition("=")[::2] for word in read_words(f"{caller}/environ"))
-    plugin_folder = os.path.dirname(launcher)
-    for name, ours, separator in (("PYTHONPATH", plugin_folder, ":"), ("PYTEST_PLUGINS", "patchkiln_pytest", ",")):
-        os.environ[name] = separator.join([ours, *filter(None, [os.environ.get(name)])])
-    os.environ["PATCHKILN_PYTEST"] = orders
-    sys.path[:0] = [*first, plugin_folder]
+    new_path = os.environ.get("PYTHONPATH", "")
+    sys.path[:0] = first + ([new_path.partition(":")[0]] if new_path != old_path else [])
     sys.modules["importlib"].invalidate_caches()
     shutil.rmtree(FOLDER)
 
@@ -115,7 +114,7 @@ def main() -> None:
             code = compile(file.read(), script, "exec", dont_inherit=True)
         return exec(code, fresh.__dict__)
     sys.argv, sys.orig_argv = ["-m", *command[3:]], command
-    runpy._run_module_as_main("pytest")  # type: ignore[attr-defined]  # what `python -m` calls
+    runpy._run_module_as_main(TOOL)  # type: ignore[attr-defined]  # what `python -m` calls
     return None
 
 

@@ -7,7 +7,7 @@ failure counts only if the parent passes it in the same company, and only until 
 
 from dataclasses import dataclass, field
 
-from patchkiln.checks.pytest.orders import Message, Step, file_of, function_of
+from patchkiln.checks.pytest.orders import Message, Sample, file_of, function_of
 from patchkiln.checks.pytest.selection import Selection
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.diff import BatchDiff
@@ -20,7 +20,7 @@ ENOUGH = 10  # failed test functions, which is all that a summary shows
 class Replay:
     """One run of some tests on the parent."""
 
-    steps: list[Step]
+    sample: Sample
     passed: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     is_complete: bool = False
@@ -45,11 +45,13 @@ class Failures:
         self._just_passed = set(report.passed if report and baseline_is_fresh else ())
         self.selection: Selection | None = None  # None: there is no scout
         self.is_scouting = False
+        self._round = -1
         self._in_order: dict[str, Message] = {}  # the check's own failures
         self._scouted: dict[str, Message] = {}
         self._files_done: set[str] = set()
         self._scouts_replay: Replay | None = None
         self._replays: list[Replay] = []
+        self._asked: set[str] = set()  # the functions that have had a replay of their own
 
     def from_check(self, message: Message) -> bool:
         """Returns whether it tells of a failure that the caller should hear of."""
@@ -58,24 +60,29 @@ class Failures:
         return self._note(self._in_order, message)
 
     def from_scout(self, message: Message) -> bool:
-        self.is_scouting = self.is_scouting and message.kind != "done"
         return self._note(self._scouted, message)
+
+    def next_round(self) -> Sample | None:
+        """What the scout is to run now. There is no further round once a failure has been confirmed, or may yet be."""
+        if not self.selection or self.is_scouting or self._is_replaying or self.are_certain:
+            return None
+        if self._round + 1 == len(self.selection.rounds) or self._is_replay_due:
+            return None
+        self._round, self.is_scouting, self._scouts_replay = self._round + 1, True, None
+        self._scouted = {test: one for test, one in self._scouted.items() if not self._parent_can_tell(test)}
+        return self.selection.rounds[self._round]
 
     def next_replay(self) -> Replay | None:
         """What to run on the parent now, if anything."""
-        if self.selection and not self._scouts_replay and any(map(self._parent_can_tell, self._suspects)):
-            self._scouts_replay = Replay(self.selection.steps)
+        if self.selection and self._is_replay_due:
+            self._scouts_replay = Replay(self.selection.rounds[self._round])
             self._replays.append(self._scouts_replay)
             return self._scouts_replay
         if not self._in_order or self._is_replaying or self.are_certain:
             return None
-        asked = {
-            step.function for replay in self._replays if replay is not self._scouts_replay for step in replay.steps
-        }
-        if unasked := [
-            function for function in dict.fromkeys(map(function_of, self._in_order)) if function not in asked
-        ]:
-            self._replays.append(Replay(list(map(Step, unasked))))
+        if unasked := set(map(function_of, self._in_order)) - self._asked:
+            self._asked |= unasked
+            self._replays.append(Replay(dict.fromkeys(sorted(unasked), 1)))
             return self._replays[-1]
         return None
 
@@ -105,6 +112,10 @@ class Failures:
         return self.selection is not None and not self.is_scouting and not any(unsettled)
 
     @property
+    def scouted_enough(self) -> bool:
+        return len(set(map(function_of, self._confirmed))) >= ENOUGH
+
+    @property
     def await_parent(self) -> bool:
         """Whether a replay is about to show what the parent would otherwise have to run again for."""
         return self._is_replaying and not self._in_order.keys() <= self.pass_on_parent
@@ -116,6 +127,10 @@ class Failures:
     @property
     def _is_replaying(self) -> bool:
         return any(replay.is_running for replay in self._replays)
+
+    @property
+    def _is_replay_due(self) -> bool:
+        return not self._scouts_replay and any(map(self._parent_can_tell, self._suspects))
 
     @property
     def _suspects(self) -> list[str]:
@@ -137,12 +152,14 @@ class Failures:
         for replay in self._replays:
             if (
                 replay.is_complete
-                and Step(function) in replay.steps
+                and replay.sample.get(function) == 1
                 and function not in map(function_of, replay.failed)
             ):
                 # A test that the parent lacks may be one of its own under another name.
-                lost = (word.lower() for word, change in self._diff.word_changes.items() if change < 0)
-                return function in map(function_of, replay.passed) or not any(word.startswith("test") for word in lost)
+                lost = {word for word, change in self._diff.word_changes.items() if change < 0}
+                tests = {word for word in lost if word.lower().startswith("test")}
+                tests |= lost & {name.rpartition(".")[2] for name in self._old}
+                return function in map(function_of, replay.passed) or not tests
         return False
 
     def _note(self, failures: dict[str, Message], message: Message) -> bool:

@@ -1,16 +1,13 @@
 """The orders that our pytest plugin is given, and the messages that it sends back."""
 
 import functools
-import shlex
 from importlib import resources
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import ValidationError
 
 from patchkiln.results import Model
 from patchkiln.tree import REGULAR, File
-from patchkiln.workspace.ahead import PRELOADED
-from patchkiln.workspace.pytest_command import PytestCommand
 from patchkiln_sandbox.api import ROOT
 from patchkiln_sandbox.storage import digest
 
@@ -18,15 +15,8 @@ FOLDER = "pytest"  # under the sandbox's root
 MARK = "\x1epatchkiln "
 
 
-def launching(command: PytestCommand, orders: "Orders", *, preloaded: bool) -> str:
-    """The command, with our plugin. With `preloaded`, a process that has imported pytest may be waiting to run it."""
-    arguments = [f"{ROOT}/{FOLDER}/launch.sh", f"{ROOT}/{orders.file[0]}", PRELOADED if preloaded else ""]
-    return f"{command.before}/bin/sh {shlex.join(arguments)} {command.rest}"
-
-
-class Step(NamedTuple):
-    function: str  # a test's id without its parameters
-    stride: int = 1  # run every so many of its cases
+# For each test function, which is a test's id without its parameters: run every so many of its cases.
+Sample = dict[str, int]
 
 
 class Shard(Model):
@@ -42,10 +32,15 @@ class Orders(Model):
     """With none of these, every test runs in its usual order."""
 
     mark: str = MARK
-    steps: list[Step] | None = None  # run only these
+    sample: Sample | None = None  # run only these
     shard: Shard | None = None
     map_file: str | None = None  # write a TestMap there
     unhurried: bool = False  # and do so even if that slows the run
+
+    @property
+    def launcher(self) -> str:
+        """The words to put before a pytest command."""
+        return f"/bin/sh {ROOT}/{FOLDER}/launch.sh {ROOT}/{self.file[0]} "
 
     @functools.cached_property
     def file(self) -> tuple[str, File]:
@@ -54,7 +49,7 @@ class Orders(Model):
 
 
 class Message(Model):
-    """`failed` and `file_done` come from any run, `passed` and `done` from steps, and `shard` ends a shard."""
+    """`failed` and `file_done` come from any run, `passed` and `done` from a sample, and `shard` ends a shard."""
 
     kind: Literal["failed", "file_done", "passed", "done", "shard"]
     id: str = ""

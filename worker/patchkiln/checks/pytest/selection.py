@@ -10,12 +10,14 @@ from operator import or_
 from typing import NamedTuple
 
 from patchkiln.checks.pytest.maps import SuiteMap
-from patchkiln.checks.pytest.orders import Step, file_of
+from patchkiln.checks.pytest.orders import Sample, file_of
 from patchkiln.gate.diff import CONTINUATIONS, BatchDiff, indentation
 from patchkiln.gate.rules import only_tests, touched_tests
 
 # All times are in seconds.
-FIRST_ROUND = 0.1  # for the likeliest tests, and as much again for their neighbours
+FIRST_ROUND = 0.4  # for the likeliest tests
+NEIGHBOURS = 0.1
+SECOND_ROUND = 1.0  # the least that is worth another sandbox
 SAMPLE = 0.01  # for some of a function's cases, before any function gets more
 PER_CASE = 0.00005  # to collect one
 PER_FILE = 0.05  # the most that a test file is thought to take to import. The first one imports the project too.
@@ -26,7 +28,8 @@ _HARMLESS = re.compile(r"\s*(#|$)|import\s|from\s")
 
 
 class Selection(NamedTuple):
-    steps: list[Step]
+    # Each runs in a sandbox of its own and in the usual order, so that no test meets what a later one has left.
+    rounds: list[Sample]
     # The test functions whose own code has changed. The parent cannot show what they need of their neighbours.
     changed: frozenset[str]
 
@@ -39,7 +42,7 @@ class _Group(NamedTuple):
 
 
 def select(suite: SuiteMap, diff: BatchDiff, red: Sequence[str], budget: float) -> Selection:
-    """Steps for about `budget` seconds: the tests that failed last time, have changed, or can be affected."""
+    """Tests for about `budget` seconds: the tests that failed last time, have changed, or can be affected."""
     places = {name: place for place, (name, _, _) in enumerate(suite.tests)}
     test_files = set(only_tests(diff.paths))
     paths = list(islice((path for path in diff.paths if path.endswith(".py")), MOST_FILES))
@@ -56,73 +59,78 @@ def select(suite: SuiteMap, diff: BatchDiff, red: Sequence[str], budget: float) 
                 groups.append(group)
                 changed += [suite.tests[place][0] for place in group.tests if is_test]
 
-    plan = _Plan(suite)
     named = list(dict.fromkeys([*red, *changed]))
     groups.insert(0, _Group([places[test] for test in named if test in places], set()))
+    plan = _Plan(suite)
     ranked = [sorted(group.tests, key=lambda place: plan.rank(place, group.words)) for group in groups]
     in_turn = list(dict.fromkeys(place for row in zip_longest(*ranked) for place in row if place is not None))
 
-    plan.add(in_turn, FIRST_ROUND)
-    plan.add([tests[0] for tests in ranked if tests], budget)
-    if plan.places:
-        plan.add(_neighbours(suite, paths, plan), min(FIRST_ROUND, budget))
-    first = [plan.step(place) for place in sorted(plan.places)] + [Step(test) for test in named if test not in places]
-    later = [plan.step(place) for place in plan.add(in_turn, budget - plan.spent)]
-    rest = [Step(suite.tests[place][0]) for place in plan.complete(in_turn, budget - plan.spent)]
+    rounds: list[Sample] = []
+    has_two = budget >= FIRST_ROUND + SECOND_ROUND
+    for seconds in (FIRST_ROUND, budget - FIRST_ROUND) if has_two else (budget,):
+        plan = _Plan(suite)
+        plan.add(in_turn, seconds)
+        if rounds or not has_two:  # a slow test may be the only one to enter a definition
+            plan.add([tests[0] for tests in ranked if tests], budget)
+        plan.complete(in_turn, seconds - plan.spent)
+        in_turn = [place for place in in_turn if plan.strides.get(place) != 1]
+        if plan.strides:
+            plan.add(_neighbours(suite, paths, plan), NEIGHBOURS)
+        new = {} if rounds else {test: 1 for test in named if test not in places}
+        rounds.append({suite.tests[place][0]: stride for place, stride in plan.strides.items()} | new)
+        ranked = [[place for place in tests if place not in plan.strides] for tests in ranked]
 
     # Settings and shared fixtures can give any test a new need.
     others = set(touched_tests(diff.paths)) - {path for path in paths if not path.endswith("conftest.py")}
-    steps = first + later + rest
-    return Selection(steps, frozenset([step.function for step in steps] if others else changed))
+    unsure = frozenset(test for sample in rounds for test in sample) if others else frozenset(changed)
+    return Selection(list(filter(None, rounds)), unsure)
 
 
 class _Plan:
-    """The tests that have been chosen, and the time that they will take."""
+    """The tests that have been chosen for one round, and the time that they will take."""
 
     def __init__(self, suite: SuiteMap) -> None:
         self._suite = suite
         self._files: set[str] = set()
-        self.places: set[int] = set()
+        self.strides: dict[int, int] = {}  # by place
         self.spent = 0.0
-
-    def step(self, place: int) -> Step:
-        name, seconds, cases = self._suite.tests[place]
-        return Step(name, min(max(math.ceil(seconds / SAMPLE), 1), cases))
 
     def rank(self, place: int, words: set[str]) -> float:
         """Tests that are named after the changed code come first, and then the quick ones."""
         return (self._cost(place) + SAMPLE) / math.pow(4, len(words & _words(self._suite.tests[place][0])))
 
-    def add(self, places: Iterable[int], seconds: float) -> list[int]:
-        """Choose a sample of each one's cases, for those that fit."""
-        added, limit = [], self.spent + seconds
+    def add(self, places: Iterable[int], seconds: float) -> None:
+        """Choose some of each one's cases, for those that fit."""
+        limit = self.spent + seconds
         for place in places:
-            if place not in self.places and self.spent + (cost := self._cost(place)) <= limit:
+            if place not in self.strides and self.spent + (cost := self._cost(place)) <= limit:
                 self.spent += cost
-                self.places.add(place)
+                self.strides[place] = self._stride(place)
                 self._files.add(file_of(self._suite.tests[place][0]))
-                added.append(place)
-        return added
 
-    def complete(self, places: Iterable[int], seconds: float) -> Iterator[int]:
-        """Those of the sampled tests whose other cases fit."""
+    def complete(self, places: Iterable[int], seconds: float) -> None:
+        """Choose their other cases too, for those that fit."""
         for place in places:
-            if place in self.places and self.step(place).stride > 1 and self._suite.tests[place][1] <= seconds:
+            if self.strides.get(place, 1) > 1 and self._suite.tests[place][1] <= seconds:
                 seconds -= self._suite.tests[place][1]
-                yield place
+                self.strides[place] = 1
+
+    def _stride(self, place: int) -> int:
+        _, seconds, cases = self._suite.tests[place]
+        return min(max(math.ceil(seconds / SAMPLE), 1), cases)
 
     def _cost(self, place: int) -> float:
         name, seconds, cases = self._suite.tests[place]
         file = file_of(name)
         importing = 0 if file in self._files else min(self._suite.collecting.get(file, 0), PER_FILE)
-        return seconds / self.step(place).stride + cases * PER_CASE + importing
+        return seconds / self._stride(place) + cases * PER_CASE + importing
 
 
 def _neighbours(suite: SuiteMap, paths: list[str], plan: _Plan) -> list[int]:
     """Earlier tests that the chosen ones may lean on: first those in the same files, or that enter a changed file."""
-    files = {file_of(suite.tests[place][0]) for place in plan.places}
+    files = {file_of(suite.tests[place][0]) for place in plan.strides}
     near = _bits(tests for path in paths for tests in suite.functions.get(path, {}).values())
-    earlier = range(max(plan.places) - 1, -1, -1)
+    earlier = range(max(plan.strides) - 1, -1, -1)
     return sorted(earlier, key=lambda place: (file_of(suite.tests[place][0]) not in files, not near >> place & 1))
 
 

@@ -17,9 +17,17 @@ for _name in ("PYTHONPATH", "PYTEST_PLUGINS"):
         os.environ[_name] = _value[2]
 _orders = os.environ.pop("PATCHKILN_PYTEST")
 
+
+def _load(name):  # type: (str) -> None
+    """Import a module of this package under no file's name, so that coverage does not count it as the project's."""
+    module = sys.modules[__name__ + "." + name] = type(sys)(__name__ + "." + name)
+    with open(__path__[0] + "/" + name + ".py", "rb") as source:  # noqa: PTH123
+        exec(compile(source.read(), "<patchkiln>", "exec"), vars(module))
+
+
 if sys.version_info >= (3, 8) and hasattr(pytest, "version_tuple"):  # which is new in pytest 7
 
     def pytest_addoption(pluginmanager):  # type: (pytest.PytestPluginManager) -> None
-        from .hooks import register
-
-        register(pluginmanager, _orders)
+        _load("hooks")
+        _load("mapping")
+        sys.modules[__name__ + ".hooks"].register(pluginmanager, _orders)

@@ -1,14 +1,11 @@
-"""The hooks. checks/pytest/orders.py describes the orders that come in and the messages that go out.
-
-PYTEST_DONT_REWRITE
-"""
+"""The hooks. checks/pytest/orders.py describes the orders that come in and the messages that go out."""
 
 from __future__ import annotations
 
 import json
 import os
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,8 +21,8 @@ LONGEST_TEXT = 4000
 def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
     orders = json.loads(Path(orders_file).read_bytes())
     channel = Channel(orders["mark"])
-    if orders["steps"] is not None:
-        plugins.register(Steps(channel, orders["steps"]))
+    if orders["sample"] is not None:
+        plugins.register(Sample(channel, orders["sample"]))
     if orders["shard"]:
         plugins.register(Shard(channel, **orders["shard"]))
     if orders["map_file"]:
@@ -96,12 +93,9 @@ class InOneProcess:
 
 
 class Selection(InOneProcess):
-    """Does not even collect what will not run, since that can take longer than running the rest."""
+    """Does not even import a test file of which nothing will run."""
 
     def wants_file(self, file: str) -> bool:
-        raise NotImplementedError
-
-    def wants_function(self, function: str) -> bool:
         raise NotImplementedError
 
     @pytest.hookimpl(tryfirst=True)
@@ -110,28 +104,23 @@ class Selection(InOneProcess):
             return None
         return None if self.wants_file(os.path.relpath(collection_path, config.rootpath)) else True
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list[Any] | None:
-        if type(obj) is type(function_of) and not self.wants_function(f"{collector.nodeid}::{name}"):
-            return []
-        return None
 
+class Sample(Selection):
+    """Runs every so many of the cases of some test functions, in their usual order."""
 
-class Steps(Selection):
-    """Runs some test functions, in the given order. A step takes every so many of a function's cases."""
-
-    def __init__(self, channel: Channel, steps: list[tuple[str, int]]) -> None:
-        self._channel, self._steps = channel, steps
-        self._functions = {function for function, _ in steps}
-        self._files = set(map(file_of, self._functions))
+    def __init__(self, channel: Channel, strides: dict[str, int]) -> None:
+        self._channel, self._strides = channel, strides
+        self._files = set(map(file_of, strides))
         self._failed: Counter[str] = Counter()
         self._passed: dict[str, bool] = {}
 
     def wants_file(self, file: str) -> bool:
         return file in self._files
 
-    def wants_function(self, function: str) -> bool:
-        return function in self._functions
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list[Any] | None:
+        """Making a function's cases can take longer than running the rest."""
+        return [] if type(obj) is type(function_of) and f"{collector.nodeid}::{name}" not in self._strides else None
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Iterator[None]:
@@ -141,10 +130,14 @@ class Steps(Selection):
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
         yield
-        cases = defaultdict(list)
-        for item in items:
-            cases[function_of(item.nodeid)].append(item)
-        items[:] = dict.fromkeys(item for function, stride in self._steps for item in cases[function][::stride])
+        seen: Counter[str] = Counter()
+
+        def is_wanted(item: pytest.Item) -> bool:
+            function = function_of(item.nodeid)
+            seen[function] += 1
+            return function in self._strides and (seen[function] - 1) % self._strides[function] == 0
+
+        items[:] = filter(is_wanted, items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -175,30 +168,31 @@ class Shard(Selection):
     ) -> None:
         self._channel, self._index, self._count = channel, index, count
         self._files, self._functions = files, functions
-        self._ran = 0
+        self._ran: set[str] = set()
         self._splits = True
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         # No shard could reach a required level of coverage, so the first then runs every test.
         coverage = getattr(session.config.pluginmanager.get_plugin("_cov"), "options", None)
         self._splits = not getattr(coverage, "cov_fail_under", None)
+        if coverage and self._index:
+            coverage.cov_fail_under = None
 
     def wants_file(self, file: str) -> bool:
         return self._index in self._files.get(file, [self._index]) if self._splits else self._index == 0
 
-    def wants_function(self, function: str) -> bool:
-        return not self._splits or self._functions.get(function, self._index) == self._index
-
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
+        """Other plugins first see every test of a file, or they would take the others' snapshots to be unused."""
         yield
         items[:] = [item for item in items if self._owner(item.nodeid) == self._index]
 
-    def pytest_runtest_logfinish(self) -> None:
-        self._ran += 1
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._ran.add(nodeid)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._channel.send(kind="shard", collected=len(getattr(session, "items", ())), ran=self._ran)
+        tests = [item.nodeid for item in getattr(session, "items", ())]
+        self._channel.send(kind="shard", collected=len(tests), ran=sum(test in self._ran for test in tests))
 
     def _owner(self, test: str) -> int:
         if not self._splits:

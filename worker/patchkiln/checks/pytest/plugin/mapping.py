@@ -1,4 +1,4 @@
-"""Learns which of the repository's functions each test function enters, and how long it takes. PYTEST_DONT_REWRITE"""
+"""Learns which of the repository's functions each test function enters, and how long it takes."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Mapper:
 
     def pytest_collection_finish(self) -> None:
         if monitoring := getattr(sys, "monitoring", None):
-            free = [tool for tool in (4, 3) if monitoring.get_tool(tool) is None]
+            free = [tool for tool in (4, 5) if monitoring.get_tool(tool) is None]  # Hypothesis wants 3
             self._recorder = Monitor(monitoring, *free) if len(free) == 2 else None
         elif self._may_profile:
             self._recorder = Profiler()

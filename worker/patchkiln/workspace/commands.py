@@ -1,4 +1,4 @@
-"""Recognising a check that runs pytest, in a form to which a plugin can safely be added."""
+"""Recognising the commands that Patchkiln can speed up: those that take our pytest plugin, or can be begun ahead."""
 
 import functools
 import re
@@ -9,23 +9,22 @@ _WORD = r"""(?:2>&1|\$\([^()]*+\)|[^\s;&|<>()`'"\\#]|'[^']*+'|"(?:[^"\\]|\\.)*+"
 _GAP = r"(?:[ \t]|\\\n)++"
 _AND = rf"(?:{_GAP})?&&\s*+"
 _COMMAND = rf"{_WORD}(?:{_GAP}{_WORD})*+"
-_PYTHON = r"(?:\S*/)?python[\d.]*+"
+_BIN = r"(?:[\w$./{}-]*[\w}]/bin/)?"  # of an environment, whereas a project's own script might do anything
+_PYTHON = rf"{_BIN}python[\d.]*+"
 _PYTEST = re.compile(
     rf"""(?P<before>(?:{_COMMAND}{_AND})*?(?:\w++={_WORD}{_GAP})*+)
     (?P<runner>(?:(?:uv|poetry|pdm)\ run(?:\ --[\w-]++)*+\ )?
         (?:{_PYTHON}(?:\ -[bBOu]++|\ -[WX]\ ?{_WORD})*+\ -m\ )?
-        (?P<coverage>coverage\ run(?:\ -[\w=,./-]{{2,}}+|\ -[ap])*+\ -m\ )?
-        (?:\S*/)?(?:pytest|py\.test))
+        {_BIN}(?:pytest|py\.test))
     (?:{_GAP}{_WORD})*+(?P<after>(?:{_AND}{_COMMAND})*+)""",
     re.VERBOSE,
 )
-_PRELOADABLE = re.compile(r"(?:(python[\d.]*) -m )?pytest")
+_PRELOADABLE = re.compile(rf"(?:(python[\d.]*) -m )?(pytest|mypy)(?:{_GAP}{_WORD})*+(?:{_AND}{_COMMAND})*+")
 
 
 class PytestCommand(NamedTuple):
     before: str
     rest: str  # from the word that starts pytest
-    python: str | None  # the interpreter in which pytest can be loaded ahead, if any
     can_split: bool  # nothing in the command needs all the tests to have run in one place
 
 
@@ -34,8 +33,16 @@ def recognise(script: str) -> PytestCommand | None:
     script = script.strip()
     if "pytest" not in script.replace("py.test", "pytest") or not (found := _PYTEST.fullmatch(script)):
         return None
-    plain = None if found["before"] else _PRELOADABLE.fullmatch(found["runner"])
-    python = plain and (plain[1] or "python")
-    return PytestCommand(
-        found["before"], script[found.end("before") :], python, not (found["after"] or found["coverage"])
-    )
+    return PytestCommand(found["before"], script[found.end("before") :], not found["after"])
+
+
+class Preloadable(NamedTuple):
+    tool: str  # its module
+    python: str
+
+
+@functools.lru_cache(maxsize=256)
+def preloadable(script: str) -> Preloadable | None:
+    """A command that starts with a tool which takes long to import, and with nothing that could change the import."""
+    found = _PRELOADABLE.fullmatch(script.strip())
+    return Preloadable(found[2], found[1] or "python") if found else None
