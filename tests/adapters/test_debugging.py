@@ -104,7 +104,7 @@ def test_dependencies_are_read_where_no_command_may_run(kiln, worker):
 @pytest.mark.parametrize(
     ("command", "test", "args"),
     [
-        ("python -m pytest -q tests", "test_a", ["-k", "test_a"]),
+        ("python -m pytest -q tests", "test_a", ["-k", "test_a", "--continue-on-collection-errors"]),
         ("pytest", "t/test_x.py::C::test_a[1 2]", ["t/test_x.py::C::test_a[1 2]", "-k", "test_x.py and C and test_a"]),
         ("python manage.py test", "t/test_x.py::C::test_a", ["-k", "test_x.C.test_a"]),
         ("gotestsum --junitfile $R -- ./...", "shop/cart::TestSum", ["-run", "^TestSum$"]),

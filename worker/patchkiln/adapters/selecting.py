@@ -15,7 +15,8 @@ def _pytest(test: str) -> list[str]:
     path, *names = test.partition("[")[0].split("::")
     if path.endswith(".py") or "/" in path:
         return [test, "-k", " and ".join([path.rstrip("/").rpartition("/")[2], *names])]
-    return ["-k", " and ".join([*path.split("."), *names])]
+    # To find a bare name pytest loads every file, and one that is broken must not keep the test from running.
+    return ["-k", " and ".join([*path.split("."), *names]), "--continue-on-collection-errors"]
 
 
 def _unittest(test: str) -> list[str]:

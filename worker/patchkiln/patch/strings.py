@@ -143,13 +143,13 @@ def _replace_keeping_line_ends(data: bytes, text: bytes, old: bytes, new: bytes)
     replaced_size = len(b"\n".join(old_lines[: len(old_lines) - common]))
     *whole_lines, rest = new_lines[: len(new_lines) - common]
 
-    parts, position, next_lf = list[bytes](), 0, -1
+    parts, position, next_lf, final_lf = list[bytes](), 0, -1, data.rfind(b"\n")
     for start in _starts(text, old, step=len(old)):
         begin, end = in_data(start), in_data(start + replaced_size)
         if next_lf < end:
             next_lf = found if (found := data.find(b"\n", end)) >= 0 else len(data)
         # Each new line ends like the one that it replaces, and further ones like the line that the match ends in.
-        last_lf = next_lf if next_lf < len(data) else data.rfind(b"\n")
+        last_lf = min(next_lf, final_lf)
         ends = chain(
             re.findall(b"\r?\n", data[begin:end]), repeat(b"\r\n" if data.endswith(b"\r", 0, last_lf) else b"\n")
         )
