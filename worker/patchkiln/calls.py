@@ -59,7 +59,7 @@ class WriteFile(_Value):
 
 
 class UnifiedDiff(_Value):
-    """A diff for `git apply`. One that is not UTF-8 travels as base64."""
+    """A unified diff. One that is not UTF-8 travels as base64."""
 
     type: Literal["unified_diff"] = "unified_diff"
     diff: str | None = None
