@@ -14,9 +14,10 @@ def cpu_seconds() -> float:
     return times.user + times.nice + times.system + times.irq + times.softirq
 
 
-def wait_until_idle() -> float:
-    """Gives the CPU seconds that were used meanwhile."""
+def wait_until_idle(delay: float = 0) -> float:
+    """Gives the CPU seconds that were used meanwhile. `delay` is for work that has yet to begin."""
     first, deadline = cpu_seconds(), time.monotonic() + PATIENCE
+    time.sleep(delay)
     while time.monotonic() < deadline:
         before = cpu_seconds()
         time.sleep(WINDOW)

@@ -32,7 +32,7 @@ RELEASES = {
     "click": Release(sdist, "click", "8.3.1", "8.3.0"),
     "werkzeug": Release(sdist, "werkzeug", "3.1.4", "3.1.3", runs=2),
     "arrow": Release(sdist, "arrow", "1.4.0", "1.3.0", runs=2),
-    "packaging": Release(sdist, "packaging", "26.0", "25.0", runs=1),
+    "packaging": Release(sdist, "packaging", "25.0", "24.2", runs=1),
     "humanize": Release(sdist, "humanize", "4.14.0", "4.13.0", generated=("src/humanize/_version.py",)),
     "cachetools": Release(sdist, "cachetools", "6.2.0", "5.5.2"),
     "tabulate": Release(sdist, "tabulate", "0.10.0", "0.9.0"),

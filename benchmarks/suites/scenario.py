@@ -31,6 +31,7 @@ ROWS = {
 # For which suites a row is run by default, by the seconds that their tests take.
 SUITED = {"draft": lambda suite: suite < 4, "busy": lambda suite: suite < 8, "shards": lambda suite: suite > 8}
 THINKING = 5  # seconds
+WORKERS_PAUSE = 1  # seconds within which a worker begins what it does after a job
 
 
 @dataclass
@@ -138,7 +139,6 @@ class Scenario:
         draft, head = self.kiln.client.draft(self.project.name), self.texts(self.landed)
         with self.row(ours, "good") as results:
             for change in self.good_edits():
-                self.settle()
                 applied = draft.apply(self.calls(head, head := self.texts([change])))
                 expect(applied.status == "staged", applied.summary)
                 time.sleep(THINKING)
@@ -165,12 +165,12 @@ class Scenario:
         for series in self.theirs[edit] if wanted else []:
             peer = self.peers[series.who]
             peer.ready(parent)
-            self.settle()
+            self.settle(0)
             started = time.perf_counter()
             with peer.job(candidate) as done:
                 series.samples.append(since(started))
             expect((done.status == 0) == (edit == "good"), f"{series.who} exited with {done.status}: {done.output}")
-            series.background.append(self.settle())
+            series.background.append(self.settle(0))
 
     def timed(self, ours: Series, job: Callable[[], JobResult]) -> JobResult:
         started = time.perf_counter()
@@ -179,8 +179,8 @@ class Scenario:
         ours.background.append(self.settle())
         return result
 
-    def settle(self) -> float:
-        return wait_until_idle() if self.choices.wait else 0
+    def settle(self, delay: float = WORKERS_PAUSE) -> float:
+        return wait_until_idle(delay) if self.choices.wait else 0
 
     def good_edits(self) -> list[edits.Hunk]:
         return [change.renewed() for change in itertools.islice(itertools.cycle(self.changes), self.runs)]
