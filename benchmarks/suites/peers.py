@@ -79,6 +79,7 @@ class Installed:
         """The command that runs the steps in the copy, for as long as they succeed."""
         variables = self.policy.env | self.project.env
         variables |= {"HOME": "/tmp", "PATCHKILN_ENV": "/kiln/env", "PATCHKILN_CPUS": str(os.cpu_count())}
+        variables |= {"PATCHKILN_VERSION": self.project.tag.removeprefix("v")}
         start = f"cd /kiln/repo && export PATH=/kiln/env/bin:$PATH PATCHKILN_REPORT=/tmp/report {_assign(variables)}"
         return ["sh", "-c", " && ".join([start, *(f"({step}\n)" for step in steps)])]
 
