@@ -36,6 +36,11 @@ TYPED = {
 }
 
 
+def findings(log):
+    """mypy prints first what it has in its cache, and may then repeat a note that it means to give once."""
+    return sorted(line for line in log.splitlines() if ": note: " not in line)
+
+
 def test_mypy(warm):
     shop = warm(TYPED, "ls $MYPY_CACHE_DIR > /dev/null 2>&1 && echo warm; mypy", setup=["uv pip install mypy"])
     batches = [
@@ -48,7 +53,7 @@ def test_mypy(warm):
         {"shop/__init__.py": None},
     ]
     for batch in batches:
-        assert shop.log(batch) == "warm\n" + shop.log(batch, warm=[], check="mypy")
+        assert findings(shop.log(batch)) == findings("warm\n" + shop.log(batch, warm=[], check="mypy"))
     assert "no-untyped-def" in shop.log({"mypy.ini": TYPED["mypy.ini"] + "strict = true\n"})
 
     shop.land(batches[0])
