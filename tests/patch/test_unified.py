@@ -196,6 +196,14 @@ def test_a_diff_from_git_that_was_cut_short_is_refused():
     assert "cut short" in run({"n": NUMBERS}, diff).reports[0].text
 
 
+def test_a_hunk_with_no_context_needs_the_version_that_git_named(tmp_path):
+    repo = make_repo(tmp_path, {"n": NUMBERS})
+    commit_files(repo, {"n": NUMBERS.replace("5\n", "5\nnew\n")})
+    diff = output(repo, "diff", "-U0", "main~", "main")
+    assert "went to line 6" in run({"n": NUMBERS}, diff).reports[0].text
+    assert "another version" in run({"n": f"0\n{NUMBERS}"}, diff).reports[0].text
+
+
 def test_files_swap_names_and_a_copy_is_of_the_old_text(tmp_path):
     first, second = ("".join(f"{word} {number}\n" for number in range(99)) for word in ("first", "the other one"))
     old = {"a": first, "b": second, "c": LONG}
@@ -214,3 +222,4 @@ def test_diff_of_two_folders(tmp_path):
             (tmp_path / side / name).write_text(text)
     diff = subprocess.run(["diff", "-ruN", *sides], cwd=tmp_path, capture_output=True).stdout
     assert applied(sides["old"], diff) == sides["new"] | {"gone": None}
+    assert "already exists" in run(sides["old"] | {"made": "0\n"}, diff).reports[0].text

@@ -4,6 +4,7 @@
 matches, and puts one with no context at the end of the file. Here, what could go in two places is refused.
 """
 
+import hashlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -179,6 +180,8 @@ class DiffApplier:
         only_adds = [hunk.old_start == 0 and not hunk.side(b"+") for hunk in section.hunks] == [True]
         if section.creates or (only_adds and self._staged.mode(path) is None):
             return None
+        if only_adds and section.creates_if_only_added:
+            raise PatchError("It already exists.")
         return File(self._staged.existing(path), self._staged.read(path))
 
     def _patched(self, section: DiffSection, path: str, before: File | None) -> _Result:
@@ -207,6 +210,11 @@ class DiffApplier:
             self._budget.grow(len(data))
             form = None if before or (is_utf8(data) and b"\0" not in data) else "bytes"
         elif section.hunks:
+            if data and not all(hunk.side(b"+") for hunk in section.hunks) and not _is_version(data, section):
+                raise PatchError(
+                    "The diff was made from another version of it, so a hunk with no context cannot be placed. Send "
+                    "a diff with context."
+                )
             # A blob with a `working-tree-encoding` is UTF-8, so a diff that is not was made from a checked-out file.
             is_encoded = not all(is_utf8(line) for hunk in section.hunks for line in hunk.lines)
             if is_encoded and self._git.having(self._staged, [path], "working-tree-encoding"):
@@ -222,6 +230,13 @@ class DiffApplier:
         if section.deletes or (section.deletes_if_emptied and not data):
             return _Result(None)
         return _Result(File(mode, data), form or (None if before else "text"), tuple(notes))
+
+
+def _is_version(data: bytes, section: DiffSection) -> bool:
+    """Whether it is the blob that the section's `index` line names, if it has one."""
+    start = section.details.get("index", "").partition("..")[0]
+    blob = b"blob %d\0%s" % (len(data), data)
+    return any(hashlib.new(name, blob).hexdigest().startswith(start) for name in ("sha1", "sha256"))
 
 
 def _prefixes(sections: list[DiffSection]) -> set[str]:
@@ -297,7 +312,7 @@ def _place(hunks: list[DiffHunk], lines: list[bytes], budget: SearchBudget) -> t
         growth += len(hunk.side(b"-")) - len(old)
         shift = shift if hunk.old_start is None else fitting[0] - hunk.old_start
         any_shifted |= bool(shift)
-        if shift or hunk.recounted or hunk.old_start is None:
+        if lines and (shift or hunk.recounted or hunk.old_start is None or not old):
             recounted = " was recounted, and" * hunk.recounted
             notes.append(f"The hunk {quote(hunk.header)}{recounted} went to {line_numbers(fitting)}.")
     if any_shifted and not all(sides):

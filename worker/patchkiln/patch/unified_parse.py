@@ -52,6 +52,7 @@ class DiffSection:
     new_name: str | None = None
     creates: bool = False
     deletes: bool = False
+    creates_if_only_added: bool = False
     deletes_if_emptied: bool = False
     is_git: bool = False
     details: dict[str, str] = field(default_factory=dict)  # git's further headers, such as "new mode"
@@ -141,6 +142,7 @@ class _Parser:
         self._at += 2
         section.creates |= old_name == _NO_FILE
         section.deletes |= new_name == _NO_FILE
+        section.creates_if_only_added = bool(_EPOCH.search(old))
         section.deletes_if_emptied = bool(_EPOCH.search(new))
         if _NO_FILE not in (old_name, new_name):
             section.old_name, section.new_name = _unquoted(old_name), _unquoted(new_name)
