@@ -124,6 +124,17 @@ def test_an_edit_that_is_sent_again_while_it_runs_is_made_once(rig, draft, lanes
     assert draft.read("b.txt") == "b\nmore\n"
 
 
+def test_an_edit_that_follows_its_own_undo_is_no_repeat(rig, draft):
+    async def run():
+        async with mcp.Client(make_server(rig.client, draft.id, "main")) as session:
+            await asyncio.gather(
+                call(session, "replace", **ADD), call(session, "undo"), call(session, "replace", **ADD)
+            )
+
+    asyncio.run(run())
+    assert draft.read("b.txt") == "b\nmore\n"
+
+
 @pytest.mark.parametrize("asks_with", ["land", "diff"])
 def test_a_landing_outlasts_the_client_blocks_no_read_and_is_reported(rig, draft, lanes, asks_with):
     async def run():

@@ -10,6 +10,7 @@ host gives up on a call, or its job takes too long:
 """
 
 import asyncio
+import math
 import secrets
 import threading
 from collections.abc import Awaitable, Callable
@@ -31,12 +32,14 @@ PROGRESS_EVERY = 1.0  # seconds
 class _Call:
     tool: Tool
     key: str
+    number: int  # in the order of arrival
     job: Job | None = None
     result: JobResult | None = None  # once it is final or waits for approval
     activity: str = "Waiting"
     is_unsure: bool = False  # the queue could not be reached, so the job may or may not exist
     is_abandoned: bool = False  # the host has stopped waiting
-    is_told: bool = False  # the model knows how it ended
+    is_repeat: bool = False
+    told_from: float = math.inf  # the number of the first call that the model sent knowing how this one ended
     tells_of: list["_Call"] = field(default_factory=list)  # the earlier calls whose ending its reply gives
     next_may_start: threading.Event = field(default_factory=threading.Event)
 
@@ -61,6 +64,7 @@ def _cancel(job: Job) -> None:
 class ToolRunner:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
+        self._arrived = 0
         self._newest: _Call | None = None
         self._untold: list[_Call] = []  # only the call whose turn it is reads or changes this
 
@@ -72,7 +76,8 @@ class ToolRunner:
     ) -> ToolReply:
         if isinstance(tool, ToolReply):
             return tool
-        call, future = _Call(tool, key or secrets.token_hex(16)), Future[ToolReply]()
+        self._arrived += 1
+        call, future = _Call(tool, key or secrets.token_hex(16), self._arrived), Future[ToolReply]()
         previous, self._newest = self._newest, call
         future.set_running_or_notify_cancel()
         threading.Thread(target=self._work, args=(call, previous, future), name="patchkiln-tool", daemon=True).start()
@@ -88,9 +93,9 @@ class ToolRunner:
                 call.cancel()
             raise
         reply = answer.result()
-        for told in call.tells_of:
-            told.is_told = True
-        call.is_told = not call.is_unsure and (call.result is None or call.result.final)
+        has_ended = not call.is_unsure and (call.result is None or call.result.final)
+        for told in call.tells_of + [call] * has_ended:
+            told.told_from = min(told.told_from, self._arrived + 1)
         return reply
 
     def _work(self, call: _Call, previous: _Call | None, future: Future[ToolReply]) -> None:
@@ -105,7 +110,7 @@ class ToolRunner:
 
     def _take_turn(self, call: _Call) -> ToolReply:
         self._catch_up(call)
-        earlier = next((other for other in reversed(self._untold) if _is_repeat(call, other)), None)
+        earlier = self._repeated_by(call)
         notes = [note for other in self._untold if other is not earlier and (note := self._note(call, other))]
         if call.is_edit and any(other.is_landing and other.job and not other.result for other in self._untold):
             ok, text = (
@@ -116,6 +121,7 @@ class ToolRunner:
             if earlier:
                 self._untold.remove(earlier)
                 call.tool, call.key, call.job = earlier.tool.model_copy(), earlier.key, earlier.job
+                call.is_repeat = True
                 notes += ["This call repeats one that had already gone through, so it was done once."] * call.is_edit
             self._untold.append(call)
             ok, text = self._answer(call)
@@ -164,11 +170,22 @@ class ToolRunner:
                 other.is_unsure, other.is_abandoned = False, True
             elif other.is_unsure and other.job and (result := other.job.status()).final:
                 other.result, other.is_unsure, other.is_abandoned = result, False, True
-            if other.tool.read_only and call.is_edit and not other.is_told:  # its answer is about to be out of date
-                other.is_told = True
+            if other.tool.read_only and call.is_edit:  # its answer is about to be out of date
+                other.told_from = 0
                 if other.is_abandoned and other.tool.is_slow:
                     other.cancel()
-        self._untold = [other for other in self._untold if not other.is_told and _matters(other)]
+        self._untold = [other for other in self._untold if call.number < other.told_from and _matters(other)]
+
+    def _repeated_by(self, call: _Call) -> _Call | None:
+        for other in reversed(self._untold):
+            # A host need not say that it gave up, so an edit may repeat one that still runs.
+            # Two undos may well both be meant.
+            may_repeat = other.is_abandoned or not call.is_edit or isinstance(call.tool, OneEdit)
+            if may_repeat and call.tool.repeats(other.tool):
+                return other
+            if call.is_edit and other.is_edit and not (other.is_abandoned or other.is_repeat):
+                break  # it may have taken an earlier edit back
+        return None
 
     def _note(self, call: _Call, other: _Call) -> str:
         """What the reply to `call` says about another call, whose own reply the model never got."""
@@ -185,10 +202,3 @@ def _matters(call: _Call) -> bool:
     if call.is_edit:
         return bool(call.result and call.result.ok)
     return call.tool.is_slow and (call.is_unsure or call.job is not None)
-
-
-def _is_repeat(call: _Call, earlier: _Call) -> bool:
-    # A host need not say that it gave up, so an edit may repeat one that still runs. Two undos may well both be meant.
-    return call.tool.repeats(earlier.tool) and (
-        earlier.is_abandoned or not call.is_edit or isinstance(call.tool, OneEdit)
-    )
