@@ -30,7 +30,7 @@ INSTRUCTIONS = (
 )
 
 
-def land_tool(branch: str, draft_base: Callable[[], str]) -> type[Tool]:
+def land_tool(branch: str, draft_head: Callable[[], str]) -> type[Tool]:
     class LandTool(Tool):
         """Run all the checks and, if they pass, commit the whole draft to the branch that the user chose.
 
@@ -52,8 +52,8 @@ def land_tool(branch: str, draft_base: Callable[[], str]) -> type[Tool]:
             # An earlier call may have landed it, without its reply reaching the model.
             if result.status == "unchanged":
                 return ToolReply(True, f"All of the draft is committed already: {branch} has these very files.")
-            # A draft that was edited while its landing waited for approval stays on its old base.
-            if result.commit and draft_base() != result.commit:
+            # The draft may have been edited since, as while its landing waited for approval.
+            if result.commit and draft_head() != result.commit:
                 return ToolReply(
                     False, f"Only the earlier edits landed. Call land again for the rest.\n{result.summary}"
                 )
@@ -70,7 +70,7 @@ def make_server(kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = 
         return draft
 
     runner = ToolRunner(resume())
-    land = land_tool(branch, lambda: kiln.transport.draft(draft_id).base)
+    land = land_tool(branch, lambda: kiln.transport.draft(draft_id).head)
     tools = {tool.name: tool for tool in (*runner.draft.functions, land)}
     # The model may be any vendor's, as with Chat Completions.
     edit_tools = APIS["chat"].edit_tools
