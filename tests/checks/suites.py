@@ -25,6 +25,7 @@ def user():
 """
 FILES = {
     "shop.py": SHOP,
+    "pytest.ini": "[pytest]\nfilterwarnings = error\n",  # so the plugin must cause no warning
     # A batch that adds the file `hang` can be answered only if the check is stopped.
     "tests/test_a_slow.py": """\
 import os, time

@@ -107,7 +107,7 @@ def test_a_break_that_the_map_cannot_see_is_still_found(mapped):
 
 
 def test_the_tests_that_failed_last_time_run_first(project):
-    rates = "def test_rate():\n    assert open('vat').read() == '20'\n"
+    rates = "import pathlib\ndef test_rate():\n    assert pathlib.Path('vat').read_text() == '20'\n"
     made = project(FILES | {"vat": "20", "tests/test_rates.py": rates}, checks=TESTS, gate="no_new_failures")
     assert failed(made.run({"vat": "21"})) == {"tests/test_rates.py::test_rate"}
     assert failed(made.run({"vat": "22"} | HANG)) == {"tests/test_rates.py::test_rate"}
@@ -123,7 +123,9 @@ def test_an_old_failure_stops_nothing(project):
 
 
 def test_a_test_that_has_come_to_fail_on_the_parent_too_stops_nothing(project):
-    files = FILES | {"tests/test_0_date.py": "def test_date():\n    assert open('/kiln/weather').read() == 'dry'\n"}
+    files = FILES | {
+        "tests/test_0_date.py": "import pathlib\ndef test_date():\n    assert pathlib.Path('/kiln/weather').read_text() == 'dry'\n"
+    }
     made = project(files, checks=TESTS, gate="no_new_failures", grace_period=0)
     made.backend.weather = ["dry"]
     assert made.run({"README": "1"}).passed

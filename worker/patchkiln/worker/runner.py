@@ -1,6 +1,7 @@
 """Claim one job, run the pipeline on it, and store the result. A slot that finds no job takes an idle task."""
 
 import threading
+import gc
 from contextlib import suppress
 
 import structlog
@@ -30,6 +31,8 @@ class JobRunner:
 
     def __init__(self, settings: Settings, start: OperatorConfig, checker: Checker | None = None) -> None:
         """`start` has the settings that only a restart changes."""
+        # A large test report makes a million objects and no cycles. The collector would add a third to its time.
+        gc.set_threshold(50_000)
         self._settings = settings
         self.store = Store(start.redis_url, REDIS_RETRIES)
         self.stop = threading.Event()  # once it is set, a job that waits for another slot's run is handed back

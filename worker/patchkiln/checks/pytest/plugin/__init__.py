@@ -21,6 +21,7 @@ _orders = os.environ.pop("PATCHKILN_PYTEST")
 def _load(name):  # type: (str) -> None
     """Import a module of this package under no file's name, so that coverage does not count it as the project's."""
     module = sys.modules[__name__ + "." + name] = type(sys)(__name__ + "." + name)
+    module.__package__ = __name__
     with open(__path__[0] + "/" + name + ".py", "rb") as source:  # noqa: PTH123
         exec(compile(source.read(), "<patchkiln>", "exec"), vars(module))
 

@@ -108,7 +108,7 @@ class Mapper:
                 file: {name: f"{bits:x}" for name, bits in names.items()} for file, names in functions.items()
             },
         }
-        self._path.write_text(json.dumps(found))
+        self._path.write_bytes(json.dumps(found).encode())
 
     def _turn_to(self, function: str | None) -> None:
         spent = perf_counter() - self._since
