@@ -123,9 +123,8 @@ def test_an_old_failure_stops_nothing(project):
 
 
 def test_a_test_that_has_come_to_fail_on_the_parent_too_stops_nothing(project):
-    files = FILES | {
-        "tests/test_0_date.py": "import pathlib\ndef test_date():\n    assert pathlib.Path('/kiln/weather').read_text() == 'dry'\n"
-    }
+    dated = "import pathlib\ndef test_date():\n    assert pathlib.Path('/kiln/weather').read_text() == 'dry'\n"
+    files = FILES | {"tests/test_0_date.py": dated}
     made = project(files, checks=TESTS, gate="no_new_failures", grace_period=0)
     made.backend.weather = ["dry"]
     assert made.run({"README": "1"}).passed

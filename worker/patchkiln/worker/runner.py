@@ -1,7 +1,7 @@
 """Claim one job, run the pipeline on it, and store the result. A slot that finds no job takes an idle task."""
 
-import threading
 import gc
+import threading
 from contextlib import suppress
 
 import structlog
