@@ -31,7 +31,7 @@ def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
         plugins.register(Mapper(orders["map_file"], orders["unhurried"]))
         if orders["unhurried"]:
             plugins.register(InOneProcess())
-    plugins.register(Failures(channel))
+    plugins.register(Failures(channel, plugins))
 
 
 def function_of(node_id: str) -> str:
@@ -56,8 +56,8 @@ class Channel:
 
 
 class Failures:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, plugins: pytest.PytestPluginManager) -> None:
+        self._channel, self._plugins = channel, plugins
         self._told = 0
         self._last_tests: dict[str, str] = {}  # each with the file that it ends
 
@@ -72,6 +72,8 @@ class Failures:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and self._told < MOST_FAILURES:
+            if hasattr(report, "context") and self._plugins.has_plugin("rerunfailures"):
+                return  # that plugin logs a subtest's failure before it knows whether the test will pass another try
             self._told += 1
             crash = getattr(report.longrepr, "reprcrash", None)
             parts = [
