@@ -104,7 +104,7 @@ def test_a_response_that_was_cut_short_is_refused(source):
 @pytest.mark.parametrize(
     ("batch", "cause"),
     [
-        (message((EDITOR, {"command": "str_replace", "path": "f", "old_str": "a"})), "str_replace needs new_str"),
+        (message((EDITOR, {"command": "str_replace", "path": "f", "old_str": "a"})), "send an empty one"),
         (message((EDITOR, {"command": "undo_edit", "path": "f"})), "'str_replace'"),
         (message(("Write", {"file_path": "f"})), "content: Field required"),
         (message(("MultiEdit", {"file_path": "f", "edits": []})), "at least 1"),
@@ -121,3 +121,26 @@ def test_a_function_of_the_callers_own_is_left_alone_in_the_responses_api():
     theirs = {"type": "function_call", "call_id": "a", "name": "write_file", "arguments": "{}"}
     with pytest.raises(BadRequest, match="empty"):
         read_batch(theirs)
+
+
+def test_a_chat_call_needs_no_type():
+    call = {"id": "a", "function": {"name": "replace", "arguments": json.dumps(rename("f")[1])}}
+    assert read_batch([call]) == read_batch([call | {"type": "function"}])
+
+
+def test_geminis_other_parts_are_passed_over():
+    call = {"functionCall": {"name": "replace", "args": rename("f")[1]}}
+    parts = [{"executableCode": {"code": "1"}}, types.Part(code_execution_result={"output": "1"}), call]
+    assert read_batch(parts) == read_batch(call)
+
+
+def test_an_interaction_with_odd_steps_is_a_bad_request():
+    with pytest.raises(BadRequest):
+        read_batch({"object": "interaction", "steps": 1})
+
+
+def test_writing_over_a_file_says_what_it_needs_and_what_was_lost():
+    batch = message(("Write", {"file_path": "f", "content": "b\n"}))
+    assert "`base` (`--base` in a command)" in run(TREE, batch).reports[0].text
+    assert run(TREE, batch, may_overwrite=True).reports[0].text == "Wrote f."
+    assert "had CRLF line ends and a BOM" in run({"f": "\ufeffa\r\n"}, batch, may_overwrite=True).reports[0].text

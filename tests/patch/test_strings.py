@@ -83,6 +83,16 @@ def test_replace_keeps_the_habits_of_the_file(head, old, tail, new, line_end, bo
             replace("a \"b\"\nit's\nc' d", "a \"b\" x\nit's\ny c' d"),
             "a \u201cb\u201d x\r\nit\u2019s\r\ny c\u2019 d".encode(),
         ),
+        (
+            "f('It\u2019s', 1)\n".encode(),
+            replace("f('It's', 1)", "g('It's', 'x')"),
+            "g('It\u2019s', 'x')\n".encode(),
+        ),
+        (
+            "1\nit\u2019s\na b c d\n2".encode(),
+            replace("1\nit's\na b c d\n2", "3\na b c d\nit's\n4"),
+            "3\na b c d\nit\u2019s\n4".encode(),
+        ),
         (b"a\n", insert(0, "top"), b"top\na\n"),
         (BOM + b"a\r\n", insert(0, "x\ny\n"), BOM + b"x\r\ny\r\na\r\n"),
         (b"a\r\nb", insert(2, "c\n"), b"a\r\nb\r\nc"),

@@ -196,6 +196,18 @@ def test_a_diff_from_git_that_was_cut_short_is_refused():
     assert "cut short" in run({"n": NUMBERS}, diff).reports[0].text
 
 
+@pytest.mark.parametrize("hunk", ["@@ -0,0 +1,3 @@\n+one\n", "@@ -0,0 +1,4 @@\n+one\n\n", "@@\n+one\n"])
+@pytest.mark.parametrize("rest", ["", PLAIN])
+def test_added_lines_that_lost_their_prefix_are_not_dropped(hunk, rest):
+    (report,) = run(OLD, f"--- /dev/null\n+++ b/new\n{hunk}two\nthree\n{rest}").reports
+    assert (report.state, "`two` may lack" in report.text) == ("failed", True), report.text
+
+
+@pytest.mark.parametrize("rest", ["```\nDone.\n", "\n" + PLAIN, "diff --git a/src/a.txt b/src/a.txt\n" + PLAIN])
+def test_a_short_hunk_with_a_clear_end_is_recounted(rest):
+    assert run(OLD, f"--- /dev/null\n+++ b/new\n@@ -0,0 +1,3 @@\n+one\n{rest}").changes["new"].data == b"one\n"
+
+
 def test_a_hunk_with_no_context_needs_the_version_that_git_named(tmp_path):
     repo = make_repo(tmp_path, {"n": NUMBERS})
     commit_files(repo, {"n": NUMBERS.replace("5\n", "5\nnew\n")})

@@ -118,10 +118,11 @@ def _in_completion(item: Item) -> object:
 
 
 def _chat_call(item: Item) -> ToolCall | None:
-    if item.get("type") not in ("function", "custom"):
+    kind = item.get("type", "function" if "function" in item else None)  # some servers leave it out
+    if kind not in ("function", "custom"):
         return None
-    tool = fields(item.get(item["type"]))
-    arguments = tool.get("arguments") if item["type"] == "function" else {"input": tool.get("input")}
+    tool = fields(item.get(kind))
+    arguments = tool.get("arguments") if kind == "function" else {"input": tool.get("input")}
     return ToolCall("tool_call", item.get("id", ""), tool.get("name"), arguments)
 
 
@@ -209,7 +210,7 @@ def _in_interaction(item: Item) -> object:
     if "type" in item or not (isinstance(item.get("steps"), list) or item.get("object") == "interaction"):
         return None
     _require_finished("interaction", item.get("status"), "completed", "requires_action")
-    steps = [fields(step) for step in item.get("steps", [])]
+    steps = list(map(fields, item["steps"])) if isinstance(item.get("steps"), list) else []
     answered = {str(step.get("call_id")) for step in steps if step.get("type") == "function_result"}
     return [step for step in steps if step.get("type") == "function_call" and str(step.get("id")) not in answered]
 

@@ -211,7 +211,9 @@ class TextEditor(EditTool):
             "insert": ("insert", {"after_line": "insert_line", "text": "insert_text"}),
         }[self.command]
         if missing := [name for name in keys.values() if getattr(self, name) is None]:
-            raise ValueError(f"{self.command} needs {' and '.join(missing)}")
+            # Anthropic's own editor then deletes the text, but a call that was cut short looks just the same.
+            advice = "; to delete the text, send an empty one" * (missing == ["new_str"])
+            raise ValueError(f"{self.command} needs {' and '.join(missing)}{advice}")
         return {"type": kind, "path": self.path} | {key: getattr(self, name) for key, name in keys.items()}
 
 

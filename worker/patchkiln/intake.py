@@ -12,6 +12,7 @@ from functools import cache
 from itertools import count
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.alias_generators import to_camel
 
 from patchkiln import apis
 from patchkiln.apis import Item, ToolCall, fields
@@ -30,9 +31,8 @@ _API_TYPES = ("create_file", "update_file", "delete_file")
 _TYPES = (*_API_TYPES, "write_file", "unified_diff", "envelope", "replace", "multi_replace", "insert")
 
 # Gemini's parts have no `type`. These are the keys of those that hold no call.
-_UNTYPED_KEYS = frozenset(
-    {"text", "thought", "thought_signature", "thoughtSignature", "function_response", "functionResponse"}
-)
+_PART_KEYS = "text thought thought_signature function_response executable_code code_execution_result inline_data"
+_UNTYPED_KEYS = frozenset(spelling for key in _PART_KEYS.split() for spelling in (key, to_camel(key)))
 
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 # An envelope may quote a unified diff, and the other way round, so the first marker in the text decides which it is.

@@ -1,5 +1,6 @@
 """Apply one operation to the staged tree, and an update's hunks to a file's bytes."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -63,11 +64,13 @@ class TreeEditor:
             return f"{one_line(path)} already has this content."
         if mode is not None and not self._may_overwrite and path not in staged.forms:
             raise PatchError(
-                "It already exists. Edit it instead. To overwrite a file, the request must give `base`: the commit "
-                "that the content was made from."
+                "It already exists, and writing it whole could undo a commit made since it was read. Edit it instead, "
+                "or have the same request sent with `base` (`--base` in a command): the commit that was read, or a "
+                "branch's name to overwrite whatever that holds now."
             )
+        note = "" if mode is None or operation.content is None else _lost_in_writing(staged.read(path), file.data)
         staged.put(path, file, "bytes" if operation.content is None else "text")
-        return f"Wrote {one_line(path)}."
+        return f"Wrote {one_line(path)}.{note}"
 
     def replace(self, operation: Replace | MultiReplace) -> str:
         path = self._paths.file(operation.path)
@@ -120,9 +123,8 @@ class TreeEditor:
         try:
             yield file
         except PatchError:
-            if file.data.startswith(
-                LFS_POINTER
-            ):  # the model saw the content, so a miss in the pointer tells it nothing
+            # The model saw the content, so a miss in the pointer tells it nothing.
+            if file.data.startswith(LFS_POINTER):
                 raise PatchError(IN_LFS) from None
             raise
 
@@ -150,6 +152,13 @@ class TreeEditor:
     def _refuse_link(self, path: str, mode: int | None) -> None:
         if mode == LINK:
             raise PatchError(f"It is a link to {quote(self._staged.read(path))}. Change that file instead.")
+
+
+def _lost_in_writing(before: bytes, after: bytes) -> str:
+    """A model sees neither CRs nor a BOM, so it cannot know that it left them out."""
+    lost = ["CRLF line ends"] * (b"\r\n" in before and b"\n" in after and b"\r\n" not in after)
+    lost += ["a BOM"] * (before.startswith(BOM_UTF8) and not after.startswith(BOM_UTF8))
+    return f"\nIt had {' and '.join(lost)}, which the new content has not. An edit would keep that." * bool(lost)
 
 
 class UpdatedFile(NamedTuple):

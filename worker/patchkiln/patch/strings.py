@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from itertools import chain, islice, repeat
 from operator import ne
 
@@ -15,6 +16,7 @@ from patchkiln.text import count
 
 MAX_NAMED_LINES = 200
 _COST_PER_MATCH = 256  # in bytes searched, where each match takes work of its own
+_MAX_WORD_PAIRS = 4_000_000  # comparing two texts takes quadratic time
 _PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _ADVICE = "Send fewer edits at a time, or write the whole file."
 
@@ -60,18 +62,33 @@ def with_the_files_quotes(data: bytes, edit: Replacement) -> Replacement | None:
     if edit.old.encode() in data or not re.search(rb"\xe2\x80[\x98\x99\x9c\x9d]", data) or not is_utf8(data):
         return None
     text, old, new = (part.replace("\r\n", "\n") for part in (data.decode(), edit.old, edit.new))
+    if old in text:
+        return None
     plain_text, plain_old = text.translate(_PLAIN_QUOTES), old.translate(_PLAIN_QUOTES)
     start = plain_text.find(plain_old)
-    if start < 0 or old in text or plain_text.find(plain_old, start + 1) >= 0:
+    if start < 0 or plain_text.find(plain_old, start + 1) >= 0:
         return None
     actual = text[start : start + len(old)]
     head = [*map(ne, old, new), True].index(True)
     tail = [*map(ne, reversed(old[head:]), reversed(new[head:])), True].index(True)
-    new = actual[:head] + new[head : len(new) - tail] + actual[len(actual) - tail :]
-    unchanged = dict(zip(old.split("\n"), actual.split("\n"), strict=True))
-    return edit.model_copy(
-        update={"old": actual, "new": "\n".join(unchanged.get(line, line) for line in new.split("\n"))}
-    )
+    middle = _with_quotes_of(*(part[head : len(part) - tail] for part in (actual, old, new)))
+    if middle is None:
+        return None
+    return edit.model_copy(update={"old": actual, "new": actual[:head] + middle + actual[len(actual) - tail :]})
+
+
+def _with_quotes_of(actual: str, old: str, new: str) -> str | None:
+    """`new`, with what it keeps of `old` spelt as in `actual`. None if they are too long to be compared."""
+    if actual == old:
+        return new
+    actual_words, old_words, words = (re.findall(r"\w+|\W", text) for text in (actual, old, new))
+    if len(old_words) * len(words) > _MAX_WORD_PAIRS:
+        return None
+    for in_old, in_new, size in SequenceMatcher(None, old_words, words).get_matching_blocks():
+        words[in_new : in_new + size] = actual_words[in_old : in_old + size]
+    # A line that only moved is in no matching block.
+    moved = dict(zip(old.split("\n")[1:-1], actual.split("\n")[1:-1], strict=True))
+    return "\n".join(moved.get(line, line) for line in "".join(words).split("\n"))
 
 
 def insert(data: bytes, after_line: int, text: str, budget: SearchBudget) -> bytes:

@@ -26,6 +26,7 @@ _TIME = re.compile(rb"\t.*| \d{4}-\d\d-\d\d \d\d:\d\d:\d\d.*")
 # `diff -N` gives a file that is not there this time, in the local time zone.
 _EPOCH = re.compile(rb"\s(?:1970-01-01|1969-12-31) \d\d:\d\d:00(?:\.0+)? [-+]")
 _BINARY_LINE = re.compile(rb"(?:literal|delta) \d+|[A-Za-z][!-~]{5,65}|")
+_AFTER_HUNK = re.compile(rb"@@|diff |Index: |```|~~~|\*\*\* End |</(?:diff|patch)>")
 _MAX_HEADER_BYTES = 10_000
 
 
@@ -174,8 +175,22 @@ class _Parser:
         if ranges:
             # An empty side is numbered by the line above it, and any other by its own first line.
             hunk.old_start, hunk.new_start = max(old_start - bool(old_count), 0), max(new_start - bool(new_count), 0)
-        if hunk.recounted and not any(self._lines[at] for at in range(end, len(self._lines))):
-            _refuse_if_cut_short(hunk, new_count, is_from_git="index" in section.details)
+        following = next((at for at in range(end, len(self._lines)) if self._lines[at]), None)
+        is_closed = following and (_AFTER_HUNK.match(self._line(following)) or self._ends_hunk(following))
+        if end == counted_end or is_closed:
+            return hunk
+        # Neither its counts nor the next line show that the hunk ends here.
+        is_short = bool(ranges) and _lacks_lines(hunk, new_count, is_from_git="index" in section.details)
+        if following and (is_short or (following == end and not hunk.lines[-1].startswith(b" "))):
+            raise PatchError(
+                f"The line {quote(self._line(following))} may lack a space, `-` or `+`. If the hunk {quote(header)} "
+                "ends above it, leave it out."
+            )
+        if is_short:
+            raise PatchError(
+                f"The diff may have been cut short: its last hunk, {quote(header)}, has only {len(hunk.side(b'+'))} "
+                f"old and {len(hunk.side(b'-'))} new lines. If it is whole, put those counts in its `@@` line."
+            )
         return hunk
 
     def _counted_end(self, at: int, old: int, new: int, section: DiffSection) -> int | None:
@@ -197,16 +212,12 @@ class _Parser:
         return (is_signature and self._line(at + 1)[:1] not in b" -+\\@") or self._starts_file(at)
 
 
-def _refuse_if_cut_short(hunk: DiffHunk, new_count: int, *, is_from_git: bool) -> None:
-    """A last hunk with too few lines is taken for miscounted only if all that it could lack is context."""
+def _lacks_lines(hunk: DiffHunk, new_count: int, *, is_from_git: bool) -> bool:
+    """A hunk with too few lines is taken for miscounted only if all that it could lack is context."""
     old, new = len(hunk.side(b"+")), len(hunk.side(b"-"))
     is_short = old <= hunk.old_count and new <= new_count
     lacks_only_context = hunk.old_count - old == new_count - new and hunk.lines[-1].startswith(b" ")
-    if is_short and (is_from_git or not lacks_only_context):
-        raise PatchError(
-            f"The diff may have been cut short: its last hunk, {quote(hunk.header)}, has only {old} old and {new} new "
-            "lines. If it is whole, put those counts in its `@@` line."
-        )
+    return is_short and (is_from_git or not lacks_only_context)
 
 
 def _git_names(names: bytes) -> tuple[str | None, str | None]:

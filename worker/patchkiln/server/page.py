@@ -93,7 +93,7 @@ async def stream_job(job: VisibleJob, caller: Who, after: LastEventId = "0") -> 
             case "log":
                 yield ServerSentEvent(id=event.id, event="log", data=plain_log(event.data["text"]))
             case "failure":
-                yield ServerSentEvent(id=event.id, event="mark", data=describe_event(event))
+                yield ServerSentEvent(id=event.id, event="mark", data=plain_log(describe_event(event)))
             case _:
                 line = " ".join(str(value) for value in event.data.values())
                 yield ServerSentEvent(id=event.id, event="mark", data=plain_log(line))
