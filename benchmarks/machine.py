@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-WINDOW = 0.5  # seconds
+WINDOW = 1.0  # seconds; longer than a worker waits before it renews its caches
 IDLE = 0.12  # of one CPU
 PATIENCE = 180  # seconds
 

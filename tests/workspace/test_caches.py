@@ -102,6 +102,7 @@ def test_the_next_job_finds_the_caches_of_what_has_landed_and_of_nothing_else(pr
 
 def test_an_idle_slot_renews_by_itself_and_another_starts_spares_for_the_result(project, monkeypatch):
     monkeypatch.setattr(renewal, "IDLE", 0)
+    monkeypatch.setattr(renewal, "FRESH", -1)
     shop = project({"mark": "0"}, background=True, warm=None, checks={"check": {"run": MARKING}})
     other = shop.new_service(background=True)
     shop.run({"notes": ""})

@@ -26,6 +26,7 @@ MOST_WATCHED = 16
 # These are in seconds.
 POLL = 0.2
 IDLE = 0.5  # with no job on the worker, after which a renewal may start
+FRESH = 60.0  # for which caches are not renewed, since that replaces every spare and slows the jobs beside it
 WATCHED = 300.0  # after a job, for which its branch is followed
 SWITCHING = 2.0  # that the other slots get to start their spares, before the old snapshot is dropped
 LONGEST_REST = 5.0
@@ -166,7 +167,11 @@ class Renewer:
 
     def _is_due(self, watch: _Watch, basis: Basis) -> bool:
         waited = time.monotonic() - watch.wanted
-        if self._snapshots.is_cold(basis.request, watch.snapshot) or waited > PATIENCE * watch.cost or self._is_idle():
+        snapshot = watch.snapshot
+        if self._snapshots.is_cold(basis.request, snapshot):
+            return True
+        is_fresh = time.time() - snapshot.finished < FRESH and bool(snapshot.prepared) == watch.prepared
+        if not is_fresh and (waited > PATIENCE * watch.cost or self._is_idle()):
             return True
         return waited > min(REST * watch.cost, LONGEST_REST) and has_drifted(basis.request, watch.snapshot)
 
