@@ -96,7 +96,7 @@ assert "patchkiln" not in sys.modules
     said = subprocess.check_output([sys.executable, "-c", script, worker.redis_url, shop.name], text=True)
     assert said.splitlines() == [
         "UnknownRepository no worker serves a repository named 'nowhere'",
-        "BadRequest The batch is empty: it holds no apply_patch calls or operations.",
+        "BadRequest The batch is empty: it holds no operations, and no calls to a tool that edits.",
         "BadRequest unknown options: brnach, by",
     ]
 

@@ -122,7 +122,7 @@ def test_a_service_that_cannot_start_twice_does_not_hide_a_time_out(plain):
     checks = {"hangs": {"run": "sleep 600", "timeout": 0.1}, "later": {"run": "true"}}
     verdict = plain.run(EDIT, checks=checks, services=services)
 
-    assert (verdict.reason, statuses(verdict)) == ("checks_failed", {"hangs": "timed_out", "later": "skipped"})
+    assert (verdict.reason, statuses(verdict)) == ("checks_failed", {"hangs": "timed_out", "later": "stopped"})
 
 
 def test_a_service_answers_on_loopback(plain):

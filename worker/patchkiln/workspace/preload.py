@@ -35,9 +35,15 @@ class Guard:
         return None
 
 
-def installed() -> list[object]:
-    """Changes when a package is installed or removed, or when a folder of the path comes or goes."""
-    return [os.path.exists(folder) and (in_copy(folder) or os.stat(folder).st_mtime_ns) for folder in sys.path]
+def folders_present() -> list[object]:
+    """Changes when a folder of the path comes or goes."""
+    return list(map(os.path.exists, sys.path))
+
+
+def has_new_packages() -> bool:
+    """A job may install one while this process is still starting, so this goes by FOLDER, which was made before."""
+    folders = [folder for folder in sys.path if os.path.exists(folder) and not in_copy(folder)]
+    return any(os.stat(folder).st_mtime_ns >= os.stat(FOLDER).st_mtime_ns for folder in folders)
 
 
 def shadowed(folders: list[str]) -> bool:
@@ -82,7 +88,7 @@ def main() -> None:
     else:
         __import__(f"{TOOL}.main")
     sys.meta_path.remove(Guard)
-    before, cwd = installed(), os.getcwd()
+    before, cwd = folders_present(), os.getcwd()
 
     with open(f"{FOLDER}/request") as request:
         caller = f"/proc/{int(request.readline())}"
@@ -90,7 +96,9 @@ def main() -> None:
     os.chdir(cwd)  # the batch may have replaced the folder
     script = None if command[1:3] == ["-m", TOOL] else shutil.which(command[0])
     first = [os.path.dirname(script) if script else cwd][:adds_folder]
-    if installed() != before or shadowed([*first, *sys.path]) or (script and not is_run_by_this_python(script)):
+    if folders_present() != before or has_new_packages() or shadowed([*first, *sys.path]):
+        return None
+    if script and not is_run_by_this_python(script):
         return None
     output = os.open(f"{caller}/fd/1", os.O_WRONLY)
     os.dup2(output, 1)
