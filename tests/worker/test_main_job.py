@@ -81,8 +81,10 @@ def test_a_draft_is_checked_once_and_lands(shop):
     draft.apply([BREAK])
     assert draft.check().reason == "checks_failed"
     draft.apply([update("fib.py", "def fib(n, m):", "def fib(n, m=0):")])
-    assert draft.check("tests", args=["-v"]).status == "verified"
-    assert not draft.land(dry_run=True).checks[0].reused
+    assert "test_ten" in draft.check("tests", args=["-v"]).checks[0].log
+    # A run ahead may have checked the draft by now, but the run with the caller's arguments never stands in.
+    whole = draft.land(dry_run=True)
+    assert whole.status == "verified" and "test_ten" not in whole.checks[0].log
     result = draft.land(branch="agent/draft")
     assert (result.status, result.checks[0].reused) == ("committed", True)
     assert git(repo, "rev-list", "--count", "main..agent/draft") == "1"
