@@ -44,7 +44,7 @@ def test_a_stored_candidate_gives_the_same_commit_elsewhere_and_touches_nothing(
     assert open_repository(bare, "elsewhere").write(restored) == shop.write(proposal)
     assert contents(bare) == before
     with pytest.raises(Fault, match="format"):
-        Candidate.from_bytes(proposal.to_bytes().replace(b'"format": 1', b'"format": 2'))
+        Candidate.from_bytes(proposal.to_bytes().replace(b'"format": 1', b'"format": 3'))
 
 
 def test_a_message_and_author_stay_text(shop):
@@ -100,12 +100,12 @@ def test_a_very_deep_path_needs_no_recursion(shop):
 def test_only_our_own_commits_count_as_made_by_patchkiln(bare, shop):
     start, first = propose(shop)
     _, second = propose(shop, {"x": "1"}, first)
-    assert shop.made_by_patchkiln(second, start)
-    assert not shop.made_by_patchkiln(shop.write(candidate(second, {"x": "2"}, "No trailer")), start)
+    assert shop.others_work(second, [start], None) is None
+    assert "No trailer" in shop.others_work(shop.write(candidate(second, {"x": "2"}, "No trailer")), [start], None)
 
     shop.land("bot", None, second)
     amended = commit_files(bare, {"x": "3"}, branch="bot", message="Mine\n\nPatchkiln-Job: job1\n")
     _, above = propose(shop, {"x": "4"}, amended)
     assert git(bare, "rev-list", "--count", "bot") == "4"
-    assert not shop.made_by_patchkiln(above, start)
-    assert shop.made_by_patchkiln(above, amended)
+    assert amended[:12] in shop.others_work(above, [start], None)
+    assert shop.others_work(above, [amended], None) is None

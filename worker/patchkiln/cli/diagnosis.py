@@ -8,6 +8,7 @@ from pathlib import Path
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
 from patchkiln.errors import Fault, PatchkilnError
+from patchkiln.git.commit import COMMITTER
 from patchkiln.git.repository import Repository
 from patchkiln.init.probe import find_code, import_probe
 from patchkiln.interrupt import Interrupt
@@ -31,6 +32,7 @@ _REDIS_NEEDS = {
 def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding]:
     if operator.repos:
         yield from _redis(operator.redis_url)
+    yield from _signing_keys(operator, names)
     try:
         backend = (
             make_backend(operator.sandbox, operator.data_dir) if operator.repos else any_backend(operator.data_dir)
@@ -71,6 +73,20 @@ def _redis(url: str) -> Iterator[Finding]:
     for name, (value, risk) in _REDIS_NEEDS.items():
         ok = settings.get(name) == value
         yield f"Redis {name}", ok, value if ok else f"is {settings.get(name)}; set `{name} {value}`, {risk}"
+
+
+def _signing_keys(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding]:
+    wanted = {match_entry(name, operator.repos) or name for name in names}
+    for name, entry in operator.repos.items():
+        if entry.signing_key and (name in wanted or not names):
+            from patchkiln.git.signing import load_signing_key
+
+            try:
+                key = load_signing_key(entry.signing_key)
+            except Fault as fault:
+                yield f"{name}: signing", False, str(fault)
+            else:
+                yield f"{name}: signing", True, f"{key.fingerprint}, for {(entry.committer or COMMITTER)[1]}"
 
 
 def _repository(config: RepoConfig, repository: Repository, checks: Checker) -> Iterator[Finding]:

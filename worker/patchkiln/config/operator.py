@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ByteSize, Field, SecretStr, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationInfo, field_validator
 
 from patchkiln.config.policy import POLICY_FILE, OperatorRules, Policy, PolicyLayer, merge
 from patchkiln.config.schema import (
@@ -54,6 +54,13 @@ def _hosts_ca_file() -> str | None:
 HostFile = Annotated[Text, AfterValidator(lambda path, info: str(_beside_the_file(path, info)))]
 
 
+def _name_and_email(value: object) -> object:
+    found = isinstance(value, str) and re.fullmatch(r"([^<>]+)<([^<>\s]+)>", value.strip())
+    if not found or not found[0].isprintable():
+        raise ValueError('should look like "Name <email>"')
+    return found[1].strip(), found[2]
+
+
 class SetupNetwork(Table):
     """What `setup` and `lock` may reach."""
 
@@ -86,6 +93,8 @@ class RepoEntry(PolicyLayer):
     ssh_key: HostFile | None = None
     known_hosts: HostFile | None = None
     ca_file: HostFile | None = None
+    committer: Annotated[tuple[str, str], BeforeValidator(_name_and_email)] | None = None
+    signing_key: HostFile | None = None
     network: SetupNetwork = Field(default_factory=SetupNetwork)
     setup_secrets: dict[VariableName, Secret] = {}
 
@@ -110,6 +119,8 @@ class RepoConfig:
     ssh_key: str | None
     known_hosts: str | None
     ca_file: str | None
+    committer: tuple[str, str] | None  # a name and an email
+    signing_key: str | None
     network: SetupNetwork
     setup_secrets: dict[str, SecretStr]
     rules: OperatorRules = field(repr=False)
@@ -212,6 +223,8 @@ def _repo_config(
         ssh_key=entry.ssh_key,
         known_hosts=entry.known_hosts,
         ca_file=entry.ca_file,
+        committer=entry.committer,
+        signing_key=entry.signing_key,
         network=network,
         setup_secrets=entry.setup_secrets,
         rules=rules,

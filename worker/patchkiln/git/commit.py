@@ -3,14 +3,15 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from patchkiln.errors import Fault
 from patchkiln.tree import Changes, File
 
 COMMITTER = ("Patchkiln", "patchkiln@localhost")
 TRAILER = "Patchkiln-Job"
-FORMAT = 1  # of a stored candidate
+# The formats of a stored candidate. A release that knows no signatures must refuse a signed one.
+UNSIGNED, SIGNED = 1, 2
 
 _TRAILER_LINE = re.compile(r"[A-Za-z0-9-]+[ \t]*:")
 _GIT_OWN_TRAILERS = ("Signed-off-by: ", "(cherry picked from commit ")
@@ -29,32 +30,36 @@ class Candidate:
     message: str
     author: Signature
     committer: Signature
+    ssh_signature: str | None = None  # kept, so that rebuilding the commit needs no key
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then the files' contents end to end."""
         head = {
-            "format": FORMAT,
+            "format": SIGNED if self.ssh_signature else UNSIGNED,
             "parent": self.parent,
             "message": self.message,
             "author": self.author,
             "committer": self.committer,
             "files": {path: file and (file.mode, len(file.data)) for path, file in self.changes.items()},
         }
+        if self.ssh_signature:
+            head["ssh_signature"] = self.ssh_signature
         return b"".join([json.dumps(head).encode(), b"\n", *(file.data for file in self.changes.values() if file)])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         start = data.index(b"\n") + 1
         head = json.loads(data[:start])
-        if head["format"] != FORMAT:
-            raise Fault(f"this worker reads candidates of format {FORMAT}, not {head['format']}")
+        if head["format"] not in (UNSIGNED, SIGNED):
+            raise Fault(f"this worker reads candidates up to format {SIGNED}, not {head['format']}")
         changes: Changes = dict.fromkeys(head["files"])
         for path, file in head["files"].items():
             if file:
                 mode, size = file
                 changes[path] = File(mode, data[start : start + size])
                 start += size
-        return cls(head["parent"], changes, head["message"], Signature(*head["author"]), Signature(*head["committer"]))
+        author, committer = Signature(*head["author"]), Signature(*head["committer"])
+        return cls(head["parent"], changes, head["message"], author, committer, head.get("ssh_signature"))
 
 
 def with_trailer(message: str, job_id: str) -> str:
@@ -85,6 +90,19 @@ def format_commit(tree: str, parent: str | None, author: Signature, committer: S
     return "\n".join([*head, "", body, ""]).encode(errors="replace")
 
 
+def with_signature(data: bytes, signature: str, object_format: str) -> bytes:
+    """The commit with the signature as its last header, where `git commit -S` puts it."""
+    head, _, message = data.partition(b"\n\n")
+    name = "gpgsig" if object_format == "sha1" else f"gpgsig-{object_format}"
+    return b"%s\n%s\n\n%s" % (head, f"{name} {signature.strip()}".replace("\n", "\n ").encode(), message)
+
+
+def without_signature(data: bytes) -> bytes:
+    """The bytes that a commit's signature covers."""
+    head, _, message = data.partition(b"\n\n")
+    return re.sub(rb"\ngpgsig(-sha256)? .*(\n .*)*", b"", head) + b"\n\n" + message
+
+
 def _identity(who: Signature) -> str:
     """Drops the characters that would end the field or begin another header."""
     name, email = (re.sub(r"[<>\x00-\x1f]", "", text).strip() for text in (who.name, who.email))
@@ -101,11 +119,12 @@ def parse_commit(data: bytes) -> Commit:
     return Commit(tree, tuple(parents))
 
 
-def commit_time(data: bytes) -> int:
-    stamp = re.search(rb"^committer .*> (\d{1,18})", data, re.M)
-    return int(stamp[1]) if stamp else 0
+def parse_identity(data: bytes, role: Literal["author", "committer"]) -> Signature:
+    found = re.search(rb"^%s (.*?) ?<([^<\n]*)> (\d{1,18})" % role.encode(), data, re.M)
+    if not found:
+        return Signature("", "", 0)
+    return Signature(found[1].decode(errors="replace"), found[2].decode(errors="replace"), int(found[3]))
 
 
-def is_by_patchkiln(data: bytes) -> bool:
-    head, _, message = data.decode(errors="replace").partition("\n\n")
-    return "\ncommitter {} <{}> ".format(*COMMITTER) in head and f"\n{TRAILER}: " in f"\n{message}"
+def parse_message(data: bytes) -> str:
+    return data.partition(b"\n\n")[2].decode(errors="replace")

@@ -7,14 +7,15 @@ Threads may share an instance, and processes a data dir. Our own failures raise 
 import os
 import subprocess
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from patchkiln.errors import BadRequest
-from patchkiln.git import diffs, merging, trees
-from patchkiln.git.commit import Candidate, commit_time, format_commit, is_by_patchkiln
-from patchkiln.git.formats import new_object
+from patchkiln.git import authorship, diffs, merging, trees
+from patchkiln.git.commit import Candidate, format_commit, parse_identity, with_signature
+from patchkiln.git.formats import new_object, object_format
 from patchkiln.git.local import Local
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import os_errors_as_faults
@@ -121,10 +122,9 @@ class Repository:
     def is_ancestor(self, ancestor: str, commit: str) -> bool:
         return ancestor == commit or (self.has(ancestor) and self.objects.is_ancestor(ancestor, commit))
 
-    def made_by_patchkiln(self, tip: str, keep: str) -> bool:
-        """Whether every commit of `keep..tip` has our committer and trailer."""
-        dropped = self.git("rev-list", "--end-of-options", tip, f"^{keep}", "--").decode().split()
-        return all(is_by_patchkiln(self.objects.read("commit", oid)) for oid in dropped)
+    def others_work(self, tip: str, keep: Sequence[str], committer: tuple[str, str] | None) -> str | None:
+        """Describes a commit that is not Patchkiln's, among those that `tip` has and the commits `keep` lack."""
+        return authorship.others_work(self.objects, tip, keep, committer)
 
     def tree(self, commit: str) -> Tree:
         return trees.CommitTree(self.objects, commit)
@@ -137,20 +137,28 @@ class Repository:
 
     def time(self, commit: str) -> int:
         """The committer's, in seconds since the epoch."""
-        return commit_time(self.objects.read("commit", commit))
+        return parse_identity(self.objects.read("commit", commit), "committer").time
 
     def blob(self, oid: str) -> bytes:
         return self.objects.read("blob", oid)
 
     def write(self, candidate: Candidate) -> str:
         """Store a candidate privately. Its id is the same on any machine."""
+        return self.write_new(candidate, sign=None)[0]
+
+    def write_new(self, candidate: Candidate, sign: Callable[[bytes], str] | None) -> tuple[str, Candidate]:
+        """Like `write`, but first has it signed. Gives its id, and the value from which `write` makes that id."""
         parent = candidate.parent
         self.objects.require_commit(parent)
         made = trees.edit_tree(self.objects, self.tree_id(parent), candidate.changes)
         text = format_commit(made[-1].oid, parent, candidate.author, candidate.committer, candidate.message)
+        if sign:
+            candidate = replace(candidate, ssh_signature=sign(text))
+        if candidate.ssh_signature:
+            text = with_signature(text, candidate.ssh_signature, object_format(parent))
         commit = new_object("commit", text, like=parent)
         self.objects.write([*made, commit])
-        return commit.oid
+        return commit.oid, candidate
 
     def compare(self, old: str, new: str) -> trees.Differences:
         """The files that differ between two commits, as they are in each."""

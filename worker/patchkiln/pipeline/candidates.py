@@ -1,7 +1,20 @@
 """Make candidates, and rebuild the ones that other jobs and other workers made."""
 
+from collections.abc import Callable
+from functools import cached_property
+
+from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
-from patchkiln.git.commit import COMMITTER, Candidate, Signature, with_trailer
+from patchkiln.git.commit import (
+    COMMITTER,
+    Candidate,
+    Signature,
+    parse_identity,
+    with_signature,
+    with_trailer,
+    without_signature,
+)
+from patchkiln.git.formats import object_format
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.job import Change, JobRecord
 from patchkiln.pipeline.state import JobStore
@@ -9,8 +22,9 @@ from patchkiln.tree import OBJECT_ID, Changes
 
 
 class Candidates:
-    def __init__(self, job: JobRecord, repository: Repository, store: JobStore) -> None:
-        self._job, self._repository, self._store = job, repository, store
+    def __init__(self, job: JobRecord, config: RepoConfig, repository: Repository, store: JobStore) -> None:
+        self._job, self._config, self._repository, self._store = job, config, repository, store
+        self._committer = config.committer or COMMITTER
 
     def make(self, parent: str, changes: Changes) -> str:
         """The job's commit on `parent`. It depends on no clock, so every attempt makes the same one."""
@@ -19,13 +33,19 @@ class Candidates:
             parent=parent,
             changes=changes,
             message=_message(self._job, changes),
-            author=Signature(author.name, author.email, time) if author else Signature(*COMMITTER, time),
+            author=Signature(author.name, author.email, time) if author else Signature(*self._committer, time),
             # Git's walks stop early at a commit that is older than its parent.
-            committer=Signature(*COMMITTER, max(time, self._repository.time(parent))),
+            committer=Signature(*self._committer, max(time, self._repository.time(parent))),
         )
-        commit = self._repository.write(candidate)
+        commit, candidate = self._repository.write_new(candidate, self._sign)
         self._store.add_candidate(commit, candidate)
         return commit
+
+    def put_on(self, change: Change, parent: str) -> str:
+        """Like `replay`, but keeps a candidate that is on `parent` already, unless it is outdated."""
+        if parent == change.parent and (change.candidate == parent or not self._is_outdated(change.candidate)):
+            return change.candidate
+        return self.replay(change, parent)
 
     def replay(self, change: Change, onto: str) -> str:
         """The change as one commit on `onto`, or `onto` itself if it already holds it. Raises MergeConflict."""
@@ -53,6 +73,24 @@ class Candidates:
                 raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
             parent = candidate.parent
         return Change(parent, named)
+
+    @cached_property
+    def _sign(self) -> Callable[[bytes], str] | None:
+        if self._config.signing_key is None:
+            return None
+        from patchkiln.git.signing import load_signing_key  # slow to import, and most entries have no key
+
+        return load_signing_key(self._config.signing_key).sign
+
+    def _is_outdated(self, commit: str) -> bool:
+        """Whether it lacks the entry's committer or signature. The operator may set them while a job waits."""
+        if not (self._config.committer or self._sign):
+            return False
+        data = self._repository.objects.read("commit", commit)
+        if parse_identity(data, "committer")[:2] != self._committer:
+            return True
+        text = without_signature(data)
+        return self._sign is not None and data != with_signature(text, self._sign(text), object_format(commit))
 
 
 def rebuild(repository: Repository, store: JobStore, commit: str) -> bool:

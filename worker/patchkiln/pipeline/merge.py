@@ -26,7 +26,7 @@ def merge(context: Context, change: Change, parent: str, tip: str | None) -> Cha
         cause += f", and {expect[:12]} was expected" if tip != expect else ", which is not the base of the change"
         return rejected("conflict", f"Rejected: {job.branch} {cause}.")
     try:
-        candidate = change.candidate if parent == change.parent else context.candidates.replay(change, parent)
+        candidate = context.candidates.put_on(change, parent)
     except MergeConflict as conflict:
         summary = f"Rejected: {job.branch} has changes that conflict with this one.\n{conflict.text}"
         return rejected("conflict", summary, list(conflict.paths))
@@ -36,6 +36,7 @@ def merge(context: Context, change: Change, parent: str, tip: str | None) -> Cha
     if job.request.replace and tip:
         if job.branch == repository.default_branch():
             return rejected("policy", "Rejected by policy: the default branch is never replaced.")
-        if not repository.made_by_patchkiln(tip, keep=parent):
-            return rejected("conflict", f"Rejected: {job.branch} has commits that Patchkiln did not make.")
+        # "Update branch" may have merged in more of the default branch than the base has. Those commits stay there.
+        if commit := repository.others_work(tip, [parent, context.default_tip()], context.config.committer):
+            return rejected("conflict", f"Rejected: replacing {job.branch} would drop {commit}.")
     return Change(parent, candidate)

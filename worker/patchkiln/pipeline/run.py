@@ -44,7 +44,7 @@ class Pipeline:
         """Raises Fault when the job should be tried again, and Released when it is no longer this attempt's."""
         checks = checks or Checks(self.checker)
         with self.repositories.open(config) as repository:
-            candidates = Candidates(job, repository, store)
+            candidates = Candidates(job, config, repository, store)
             try:
                 return Attempt(Context(job, config, repository, candidates, checks, store, queue)).run()
             except Interrupted:

@@ -86,6 +86,7 @@ def run_worker(config_path: Path) -> int:
     start = settings.current()
     if not start.repos:
         raise ConfigError(f"{config_path} names no repository; add a [repos.NAME] table with its url")
+    _check_signing_keys(start, config_path)
     _take_over_logging()
 
     app = make_app(start)
@@ -134,6 +135,17 @@ def run_worker(config_path: Path) -> int:
     finally:
         maintenance.stop()
     return int(worker.exitcode or 0)
+
+
+def _check_signing_keys(config: OperatorConfig, config_path: Path) -> None:
+    for name, entry in config.repos.items():
+        if entry.signing_key:
+            from patchkiln.git.signing import load_signing_key
+
+            try:
+                load_signing_key(entry.signing_key)
+            except Fault as fault:
+                raise ConfigError(f"{config_path}: repos.{name}: {fault}") from None
 
 
 def _take_over_logging() -> None:

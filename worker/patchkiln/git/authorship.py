@@ -1,0 +1,52 @@
+"""Whether a branch holds anything that a person did, which must be known before it is replaced or removed."""
+
+from collections.abc import Sequence
+
+from patchkiln.git.commit import COMMITTER, TRAILER, parse_identity, parse_message
+from patchkiln.git.objects import Objects
+from patchkiln.git.process import GitFailed
+from patchkiln.text import clip, plain
+
+
+def others_work(objects: Objects, tip: str, keep: Sequence[str], committer: tuple[str, str] | None) -> str | None:
+    """Describes the newest commit that is neither ours nor a clean merge, of those that `tip` has and `keep` lack.
+
+    A clean merge, as a forge's "Update branch" makes, holds no work of its own. What it brought in is judged too.
+    """
+    excluded = (f"^{commit}" for commit in keep)
+    for commit in objects.cache.git("rev-list", "--topo-order", tip, *excluded, "--").decode().split():
+        parents = objects.parents(commit)
+        if len(parents) == 2 and not _is_clean_merge(objects, commit):
+            return f"{_describe(objects, commit)}, a merge with changes of its own"
+        if len(parents) != 2 and not _is_ours(objects, commit, committer):
+            return f"{_describe(objects, commit)}, which Patchkiln did not make"
+    return None
+
+
+def _is_ours(objects: Objects, commit: str, committer: tuple[str, str] | None) -> bool:
+    data, parents = objects.read("commit", commit), objects.parents(commit)
+    who = parse_identity(data, "committer")
+    if len(parents) != 1 or f"\n{TRAILER}: " not in f"\n{parse_message(data)}":
+        return False
+    if who[:2] == COMMITTER:
+        return True
+    # The operator's committer may be an account that people or scripts use too, and amending a commit keeps its
+    # trailer. But amending also changes the committer's time, which in our commits follows from the other two.
+    below = parse_identity(objects.read("commit", parents[0]), "committer")
+    return who[:2] == committer and who.time == max(parse_identity(data, "author").time, below.time)
+
+
+def _is_clean_merge(objects: Objects, commit: str) -> bool:
+    """Whether git, with nobody's help, makes the same tree of the two parents."""
+    tree, parents = objects.commit(commit)
+    with objects.cache.watching():
+        done = objects.cache.ready().run("merge-tree", "--write-tree", "--allow-unrelated-histories", *parents)
+        if done.returncode not in (0, 1) or not done.stdout:
+            raise GitFailed("merge-tree", done.stderr)
+    return done.returncode == 0 and done.stdout.split()[0].decode() == tree
+
+
+def _describe(objects: Objects, commit: str) -> str:
+    data = objects.read("commit", commit)
+    subject, name = parse_message(data).strip().partition("\n")[0], parse_identity(data, "committer").name
+    return f'commit {commit[:12]} ("{clip(plain(subject), 72)}", committed by {clip(plain(name), 50)})'
