@@ -1,6 +1,7 @@
 """Claude's and Gemini's calls, in each form that they come in, and their replies."""
 
 import json
+from itertools import count
 
 import pytest
 from anthropic.types import Message
@@ -8,7 +9,7 @@ from google.genai import types
 
 from patchkiln.errors import BadRequest
 from patchkiln.intake import read_batch
-from tests.patch.support import run
+from tests.patch.support import delete, envelope, run
 from tests.scripted_vendors import EDITOR, completion, generated, interaction, message, rename, str_replace
 
 TREE = {"f": "a\nfib(1)\nb\nb\n"}
@@ -63,6 +64,58 @@ def test_every_form_of_a_message_reads_the_same():
         "content": "Why.",
         "is_error": True,
     }
+
+
+def replies_to(sent, *outcomes):
+    return [
+        call.output(ok, "Done." if ok else "Failed: No.") for call, ok in zip(read_batch(sent), outcomes, strict=True)
+    ]
+
+
+def claude_code_log(sent, *outcomes):
+    results = {"role": "user", "content": replies_to(sent, *outcomes)}
+    return [{"type": "assistant", "message": sent}, {"type": "user", "message": results}]
+
+
+def patches(*paths):
+    call = {"type": "custom_tool_call", "name": "apply_patch"}
+    return [call | {"call_id": path, "input": envelope(f"*** Delete File: {path}\n")} for path in paths]
+
+
+def conversations():
+    """In each API, three edits of which the second failed."""
+    calls, outcomes = [rename(path) for path in ("one", "two", "three")], (True, False, True)
+    sent = message(*calls)
+    yield [sent, {"role": "user", "content": replies_to(sent, *outcomes)}]
+    yield "\n".join(map(json.dumps, claude_code_log(sent, *outcomes)))
+    yield [{"type": "progress", "data": {"message": line}} for line in claude_code_log(sent, *outcomes)]
+    sent = generated(*calls)
+    history = [sent["candidates"][0]["content"], {"role": "user", "parts": replies_to(sent, *outcomes)}]
+    yield history
+    yield list(map(types.Content.model_validate, history))
+    native = [{"call_id": path, "operation": delete(path)} for path in ("one", "two", "three")]
+    for sent in (completion(*calls), interaction(*calls)["steps"], patches("one", "two", "three"), native):
+        yield [sent, *replies_to(sent, *outcomes)]
+    for refusal in ("patch rejected by user", "apply_patch verification failed: No.", "Exit code: 1\nOutput:\n"):
+        said = dict.fromkeys(("one", "three"), "Exit code: 0\nSuccess. Updated the following files:\n") | {
+            "two": refusal
+        }
+        outputs = [{"type": "custom_tool_call_output", "call_id": key, "output": text} for key, text in said.items()]
+        yield [{"type": "response_item", "payload": item} for item in (*patches("one", "two", "three"), *outputs)]
+
+
+@pytest.mark.parametrize("conversation", list(conversations()), ids=count())
+def test_an_edit_that_a_conversation_shows_to_have_failed_is_left_out(conversation):
+    assert set(run(dict.fromkeys(("one", "two", "three"), "fib(1)\n"), conversation).changes) == {"one", "three"}
+
+
+def test_a_log_gives_the_retry_of_a_refused_edit_and_an_edit_that_has_no_reply_yet():
+    refused = claude_code_log(message(rename("f")), False)
+    others = [{"type": "progress", "data": {"type": "bash_progress", "message": "1"}}, {"type": "user"}]
+    log = [*refused, *others, *claude_code_log(message(rename("f")), True), message(rename("g"))]
+    assert set(run({"f": "fib(1)\n", "g": "fib(2)\n"}, log).changes) == {"f", "g"}
+    with pytest.raises(BadRequest, match="all of its edits failed"):
+        read_batch(refused)
 
 
 def test_gemini_is_answered_in_the_spelling_that_it_used():

@@ -37,6 +37,14 @@ class ToolCall(NamedTuple):
     caller: Any = None
 
 
+class LoggedReply(NamedTuple):
+    """The reply that an earlier call got, as a log or a conversation holds it."""
+
+    id: Any
+    failed: bool
+    name: Any = None  # only for Gemini, whose replies may have no id
+
+
 def fields(value: object) -> Item:
     """An object's keys. The SDKs fill what is absent with None, so None means absent."""
     pairs = value.items() if isinstance(value, Mapping) else value if isinstance(value, BaseModel) else ()
@@ -46,6 +54,10 @@ def fields(value: object) -> Item:
 def in_words(ok: bool, text: str) -> str:
     """For a reply that has no field for failure."""
     return text if ok else f"Failed: {text}"
+
+
+def _says_failed(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(in_words(False, ""))
 
 
 def _require_finished(what: str, reason: object, *finished: str) -> None:
@@ -65,7 +77,11 @@ def _only(choices: object, what: str) -> list[object]:
 
 def _in_response(item: Item) -> object:
     if item.get("type") == "response_item":
-        return [item.get("payload", {})]
+        payload = fields(item.get("payload"))
+        # Codex has many wordings for a patch that it did not apply, and one for a patch that it did.
+        if "output" in payload and "Success. Updated the following files" not in str(payload["output"]):
+            payload["status"] = "failed"
+        return [payload]
     if item.get("object") != "response" and not ("output" in item and "type" not in item):
         return None
     status = item.get("status", "completed")
@@ -100,6 +116,12 @@ def _response_reply(call: ToolCall, ok: bool, text: str) -> Item:
     return reply | ({"caller": call.caller} if call.caller else {})
 
 
+def _logged_response_reply(item: Item) -> LoggedReply | None:
+    if item.get("type") not in ("apply_patch_call_output", "custom_tool_call_output", "function_call_output"):
+        return None
+    return LoggedReply(item.get("call_id"), item.get("status") == "failed" or _says_failed(item.get("output")))
+
+
 def _response_tools(tools: list[Item]) -> list[Item]:
     return [{"type": "apply_patch"}, *({"type": "function", **tool, "strict": True} for tool in tools)]
 
@@ -130,6 +152,12 @@ def _chat_reply(call: ToolCall, ok: bool, text: str) -> Item:
     return {"role": "tool", "tool_call_id": call.id, "content": in_words(ok, text)}
 
 
+def _logged_chat_reply(item: Item) -> LoggedReply | None:
+    if item.get("role") != "tool":
+        return None
+    return LoggedReply(item.get("tool_call_id"), _says_failed(item.get("content")))
+
+
 def _chat_tools(tools: list[Item]) -> list[Item]:
     return [{"type": "function", "function": tool} for tool in tools]
 
@@ -138,14 +166,16 @@ def _chat_tools(tools: list[Item]) -> list[Item]:
 
 
 def _in_message(item: Item) -> object:
-    if item.get("type") == "assistant":
-        return [item.get("message", {})]
+    if item.get("type") == "progress":  # a subagent's line, inside its parent's log
+        return fields(fields(item.get("data")).get("message")) or []
+    if item.get("type") in ("assistant", "user"):
+        return fields(item.get("message")) or []
     if "role" not in item or "parts" in item or "tool_calls" in item:
         return None
     # Claude Code logs each block of a message as it is completed, and so most often with no stop reason.
     _require_finished("message", item.get("stop_reason"), "tool_use", "end_turn", "stop_sequence", "pause_turn")
     blocks = item["content"] if isinstance(item.get("content"), list) else []
-    return [block for block in blocks if fields(block).get("type") == "tool_use"]
+    return [block for block in blocks if fields(block).get("type") in ("tool_use", "tool_result")]
 
 
 def _anthropic_call(item: Item) -> ToolCall | None:
@@ -156,6 +186,12 @@ def _anthropic_call(item: Item) -> ToolCall | None:
 
 def _anthropic_reply(call: ToolCall, ok: bool, text: str) -> Item:
     return {"type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": not ok}
+
+
+def _logged_anthropic_reply(item: Item) -> LoggedReply | None:
+    if item.get("type") != "tool_result":
+        return None
+    return LoggedReply(item.get("tool_use_id"), bool(item.get("is_error")))
 
 
 def _anthropic_tools(tools: list[Item]) -> list[Item]:
@@ -180,7 +216,9 @@ def _in_candidates(item: Item) -> object:
         _require_finished("response", reason, "STOP", "FINISH_REASON_UNSPECIFIED")
         item = {"parts": fields(item.get("content")).get("parts", [])}
     parts = item.get("parts")
-    return [part for part in parts if _gemini_call(fields(part))] if isinstance(parts, list) else None
+    if not isinstance(parts, list):
+        return None
+    return [part for part in map(fields, parts) if _gemini_call(part) or _logged_gemini_reply(part)]
 
 
 def _gemini_call(item: Item) -> ToolCall | None:
@@ -197,6 +235,13 @@ def _gemini_call(item: Item) -> ToolCall | None:
 def _gemini_reply(call: ToolCall, ok: bool, text: str) -> Item:
     reply = {"name": call.name, "response": {"output" if ok else "error": text}} | ({"id": call.id} if call.id else {})
     return {"functionResponse" if call.carrier == "functionCall" else "function_response": reply}
+
+
+def _logged_gemini_reply(item: Item) -> LoggedReply | None:
+    given = fields(item.get("function_response", item.get("functionResponse")))
+    if not given:
+        return None
+    return LoggedReply(given.get("id") or None, "error" in fields(given.get("response")), given.get("name"))
 
 
 def _gemini_tools(tools: list[Item]) -> list[Item]:
@@ -226,6 +271,12 @@ def _interaction_reply(call: ToolCall, ok: bool, text: str) -> Item:
     return {"type": "function_result", "call_id": call.id, "name": call.name, "result": text, "is_error": not ok}
 
 
+def _logged_interaction_reply(item: Item) -> LoggedReply | None:
+    if item.get("type") != "function_result":
+        return None
+    return LoggedReply(item.get("call_id"), bool(item.get("is_error")))
+
+
 def _interaction_tools(tools: list[Item]) -> list[Item]:
     return [{"type": "function", **tool} for tool in tools]
 
@@ -235,6 +286,7 @@ class Api(NamedTuple):
     contents: Callable[[Item], object]  # of a response or a part of one, else None. Raises if it was cut short.
     call: Callable[[Item], ToolCall | None]
     reply: Callable[[ToolCall, bool, str], Item]
+    logged_reply: Callable[[Item], LoggedReply | None]
     declare: Callable[[list[Item]], list[Item]]  # given each tool's name, description and parameters
     edit_tools: tuple[str, ...]  # those to declare, besides any that `declare` adds because it is built in
     strict: bool = False  # whether its schemas must require every field
@@ -248,6 +300,7 @@ APIS: dict[ApiName, Api] = {
         _in_interaction,
         _interaction_call,
         _interaction_reply,
+        _logged_interaction_reply,
         _interaction_tools,
         _GEMINI_EDITS,
     ),
@@ -256,21 +309,35 @@ APIS: dict[ApiName, Api] = {
         _in_response,
         _response_call,
         _response_reply,
+        _logged_response_reply,
         _response_tools,
         (),
         strict=True,
     ),
     "chat": Api(
-        ("tool_call",), _in_completion, _chat_call, _chat_reply, _chat_tools, ("apply_patch", "replace", "write_file")
+        ("tool_call",),
+        _in_completion,
+        _chat_call,
+        _chat_reply,
+        _logged_chat_reply,
+        _chat_tools,
+        ("apply_patch", "replace", "write_file"),
     ),
     "anthropic": Api(
-        ("tool_use",), _in_message, _anthropic_call, _anthropic_reply, _anthropic_tools, ("move_file", "delete_file")
+        ("tool_use",),
+        _in_message,
+        _anthropic_call,
+        _anthropic_reply,
+        _logged_anthropic_reply,
+        _anthropic_tools,
+        ("move_file", "delete_file"),
     ),
     "gemini": Api(
         ("function_call_part", "functionCall"),
         _in_candidates,
         _gemini_call,
         _gemini_reply,
+        _logged_gemini_reply,
         _gemini_tools,
         _GEMINI_EDITS,
     ),
@@ -285,6 +352,10 @@ def contents(item: Item) -> object:
 
 def tool_call(item: Item) -> ToolCall | None:
     return next(filter(None, (api.call(item) for api in APIS.values())), None)
+
+
+def logged_reply(item: Item) -> LoggedReply | None:
+    return next(filter(None, (api.logged_reply(item) for api in APIS.values())), None)
 
 
 def reply(call: ToolCall, ok: bool, text: str) -> Item:

@@ -7,6 +7,7 @@ the whole batch raises BadRequest.
 import json
 import re
 from base64 import b64encode
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import count
@@ -15,7 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
 
 from patchkiln import apis
-from patchkiln.apis import Item, ToolCall, fields
+from patchkiln.apis import Item, LoggedReply, ToolCall, fields
 from patchkiln.calls import Call, Envelope, Malformed, MultiReplace, Operation, UnifiedDiff
 from patchkiln.edit_tools import EDIT_TOOLS, is_edit, read_arguments
 from patchkiln.errors import BadRequest, RequestTooLarge, explain
@@ -31,7 +32,7 @@ _API_TYPES = ("create_file", "update_file", "delete_file")
 _TYPES = (*_API_TYPES, "write_file", "unified_diff", "envelope", "replace", "multi_replace", "insert")
 
 # Gemini's parts have no `type`. These are the keys of those that hold no call.
-_PART_KEYS = "text thought thought_signature function_response executable_code code_execution_result inline_data"
+_PART_KEYS = "text thought thought_signature executable_code code_execution_result inline_data"
 _UNTYPED_KEYS = frozenset(spelling for key in _PART_KEYS.split() for spelling in (key, to_camel(key)))
 
 _VISIBLE = re.compile(r"[^\s\ufeff]")
@@ -46,18 +47,7 @@ def read_batch(source: object) -> list[Call]:
     """The edits in a response, a list, one call, bare operations, or text. Other items are passed over."""
     if isinstance(source, str | bytes | bytearray):
         source = _read_text(source if isinstance(source, str) else bytes(source))
-    items: list[ToolCall | Item] = []
-    size = 0
-    for item in _items(source):
-        if isinstance(item, ToolCall) and not is_edit(item):
-            continue
-        items.append(item)
-        size += _size(item.arguments if isinstance(item, ToolCall) else item)
-        _check_bytes(size)
-        _check_operations(len(items))
-    if not items:
-        raise BadRequest("The batch is empty: it holds no operations, and no calls to a tool that edits.")
-
+    items = _edits(source)
     ids = [item.id if isinstance(item, ToolCall) else item.pop("call_id", None) for item in items]
     taken = set(map(str, ids))
     unused_ids = (f"call_{number}" for number in count(1) if f"call_{number}" not in taken)
@@ -154,8 +144,39 @@ def _json_values(text: str) -> Iterator[object]:
 # Finding the calls, inside whatever holds them.
 
 
-def _items(value: object, depth: int = 0) -> Iterator[ToolCall | Item]:
-    """Each tool call in `value`, and as a dict each bare operation or `Call`."""
+def _edits(source: object) -> list[ToolCall | Item]:
+    """A log also holds edits that failed or that a person refused. Its replies say which, and those are left out."""
+    edits: list[ToolCall | Item] = []
+    failed: set[int] = set()
+    # Replies that have no id come in the order of their calls.
+    unanswered: defaultdict[str, deque[int]] = defaultdict(deque)
+    size = 0
+    for item in _items(source):
+        if isinstance(item, LoggedReply):
+            if waiting := unanswered.get(str(item.id or item.name)):
+                position = waiting.popleft()
+                if item.failed:
+                    failed.add(position)
+            continue
+        if isinstance(item, ToolCall):
+            if not is_edit(item):
+                continue
+            unanswered[str(item.id or item.name)].append(len(edits))
+        edits.append(item)
+        size += _size(item.arguments if isinstance(item, ToolCall) else item)
+        _check_bytes(size)
+        _check_operations(len(edits))
+    if not edits:
+        raise BadRequest("The batch is empty: it holds no operations, and no calls to a tool that edits.")
+    if len(failed) == len(edits):
+        raise BadRequest(
+            "The batch's own replies say that all of its edits failed. To try them again, leave those out."
+        )
+    return [edit for position, edit in enumerate(edits) if position not in failed]
+
+
+def _items(value: object, depth: int = 0) -> Iterator[ToolCall | LoggedReply | Item]:
+    """Each tool call and reply in `value`, and as a dict each bare operation or `Call`."""
     if depth > _MAX_DEPTH:
         raise BadRequest("The batch is nested too deeply.")
     if isinstance(value, ToolCall):
@@ -165,6 +186,8 @@ def _items(value: object, depth: int = 0) -> Iterator[ToolCall | Item]:
         kind = item.get("type")
         if "carrier" in item or kind in _TYPES:
             yield item
+        elif reply := apis.logged_reply(item):
+            yield reply
         elif (inner := apis.contents(item)) is not None:
             yield from _items(inner, depth + 1)
         elif call := apis.tool_call(item):
