@@ -62,7 +62,27 @@ def test_grep_and_ls(draft):
     assert ask(draft, "ls", path="src", glob="web/*") == "src/web/a.ts\n"
 
 
+def test_a_search_misses_nothing_that_its_glob_or_pattern_means(kiln, shop):
+    pages = ["app/[id]/page.tsx", "app/i/page.tsx", "app/top.tsx", "top.js"]
+    commit_files(shop.path, dict.fromkeys(pages, "hello\n") | {"crlf.txt": b"hello there\r\n"})
+    draft = kiln.draft(shop.name, root=ROOT)
+    for glob, found in {
+        "*.{tsx,js}": pages,
+        "**/*.js": pages[3:],
+        f"{ROOT}/app/**/*.tsx": pages[:3],
+        "./app/[id]/*.tsx": pages[:1],
+        "app/[id]/page.tsx": pages[:1],
+        "app/[a-z]/page.tsx": pages[1:2],
+    }.items():
+        assert draft.grep("hello", glob, files_only=True).split() == found, glob
+        assert draft.ls(glob=glob).split() == found, glob
+    assert draft.grep("there$", files_only=True) == "crlf.txt\n"
+    assert draft.grep("there$", fixed=True) == ""
+
+
 def test_a_path_that_does_not_exist_is_an_error(draft):
+    assert "Did you mean `src`?" in ask(draft, "grep", False, pattern="x", paths=["scr/*.txt"])
+    assert "Did you mean `src`?" in ask(draft, "grep", False, pattern="x", paths=["/work/src/*.txt"])
     assert "Did you mean `src`?" in ask(draft, "grep", False, pattern="x", paths=["scr"])
     assert "no file or folder" in ask(draft, "diff", False, paths=["nothing"])
     assert "Did you mean `src/web`?" in ask(draft, "ls", False, path="/work/src/web")
@@ -83,6 +103,11 @@ def test_one_test_is_run_and_its_output_is_paged_and_searched(kiln, draft):
     assert "row 0\n" not in end and "\n1\trow 0\n2\trow 1\n[lines 1 to 2 of " in ask(resumed, "log", start=1, end=2)
     assert ask(resumed, "log", search="ROW 250").splitlines()[1:] == [f"{n + 1}\trow {n}" for n in range(247, 254)]
     assert "only from lint, tests" in ask(resumed, "log", False, check="types")
+
+
+def test_a_test_may_be_named_by_a_path_below_the_root(kiln, shop):
+    commit_files(shop.path, FILES | {"patchkiln.toml": '[checks.tests]\nrun = "python3 -B -m pytest"\n'})
+    assert "Passed: tests" in ask(kiln.draft(shop.name, root=ROOT), "check", test=f"{ROOT}/test_report.py")
 
 
 def test_dependencies_are_read_where_no_command_may_run(kiln, worker):

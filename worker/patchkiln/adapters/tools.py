@@ -126,8 +126,8 @@ class ReadTool(_View):
     name = "read"
     step = {"action": "read", "numbered": True}
     path: Path
-    start: int | None = Field(default=None, description="The first line, counting from 1.")
-    end: int | None = Field(default=None, description="The last line to give.")
+    start: PositiveInt | None = Field(default=None, description="The first line, counting from 1.")
+    end: PositiveInt | None = Field(default=None, description="The last line to give.")
 
     @classmethod
     def from_view(cls, arguments: object) -> Self | ToolReply:
@@ -187,8 +187,8 @@ class DependencyTool(_View):
         "Empty lists what is installed.",
     )
     pattern: str = Field(default="", description="An extended regular expression to search the path for.")
-    start: int | None = Field(default=None, description="A file's first line, counting from 1.")
-    end: int | None = Field(default=None, description="The last line to give.")
+    start: PositiveInt | None = Field(default=None, description="A file's first line, counting from 1.")
+    end: PositiveInt | None = Field(default=None, description="The last line to give.")
 
 
 class CheckTool(Tool):
@@ -209,7 +209,8 @@ class CheckTool(Tool):
     def submit(self, draft: "Draft", key: str | None) -> Job:
         names, args = self.names, self.args
         if self.test and all(name in draft.checks for name in names):  # else the worker says which there are
-            names, picking = select(self.test, {name: draft.checks[name] for name in names or draft.checks})
+            test = self.test.removeprefix(f"{draft.root}/") if draft.root else self.test  # the sandbox has no such root
+            names, picking = select(test, {name: draft.checks[name] for name in names or draft.checks})
             args = [*picking, *args]
         job = draft.check(*names, args=args, key=key, wait=False)
         self._follows_failed_patch = draft.last_patch_failed

@@ -58,6 +58,8 @@ def grep(
     tree = objects.commit(commit).tree
     options = ["-F" if fixed else "-P", *(["-i"] if ignore_case else [])]
     options += ["-l"] if files_only else [f"-C{context}"]
+    if "$" in pattern and not fixed:
+        pattern = f"(*ANYCRLF){pattern}"  # else `$` matches at the end of no line in a CRLF file
     command = ["grep", "-I", "-n", *options, "-e", pattern, tree]
     return _run_bounded(objects, command, paths, limit, width=MATCH_BYTES, prefix=f"{tree}:".encode())
 

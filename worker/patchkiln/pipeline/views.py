@@ -11,7 +11,7 @@ from patchkiln.jobs import steps
 from patchkiln.jobs.job import JobOutcome
 from patchkiln.patch.errors import PatchError
 from patchkiln.patch.lines import is_utf8
-from patchkiln.patch.paths import PathCleaner
+from patchkiln.patch.paths import PathCleaner, parents
 from patchkiln.patch.staging import StagedTree
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.resolve import roots, starting_point
@@ -22,6 +22,7 @@ MAX_READ_BYTES = 256 << 10
 MAX_GREP_BYTES = 32 << 10
 MAX_LISTED = 2000
 _MAX_GLOBS = 64  # that one glob's braces stand for
+_WILDCARD = re.compile(r"[*?[{]")
 _INSTALLED = re.compile(r"site-packages|dist-packages|node_modules|^/kiln/env/|^\.\./env/")
 
 
@@ -46,12 +47,13 @@ def _text(context: Context, step: steps.View) -> str:
         case steps.Read():
             return _read(tree, _find(context, step.path, tree), step)
         case steps.Ls():
-            return _ls(tree, _find(context, step.path, tree), step)
+            globs = _globs(context, step.glob, tree) if step.glob else []
+            return _ls(tree, _find(context, step.path, tree), step.recursive, globs)
         case steps.Diff():
-            paths = [_pathspec(context, path, tree, repository.tree(parent)) for path in step.paths]
+            paths = [spec for path in step.paths for spec in _pathspecs(context, path, tree, repository.tree(parent))]
             return repository.diff(parent, candidate, paths=paths, limit=MAX_READ_BYTES)
         case steps.Grep():
-            paths = [_pathspec(context, path, tree) for path in step.paths]
+            paths = [spec for path in step.paths for spec in _pathspecs(context, path, tree)]
             options = step.model_dump(include={"fixed", "ignore_case", "context", "files_only"})
             return repository.grep(candidate, step.pattern, paths=paths, limit=MAX_GREP_BYTES, **options)
 
@@ -68,17 +70,28 @@ def _find(context: Context, given: str, *trees: Tree) -> str:
     return path
 
 
-def _pathspec(context: Context, given: str, *trees: Tree) -> str:
-    if given.startswith(":") or re.search(r"[*?[]", given):  # git's own syntax, which need not name one path
-        return PathCleaner(trees[0], roots(context)).below_root(given) or given
-    return f":(literal){_find(context, given, *trees)}"
+def _pathspecs(context: Context, given: str, *trees: Tree) -> list[str]:
+    if given.startswith(":"):  # git's own syntax
+        return [given]
+    path = _relative(context, given, trees[0]).rstrip("/")
+    wildcard = _WILDCARD.search(path)
+    if not wildcard or any(tree.entry(path) for tree in trees):  # a real name may look like a glob: app/[id].tsx
+        return [f":(literal){_find(context, given, *trees)}"]
+    _find(context, path[: wildcard.start()].rpartition("/")[0], *trees)
+    globs = _globs(context, given, trees[0])
+    # Only with `:(glob)` can `**/` stand for no folder at all.
+    return [*globs, *(f":(glob){glob}" for glob in globs if "**" in glob)]
+
+
+def _relative(context: Context, glob: str, tree: Tree) -> str:
+    return (PathCleaner(tree, roots(context)).below_root(glob) or glob).removeprefix("./")
 
 
 def _read(tree: Tree, path: str, step: steps.Read) -> str:
     entry = tree.entry(path)
     assert entry
     if entry.mode == FOLDER and step.numbered:
-        return _ls(tree, path, steps.Ls())
+        return _ls(tree, path, recursive=False, globs=[])
     if entry.mode in (FOLDER, SUBMODULE):
         raise BadRequest(f"{path or '.'} is a {'folder' if entry.mode == FOLDER else 'submodule'}, not a file.")
     data = tree.read(path)
@@ -112,12 +125,12 @@ def _read(tree: Tree, path: str, step: steps.Read) -> str:
         raise BadRequest(f"Line {line} of {path} is not UTF-8. A `numbered` read shows such bytes as \\xNN.") from None
 
 
-def _ls(tree: Tree, folder: str, step: steps.Ls) -> str:
+def _ls(tree: Tree, folder: str, recursive: bool, globs: list[str]) -> str:
     if folder and not tree.list(folder):
         raise BadRequest(f"{folder} is not a folder.")
-    found = _walk(tree, folder, step.recursive or bool(step.glob))
-    if step.glob:
-        matches = matcher(_globs(step.glob))
+    found = _walk(tree, folder, recursive or bool(globs))
+    if globs:
+        matches = matcher(globs)
         found = (path for path in found if matches(path) or matches(path.removeprefix(f"{folder}/")))
     paths = list(islice(found, MAX_LISTED + 1))
     if len(paths) > MAX_LISTED:
@@ -125,9 +138,12 @@ def _ls(tree: Tree, folder: str, step: steps.Ls) -> str:
     return "".join(f"{path}\n" for path in paths)
 
 
-def _globs(glob: str) -> list[str]:
-    """As patterns of a .gitignore file, which have no braces."""
-    parts = re.split(r"\{([^{}]*)\}", glob.removeprefix("./"))
+def _globs(context: Context, given: str, tree: Tree) -> list[str]:
+    """As git's patterns, which have no braces. A leading folder that exists stands for itself, even app/[id]."""
+    glob = _relative(context, given, tree)
+    folder = next(filter(tree.entry, reversed(parents(glob))), "")
+    parts = re.split(r"\{([^{}]*)\}", glob.removeprefix(folder))
+    parts[0] = _WILDCARD.sub(r"\\\g<0>", folder) + parts[0]
     choices = product(*(part.split(",") if number % 2 else [part] for number, part in enumerate(parts)))
     globs = ["".join(choice) for choice in islice(choices, _MAX_GLOBS + 1)]
     if len(globs) > _MAX_GLOBS:
