@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv constraints images all-images up down engine-images
+.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -18,11 +18,11 @@ help: ## List these targets
 demo: system-demo venv engine-images ## Land one batch and roll back another, through a real queue and sandbox
 	$(RUN) python examples/demo.py
 
-test: system-test venv engine-images ## Run the tests; PYTEST_ARGS adds options
+test: system-test venv gitea engine-images ## Run the tests; PYTEST_ARGS adds options
 	$(RUN) pytest -n 2 -m "not slow" $(PYTEST_ARGS)
 
-chaos: system-test venv engine-images ## Run the slow tests that kill workers and Redis
-	$(RUN) pytest -m slow tests/chaos $(PYTEST_ARGS)
+chaos: system-test venv gitea engine-images ## Run the slow tests that kill workers, Redis and Gitea
+	$(RUN) pytest -m slow tests/chaos tests/forges $(PYTEST_ARGS)
 
 verdicts: system-test venv images ## Run the slow test that compares verdicts on real projects with a new machine's
 	$(RUN) pytest -m slow tests/verdicts $(PYTEST_ARGS)
@@ -86,6 +86,9 @@ down: ## Stop them, and keep their data
 engine-images:
 	@if docker version > /dev/null 2>&1; then $(PYTHON) images/build.py base python proxy; \
 	else echo "No Docker engine answers, so no images are built."; fi
+
+gitea: venv
+	@scripts/install-gitea $(abspath $(VENV))/gitea
 
 system-%:
 	@scripts/system-packages $*

@@ -5,6 +5,7 @@ import docker
 import pytest
 from hypothesis import settings
 
+from tests.gitea import gitea  # noqa: F401 (here, so that all folders share one server)
 from tests.support import RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -70,6 +70,14 @@ class Fault(PatchkilnError):
         self.lasting = lasting  # trying again cannot help until a person fixes something
 
 
+class Unavailable(Fault):
+    """A forge is down or busy, so the same request may work later. `retry_after` is the wait that it asked for."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 def explain(error: "ValidationError") -> str:
     """Name each bad field and its cause, without echoing the input, which may be huge or secret."""
     problems = []

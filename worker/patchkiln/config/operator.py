@@ -4,16 +4,27 @@ import functools
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from patchkiln.config.forge import ForgeSettings
 from patchkiln.config.policy import POLICY_FILE, OperatorRules, Policy, PolicyLayer, merge
 from patchkiln.config.schema import (
     Amount,
+    BaseUrl,
     Count,
     Flag,
     Positive,
@@ -23,6 +34,7 @@ from patchkiln.config.schema import (
     Table,
     Text,
     VariableName,
+    beside_the_file,
     read_toml,
     validate,
 )
@@ -31,14 +43,6 @@ from patchkiln.tree import EXECUTABLE, REGULAR, Tree
 
 DAY = 24 * 3600
 _ENTRY_NAME = re.compile(r"[\w*][\w.*-]*(/[\w*][\w.*-]*)*", re.ASCII)
-
-
-def _beside_the_file(path: str | Path, info: ValidationInfo) -> Path:
-    folder: Path = info.context or Path.cwd()
-    try:
-        return folder / Path(path).expanduser()
-    except RuntimeError:
-        raise ValueError("names a home folder that does not exist") from None
 
 
 def _default_data_dir() -> Path:
@@ -51,7 +55,7 @@ def _hosts_ca_file() -> str | None:
     return next((str(path.absolute()) for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
 
 
-HostFile = Annotated[Text, AfterValidator(lambda path, info: str(_beside_the_file(path, info)))]
+HostFile = Annotated[Text, AfterValidator(lambda path, info: str(beside_the_file(path, info)))]
 
 
 def _name_and_email(value: object) -> object:
@@ -95,6 +99,7 @@ class RepoEntry(PolicyLayer):
     ca_file: HostFile | None = None
     committer: Annotated[tuple[str, str], BeforeValidator(_name_and_email)] | None = None
     signing_key: HostFile | None = None
+    forge: ForgeSettings | None = None
     network: SetupNetwork = Field(default_factory=SetupNetwork)
     setup_secrets: dict[VariableName, Secret] = {}
 
@@ -104,7 +109,13 @@ class RepoEntry(PolicyLayer):
         if url.startswith("-"):
             raise ValueError("should be a path or a URL")
         is_remote = ":" in url.split("/")[0]  # git's own rule
-        return url if is_remote else str(_beside_the_file(url, info))
+        return url if is_remote else str(beside_the_file(url, info))
+
+    @model_validator(mode="after")
+    def _locates_its_forge(self) -> Self:
+        if self.forge:
+            self.forge.locate(self.url.replace("{name}", "owner/name"))
+        return self
 
 
 @dataclass(frozen=True)
@@ -124,6 +135,8 @@ class RepoConfig:
     network: SetupNetwork
     setup_secrets: dict[str, SecretStr]
     rules: OperatorRules = field(repr=False)
+    forge: ForgeSettings | None = None
+    public_url: str | None = None  # of `patchkiln serve`
 
     def may_land(self, branch: str) -> bool:
         return branch_allowed(branch, self.branches)
@@ -143,7 +156,7 @@ class OperatorConfig(Table):
     redis_url: Sensitive = Field(
         default_factory=lambda: os.environ.get("PATCHKILN_REDIS_URL") or "redis://localhost:6379/0", repr=False
     )
-    data_dir: Annotated[Path, AfterValidator(_beside_the_file)] = Field(default_factory=_default_data_dir)
+    data_dir: Annotated[Path, AfterValidator(beside_the_file)] = Field(default_factory=_default_data_dir)
     concurrency: Positive = 2
     sandbox: Literal["docker", "bubblewrap"] = "docker"
     max_queued: Positive = 100_000  # for each entry
@@ -155,6 +168,7 @@ class OperatorConfig(Table):
     pool_size: Count = 3  # a job that fails uses three sandboxes
     pool_idle: Amount = 300
     check_ahead: Flag = True
+    public_url: BaseUrl | None = None
     defaults: PolicyLayer = Field(default_factory=PolicyLayer)
     network: SetupNetwork = Field(default_factory=SetupNetwork)
     repos: dict[str, RepoEntry] = {}
@@ -187,9 +201,8 @@ class OperatorConfig(Table):
             raise UnknownRepository(f"no repository is named {name[:200]!r}")
         entry = self.repos[key]
         url = entry.url.replace("{name}", starred_part(name, key))
-        return _repo_config(
-            name, key, url, entry, self.network.model_copy(update=entry.network.given()), self._rules[key]
-        )
+        network = self.network.model_copy(update=entry.network.given())
+        return replace(_repo_config(name, key, url, entry, network, self._rules[key]), public_url=self.public_url)
 
 
 def load_config(path: Path) -> OperatorConfig:
@@ -228,6 +241,7 @@ def _repo_config(
         network=network,
         setup_secrets=entry.setup_secrets,
         rules=rules,
+        forge=entry.forge,
     )
 
 

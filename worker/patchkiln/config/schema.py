@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -14,6 +16,7 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
@@ -68,6 +71,20 @@ def validate(table: type[T], keys: dict[str, Any], source: str, *, context: obje
         raise ConfigError(f"{source}: {explain(error)}") from None
 
 
+def beside_the_file(path: str | Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context or Path.cwd()
+    try:
+        return folder / Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError("names a home folder that does not exist") from None
+
+
+def _base_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", url):
+        raise ValueError("should be an http:// or https:// address, with no user name or query")
+    return url.rstrip("/")
+
+
 def _text(value: str) -> str:
     if not value.strip() or "\0" in value:
         raise ValueError("should be text that is not blank and holds no NUL")
@@ -92,6 +109,7 @@ def _not_a_flag(value: object) -> object:
 
 
 Text = Annotated[str, AfterValidator(_text)]
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Flag = Annotated[bool, Field(strict=True)]
 Count = Annotated[int, Field(strict=True, ge=0)]
 Positive = Annotated[int, Field(strict=True, gt=0)]

@@ -79,8 +79,11 @@ class Git:
         settings: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
         user_config: bool = False,
+        fresh_env: Callable[[], Mapping[str, str]] = dict,
         **popen: Any,
     ) -> None:
+        """`fresh_env` is called for each command, to give it a credential that may have been renewed."""
+        self._fresh_env = fresh_env
         self._popen = {"cwd": "/", "start_new_session": True, **popen}
         self._env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("GIT_")},
@@ -128,8 +131,9 @@ class Git:
         return self._spawn(["git", *args], **{"stdin": subprocess.DEVNULL, **popen})
 
     def _spawn(self, command: list[str], env: Mapping[str, str] | None = None, **popen: Any) -> subprocess.Popen[bytes]:
+        env = {**self._env, **self._fresh_env(), **(env or {})}
         try:
-            return subprocess.Popen(command, env={**self._env, **(env or {})}, **{**self._popen, **popen})
+            return subprocess.Popen(command, env=env, **{**self._popen, **popen})
         except OSError as error:
             raise Fault(f"git cannot be started: {error}") from error
 

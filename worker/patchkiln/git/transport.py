@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -27,6 +28,15 @@ FROM_URL = 'answer() { printf "username=%s\\npassword=%s\\n" "$PATCHKILN_USER" "
 
 
 @dataclass(frozen=True)
+class TokenLogin:
+    """A forge's token as git's password. A GitHub App's is short-lived, so it is asked for at each command."""
+
+    user: str
+    token: Callable[[], str] = field(compare=False)
+    settings: object = field(repr=False)  # two logins are equal if they come from equal settings
+
+
+@dataclass(frozen=True)
 class Source:
     """A repository's address, and what is needed to log in there."""
 
@@ -36,6 +46,7 @@ class Source:
     ssh_key: str | None = None
     known_hosts: str | None = None
     ca_file: str | None = None
+    login: TokenLogin | None = None  # used over HTTP, if there is no other credential
 
     @property
     def path(self) -> Path | None:
@@ -65,6 +76,7 @@ class GitTransport:
             env["GIT_SSL_CAINFO"] = _absolute(source.ca_file)
 
         self._secrets: list[str] = []
+        self._login: TokenLogin | None = None
         if source.url.startswith(("https://", "http://")):
             try:
                 url = urlsplit(source.url)
@@ -73,19 +85,22 @@ class GitTransport:
                 raise BadRequest("the repository's URL is not valid; percent-encode any password in it") from None
             if secret := url.password or url.username:  # a token may stand alone
                 self._secrets = [secret, unquote(secret)]
-            if url.username:
-                settings["credential.username"] = unquote(url.username)
-            if url.password or source.credential_helper:
+            if not (url.password or source.credential_helper):
+                self._login = source.login
+            user = unquote(url.username or "") or (self._login.user if self._login else "")
+            if user:
+                settings["credential.username"] = user
+            if url.password or source.credential_helper or self._login:
                 settings["credential.helper"] = ""  # or the user's own helpers would be told the password
-            if secret or source.credential_helper:
+            if secret or source.credential_helper or self._login:
                 # The helper is for this host alone, so a redirect to another host gets no credentials.
                 settings[f"credential.{url.scheme}://{url.netloc.rpartition('@')[2]}.helper"] = HELPER
                 helper = None if url.password else source.credential_helper
                 env["PATCHKILN_HELPER"] = _helper_command(helper) if helper else FROM_URL
-                env["PATCHKILN_USER"] = unquote(url.username or "")
+                env["PATCHKILN_USER"] = user
                 env["PATCHKILN_PASSWORD"] = unquote(url.password or "")
         # The operator's own configuration may hold the proxy, the CA or the helper that this remote needs.
-        self._git = Git(git_dir, settings=settings, env=env, user_config=True)
+        self._git = Git(git_dir, settings=settings, env=env, user_config=True, fresh_env=self._token_env)
         self.connections = Connections(self._git, source.public_url)
         self._sharing: Git | None = None
         if not source.url.startswith(("https://", "http://")):
@@ -101,6 +116,14 @@ class GitTransport:
         for secret in self._secrets:
             done.stderr = done.stderr.replace(os.fsencode(secret), b"***")
         return done
+
+    def _token_env(self) -> dict[str, str]:
+        if self._login is None:
+            return {}
+        token = self._login.token()
+        if token not in self._secrets:
+            self._secrets = [*self._secrets[-3:], token]
+        return {"PATCHKILN_PASSWORD": token}
 
 
 def _helper_command(helper: str) -> str:

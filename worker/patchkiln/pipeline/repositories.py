@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from patchkiln import forges
 from patchkiln.config.operator import RepoConfig
 from patchkiln.git.repository import Repository
-from patchkiln.git.transport import Source
+from patchkiln.git.transport import Source, TokenLogin
 
 MAX_IDLE = 8  # each holds a few idle git processes
 
@@ -22,7 +23,9 @@ class Repositories:
 
     @contextmanager
     def open(self, config: RepoConfig) -> Iterator[Repository]:
-        source = Source(config.url, config.credential_helper, config.ssh_key, config.known_hosts, config.ca_file)
+        forge = forges.connect(config)
+        login = TokenLogin(forge.GIT_USER, forge.token, config.forge) if forge else None
+        source = Source(config.url, config.credential_helper, config.ssh_key, config.known_hosts, config.ca_file, login)
         with self._lock:
             repository = next((idle for idle in reversed(self._idle) if idle.source == source), None)
             if repository:

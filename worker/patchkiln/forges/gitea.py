@@ -1,0 +1,79 @@
+"""Gitea, and Forgejo, which has the same API."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+from urllib.parse import quote
+
+from patchkiln.forges.api import Refused
+from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits, split_draft
+from patchkiln.results import Model
+
+
+class _End(Model):
+    label: str  # the branch's name; `ref` becomes that of the pull request once the branch is deleted
+    sha: str
+    repo_id: int
+
+
+class _Pull(Model):
+    number: int
+    html_url: str
+    state: Literal["open", "closed"]
+    merged: bool
+    title: str
+    body: str
+    head: _End
+    base: _End
+
+    def value(self) -> PullRequest:
+        return PullRequest(
+            number=self.number,
+            url=self.html_url,
+            state="merged" if self.merged else self.state,
+            branch=self.head.label if self.head.repo_id == self.base.repo_id else None,
+            into=self.base.label,
+            head=self.head.sha,
+            body=self.body,
+            **split_draft(self.title, r"WIP:|\[WIP\]"),
+        )
+
+
+class Gitea(Forge):
+    def check_access(self) -> None:
+        self._api.send("GET", self._path)
+
+    def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
+        return [pull for pull in self._list("open") if branch in (None, pull.branch)]
+
+    def last_closed(self, branch: str, into: str) -> PullRequest | None:
+        # The list cannot be filtered by branch. This request finds only one of a branch's pull requests, and not the
+        # newest, but it saves reading them all for a branch that never had one.
+        try:
+            self._api.send("GET", f"{self._path}/pulls/{quote(into, safe='')}/{quote(branch)}")
+        except Refused as refusal:
+            if refusal.status == 404:
+                return None
+            raise
+        return next((pull for pull in self._list("closed") if (pull.branch, pull.into) == (branch, into)), None)
+
+    def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
+        fields = {"head": branch, "base": into, "title": "WIP: " * draft + title, "body": body}
+        return self._api.read(_Pull, "POST", f"{self._path}/pulls", fields).value()
+
+    def update(self, pull: PullRequest, title: str, body: str) -> None:
+        self._api.send("PATCH", f"{self._path}/pulls/{pull.number}", edits(pull, title, body))
+
+    def add_labels(self, pull: PullRequest, labels: Sequence[str]) -> None:
+        self._api.send("POST", f"{self._path}/issues/{pull.number}/labels", {"labels": labels})
+
+    def set_status(self, commit: str, branch: str, status: CommitStatus) -> None:
+        state = "success" if status.passed else "failure"
+        fields = {"state": state, "context": status.name, "description": status.description}
+        self._api.send("POST", f"{self._path}/statuses/{commit}", fields | {"target_url": status.url or ""})
+
+    @property
+    def _path(self) -> str:
+        return f"/repos/{quote(self._repo)}"
+
+    def _list(self, state: str) -> Iterator[PullRequest]:
+        return map(_Pull.value, self._api.pages(list[_Pull], f"{self._path}/pulls", state=state, limit=50))
