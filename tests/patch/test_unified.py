@@ -235,3 +235,27 @@ def test_diff_of_two_folders(tmp_path):
     diff = subprocess.run(["diff", "-ruN", *sides], cwd=tmp_path, capture_output=True).stdout
     assert applied(sides["old"], diff) == sides["new"] | {"gone": None}
     assert "already exists" in run(sides["old"] | {"made": "0\n"}, diff).reports[0].text
+
+
+def test_a_new_folder_that_is_named_like_the_root_is_not_taken_for_the_root():
+    added = "--- /dev/null\n+++ {}\n@@ -0,0 +1 @@\n+x\n"
+    by_git = "diff --git a/app/x b/app/x\nnew file mode 100644\nindex 0000000..587be6b\n" + added.format("b/app/x")
+    by_diff = added.format("b/app/x").replace("/dev/null", "a/app/x\t1970-01-01 00:00:00.000000000 +0000")
+    for diff in (by_git, by_diff, added.format("app/x"), added.format("/app/app/x")):
+        assert list(run({}, diff, roots=["/app"]).changes) == ["app/x"]
+    assert "could mean `app/x` or `x`" in run({}, added.format("b/app/x"), roots=["/app"]).reports[0].text
+    assert list(run({}, added.format("b/home/app/x"), roots=["/home/app"]).changes) == ["x"]
+    assert list(run({"x": "a\n"}, "--- a/app/x\n+++ b/app/x\n@@ -1 +1 @@\n-a\n+b\n", roots=["/app"]).changes) == ["x"]
+
+
+@pytest.mark.parametrize("header", ["@@ -0,0 +1,3 @@", "@@ -0,0 +1,2 @@", "@@"])
+def test_an_empty_line_of_a_new_file_needs_no_plus(header):
+    assert run({}, f"--- /dev/null\n+++ b/x\n{header}\n+a\n\n+b\n\n").changes["x"].data == b"a\n\nb\n"
+
+
+@pytest.mark.parametrize("new", ["x.jsx", "x.js.map", "x.js.example"])
+@pytest.mark.parametrize("both_exist", [False, True])
+def test_a_name_that_only_starts_like_the_other_is_no_copy_of_it(new, both_exist):
+    files = dict.fromkeys(["x.js", *[new] * both_exist], "a\n")
+    (report,) = run(files, f"--- a/x.js\n+++ b/{new}\n@@ -1 +1 @@\n-a\n+b\n").reports
+    assert (report.state, "name two files" in report.text) == ("failed", True)

@@ -5,6 +5,7 @@ matches, and puts one with no context at the end of the file. Here, what could g
 """
 
 import hashlib
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -22,6 +23,8 @@ from patchkiln.patch.unified_parse import DiffHunk, DiffSection, parse_diff
 from patchkiln.tree import EXECUTABLE, FOLDER, LINK, REGULAR, File
 
 _MODES = {"100644": REGULAR, "100664": REGULAR, "100755": EXECUTABLE, "120000": LINK}
+# What people add to the name of a copy. Any other ending may be a model's rename, as from x.js to x.jsx.
+_COPY_ENDING = r"~|[._-](?:orig|original|old|bak|backup|new|fixed|patched|modified|tmp)"
 
 
 class _Target(NamedTuple):
@@ -63,20 +66,20 @@ class DiffApplier:
                 return _Target(section, old_path, new_path)
         old, new = section.old_name, section.new_name
         if old is not None and new is not None:
-            name = self._of_two_names(old, new)
+            name = self._of_two_names(old, new, section)
         elif name := old or new or "":
-            name = self._of_one_name(name, prefixes, exists=section.deletes)
+            name = self._of_one_name(name, prefixes, section)
         else:
             raise PatchError("A section of the diff does not say which file it is for. Give it `---` and `+++` lines.")
         path = self._paths.file(name)
         return _Target(section, path, path)
 
-    def _of_two_names(self, old: str, new: str) -> str:
+    def _of_two_names(self, old: str, new: str, section: DiffSection) -> str:
         if old == new:
             return old
         (old_top, _, old_rest), (new_top, _, new_rest) = old.partition("/"), new.partition("/")
         if (old_top, new_top) == ("a", "b"):
-            old, new = self._without_prefix(old), self._without_prefix(new)
+            old, new = self._without_prefix(old, section), self._without_prefix(new, section)
         elif old_rest == new_rest != "" and not (self._exists(old) or self._exists(new)):
             return old_rest  # as in `diff -ru before after`
         elif old == f"a/{new}" or new == f"b/{old}":
@@ -84,28 +87,29 @@ class DiffApplier:
         if old == new:
             return old
         # One of them may be a copy that is not in the repository: `x.orig x`, `x x.new`, or `/tmp/x x`.
-        present = [name for name in sorted((old, new), key=len) if self._exists(name)]
-        is_backup = old.startswith(new) or new.startswith(old)
+        shorter, longer = sorted((old, new), key=len)
+        present = [name for name in (shorter, longer) if self._exists(name)]
+        is_backup = longer.startswith(shorter) and re.fullmatch(_COPY_ENDING, longer[len(shorter) :])
         if present and (is_backup or None in map(self._paths.below_root, (old, new))):
             return present[0]
         if present == [new] and not (old_rest == new_rest and self._exists(new_rest)):
             return new
         if is_backup:
-            return min(old, new, key=len)
+            return shorter
         raise PatchError(
             f"The diff's `---` and `+++` lines name two files, {quote(old)} and {quote(new)}. Name the same file in "
             "both. To move a file, use `diff --git` with `rename from` and `rename to` lines."
         )
 
-    def _of_one_name(self, name: str, prefixes: set[str], *, exists: bool) -> str:
+    def _of_one_name(self, name: str, prefixes: set[str], section: DiffSection) -> str:
         """The other name is /dev/null, so only the tree and the other sections can tell a prefix from a folder."""
         top, slash, _ = name.partition("/")
         if not slash or top not in {"a", "b", *prefixes} - {""}:
             return name
-        short, entry = self._without_prefix(name), self._staged.entry(top)
+        short, entry = self._without_prefix(name, section), self._staged.entry(top)
         if not entry or entry.mode != FOLDER:
             return short
-        if exists and self._exists(name) != self._exists(short):
+        if section.deletes and self._exists(name) != self._exists(short):
             return name if self._exists(name) else short
         if prefixes == {""}:
             return name
@@ -116,11 +120,22 @@ class DiffApplier:
             "section with `diff --git a/PATH b/PATH`."
         )
 
-    def _without_prefix(self, name: str) -> str:
+    def _without_prefix(self, name: str, section: DiffSection) -> str:
         rest = name.partition("/")[2]
+        top, _, below_top = rest.partition("/")
         # `git diff --no-index /x/old /x/new` drops the first slash of an absolute path.
         below_root = self._paths.below_root(f"/{rest}")
-        return below_root if below_root and not self._staged.entry(rest.partition("/")[0]) else rest
+        if not below_root or self._staged.entry(top):
+            return rest
+        # Under a root with one name, such as /app, `b/app/x` may as well be the first file of a new folder `app`.
+        if below_root != below_top or not (section.creates or section.creates_if_only_added):
+            return below_root
+        if "index" in section.details or section.creates_if_only_added:  # git or diff wrote it, not a model
+            return rest
+        raise PatchError(
+            f"{quote(name)} could mean {quote(rest)} or {quote(below_root)}, since the repository is at "
+            f"{quote(f'/{top}')}. Name the file without a prefix."
+        )
 
     def _exists(self, name: str) -> bool:
         try:

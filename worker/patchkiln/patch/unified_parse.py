@@ -167,7 +167,7 @@ class _Parser:
         hunk = DiffHunk(header, [], old_count=old_count, recounted=bool(ranges) and end != counted_end)
         for line in self._lines[start:end]:
             if not line.startswith(b"\\"):
-                hunk.lines.append(line or b" ")
+                hunk.lines.append(line or (b"+" if section.creates else b" "))  # models leave an empty line bare
             elif hunk.lines:
                 hunk.unterminated += hunk.lines[-1][:1]
         if not hunk.lines:
@@ -215,7 +215,7 @@ class _Parser:
 def _lacks_lines(hunk: DiffHunk, new_count: int, *, is_from_git: bool) -> bool:
     """A hunk with too few lines is taken for miscounted only if all that it could lack is context."""
     old, new = len(hunk.side(b"+")), len(hunk.side(b"-"))
-    is_short = old <= hunk.old_count and new <= new_count
+    is_short = old <= hunk.old_count and new <= new_count and (old, new) != (hunk.old_count, new_count)
     lacks_only_context = hunk.old_count - old == new_count - new and hunk.lines[-1].startswith(b" ")
     return is_short and (is_from_git or not lacks_only_context)
 
