@@ -4,7 +4,8 @@ A sandbox sees a read-only image, a writable home and /tmp, and one writable cop
 copy-on-write view of a stack of layers. It is used once.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import IO, Literal, NamedTuple, Protocol, Self
 
@@ -118,6 +119,20 @@ class Spec:
     background: bool = False  # nobody waits for it: it is never started ahead, and yields the CPU to others
 
 
+class Terminal(Protocol):
+    """The outer end of a pseudo-terminal on which a command runs. One thread may read while another types."""
+
+    def output(self) -> Iterator[bytes]:
+        """What the terminal shows, until the command ends."""
+
+    def send(self, keys: bytes) -> None: ...
+
+    def resize(self, rows: int, columns: int) -> None: ...
+
+    def exit_code(self) -> int:
+        """Call once the output has ended."""
+
+
 class Sandbox(Reader, Protocol):
     """One throwaway sandbox. Paths are relative to ROOT unless they are absolute."""
 
@@ -131,6 +146,9 @@ class Sandbox(Reader, Protocol):
 
     def start(self, command: Command) -> Callable[[], str]:
         """Start a command that lives as long as the sandbox. Returns a function that reads its log so far."""
+
+    def terminal(self, command: Command, rows: int, columns: int) -> AbstractContextManager[Terminal]:
+        """Start a command for a person to type at. Its time and its output have no limit."""
 
     def changed(self, ignoring: str | None = None) -> set[str]:
         """Paths that may differ from what the layers and `write` put there. Unchanged paths may be listed too.

@@ -13,15 +13,15 @@ import signal
 import socket
 import struct
 import subprocess
+import termios
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from patchkiln_sandbox.api import UID, Limits, SandboxError, SandboxUnavailable
+from patchkiln_sandbox.api import UID, Limits, SandboxError, SandboxUnavailable, Terminal
 from patchkiln_sandbox.supervised.container import Container
 from patchkiln_sandbox.supervised.shell import BULK_TIMEOUT, LOG, STDOUT, Shell, ShellTimeout, StreamEnded
 
@@ -176,31 +176,60 @@ def find_program(name: str) -> str:
     return found
 
 
+def _spawn(command: Sequence[str], cgroup: Cgroup, **files: Any) -> subprocess.Popen[bytes]:
+    join = "".join(f"echo 0 >{shlex.quote(str(file))} && " for file in cgroup.join_files())
+    words = ["/bin/sh", "-c", f'{join}exec "$@"', "sh", *command]
+    options = {"env": {"PATH": PATH}, "cwd": "/", "start_new_session": True, **files}
+    return spawn_with_seccomp(lambda: subprocess.Popen(words, **options))
+
+
+def _exit_code(process: subprocess.Popen[bytes]) -> int:
+    try:
+        status = process.wait(2)
+    except subprocess.TimeoutExpired:
+        raise SandboxError("The connection to a command was cut.") from None
+    return 128 - status if status < 0 else status
+
+
+class _ChildTerminal:
+    """Implements `api.Terminal`. It is a new terminal, since a command could type into one that it shared with us."""
+
+    def __init__(self, outer: int, process: subprocess.Popen[bytes]) -> None:
+        self._outer, self._process = outer, process
+
+    def output(self) -> Iterator[bytes]:
+        last_reads = 32  # a process that the command leaves behind may hold the terminal open, and go on writing
+        with suppress(OSError):  # nothing holds it open any more
+            while last_reads:
+                last_reads -= self._process.poll() is not None
+                if select.select([self._outer], [], [], 0.01 if last_reads < 32 else 0.2)[0]:
+                    yield os.read(self._outer, 1 << 16)
+
+    def send(self, keys: bytes) -> None:
+        with suppress(OSError):
+            while keys:
+                keys = keys[os.write(self._outer, keys) :]
+
+    def resize(self, rows: int, columns: int) -> None:
+        termios.tcsetwinsize(self._outer, (rows, columns))
+
+    def exit_code(self) -> int:
+        return _exit_code(self._process)
+
+
 class ChildShell(Shell):
     """A supervisor that is our own child. Its log is a pipe, so that commands can open /dev/stdout."""
 
     def __init__(self, command: Sequence[str], cgroup: Cgroup, pass_fds: Sequence[int] = ()) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours)
-        join = "".join(f"echo 0 >{shlex.quote(str(file))} && " for file in cgroup.join_files())
         reader, writer = os.pipe()
         self._log = os.fdopen(reader, "rb", buffering=0)
         self._log_tail = b""
         with theirs, os.fdopen(writer, "wb") as log:
             if os.geteuid() == 0:
                 os.fchown(writer, UID, UID)
-            spawn = partial(
-                subprocess.Popen[bytes],
-                ["/bin/sh", "-c", f'{join}exec "$@"', "sh", *command],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=log,
-                pass_fds=pass_fds,
-                env={"PATH": PATH},
-                cwd="/",
-                start_new_session=True,
-            )
-            self.process = spawn_with_seccomp(spawn)
+            self.process = _spawn(command, cgroup, stdin=theirs, stdout=theirs, stderr=log, pass_fds=pass_fds)
         self._poll = select.poll()
         for channel in (ours, self._log):
             self._poll.register(channel, select.POLLIN)
@@ -268,22 +297,28 @@ class BubblewrapContainer(Container[ChildShell]):
             raise SandboxError(f"The sandbox could not be set up: {output.decode(errors='replace').strip()}")
 
     def _exec(self, command: Sequence[str], env: dict[str, str]) -> tuple[Shell, str]:
-        if self._killed or not self._lives():
-            raise StreamEnded("The sandbox has gone.")
         try:
-            enter = ["nsenter", f"--target={self._pid}", *self._user_namespace(), *NAMESPACES, "setsid"]
-            shell = ChildShell([*enter, *self._drop_privileges, *map("=".join, env.items()), *command], self._cgroup)
+            shell = ChildShell(self._entering([*map("=".join, env.items()), *command]), self._cgroup)
         except OSError as error:
             raise SandboxError(f"A command could not be started: {error}") from error
         self._shells.append(shell)
         return shell, str(self._shells.index(shell))
 
     def exit_code(self, exec_id: str) -> int:
-        try:
-            status = self._shells[int(exec_id)].process.wait(2)
-        except subprocess.TimeoutExpired:
-            raise SandboxError("The connection to a command was cut.") from None
-        return 128 - status if status < 0 else status
+        return _exit_code(self._shells[int(exec_id)].process)
+
+    @contextmanager
+    def terminal(self, script: str, rows: int, columns: int) -> Iterator[Terminal]:
+        outer, inner = os.openpty()
+        self._opened.callback(os.close, outer)
+        with os.fdopen(inner, "wb") as tty:
+            termios.tcsetwinsize(outer, (rows, columns))
+            if os.geteuid() == 0:
+                os.fchown(inner, UID, UID)
+            command = self._entering(["/bin/sh", "-c", script], "--ctty")
+            process = _spawn(command, self._cgroup, stdin=tty, stdout=tty, stderr=tty)
+        self._opened.callback(process.wait)  # it ends with the sandbox
+        yield _ChildTerminal(outer, process)
 
     def died_of_memory(self) -> bool:
         return not self._killed and self._cgroup.ran_out_of_memory()
@@ -304,6 +339,13 @@ class BubblewrapContainer(Container[ChildShell]):
             shell.close()
         self._opened.close()
         self._cgroup.remove()
+
+    def _entering(self, command: Sequence[str], *setsid_options: str) -> list[str]:
+        """The words that run a command inside, in a session of its own. It may start with variables, as for `env`."""
+        if self._killed or not self._lives():
+            raise StreamEnded("The sandbox has gone.")
+        enter = ["nsenter", f"--target={self._pid}", *self._user_namespace(), *NAMESPACES, "setsid", *setsid_options]
+        return [*enter, *self._drop_privileges, *command]
 
     def _user_namespace(self) -> list[str]:
         """Options for nsenter to enter the user namespace that owns the other namespaces. Process 1 is in its child."""

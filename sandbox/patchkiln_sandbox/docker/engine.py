@@ -6,7 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import docker
@@ -16,7 +16,7 @@ from docker.types import Mount
 from requests import PreparedRequest, Response
 from urllib3.exceptions import HTTPError
 
-from patchkiln_sandbox.api import SandboxError, SandboxUnavailable
+from patchkiln_sandbox.api import SandboxError, SandboxUnavailable, Terminal
 from patchkiln_sandbox.cache import Volume
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.supervised.container import Container
@@ -194,6 +194,43 @@ class AttachedShell(Shell):
             self._buffer += data
 
 
+class _ExecTerminal:
+    """Implements `api.Terminal`. With a terminal, the engine's stream has no frames."""
+
+    def __init__(self, api: docker.APIClient, container: str, script: str) -> None:
+        # The script waits for a line, for the reason that DIRECT gives. By then the terminal has its size, too.
+        command = ["/bin/sh", "-c", f"read -r _ && {script}"]
+        # The engine holds back the start of its keys for detaching, and by default that is Ctrl-P, which shells use.
+        self._api, keys = api, "ctrl-@,ctrl-^,ctrl-_,ctrl-@"
+        self._id = api.exec_create(container, command, stdin=True, tty=True, detach_keys=keys)["Id"]
+        self._stream: Any = api.exec_start(self._id, tty=True, socket=True)
+        self._socket: Any = getattr(self._stream, "_sock", self._stream)
+        self._socket.settimeout(None)
+
+    def output(self) -> Iterator[bytes]:
+        with suppress(OSError):
+            yield from iter(lambda: self._socket.recv(1 << 16), b"")
+
+    def send(self, keys: bytes) -> None:
+        with suppress(OSError):
+            self._socket.sendall(keys)
+
+    def resize(self, rows: int, columns: int) -> None:
+        with suppress(*ENGINE_ERRORS):  # the command may have ended
+            self._api.exec_resize(self._id, rows, columns)
+
+    def exit_code(self) -> int:
+        with engine_errors("inspect a command"):
+            state = self._api.exec_inspect(self._id)
+        if state["Running"]:
+            raise StreamEnded("The connection to the terminal was cut.")
+        return int(state["ExitCode"])
+
+    def close(self) -> None:
+        self._stream._response.close()
+        self._socket.close()
+
+
 class DockerContainer(Container[AttachedShell]):
     def __init__(self, engine: Engine, kind: str, image: str, host: dict[str, Any], **config: Any) -> None:
         # gVisor neither runs an execute-only file nor hides a process from the others in its container.
@@ -221,6 +258,15 @@ class DockerContainer(Container[AttachedShell]):
         with engine_errors("inspect a command"):
             state = self._engine.api.exec_inspect(exec_id)
         return None if state["Running"] else state["ExitCode"]
+
+    @contextmanager
+    def terminal(self, script: str, rows: int, columns: int) -> Iterator[Terminal]:
+        with engine_errors("start a terminal"):
+            terminal = _ExecTerminal(self._engine.api, self.id, script)
+        with closing(terminal):
+            terminal.resize(rows, columns)
+            terminal.send(b"\n")
+            yield terminal
 
     def died_of_memory(self) -> bool:
         if self._killed:

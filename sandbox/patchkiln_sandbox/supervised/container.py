@@ -5,14 +5,14 @@ import shlex
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError
+from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError, Terminal
 from patchkiln_sandbox.output import Output
 from patchkiln_sandbox.supervised.files import ShellReader
 from patchkiln_sandbox.supervised.shell import TOOLS, Shell, ShellTimeout, StreamEnded
@@ -68,6 +68,10 @@ class Container(ABC, Generic[ShellT]):
     @abstractmethod
     def exit_code(self, exec_id: str) -> int | None:
         """None while it runs."""
+
+    @abstractmethod
+    def terminal(self, script: str, rows: int, columns: int) -> AbstractContextManager[Terminal]:
+        """Run a script with no supervisor, on a terminal of its own."""
 
     @abstractmethod
     def died_of_memory(self) -> bool: ...
@@ -146,6 +150,12 @@ class CommandRunner:
 
         threading.Thread(target=drain, name="sandbox-service", daemon=True).start()
         return output.text
+
+    @contextmanager
+    def terminal(self, command: Command, rows: int, columns: int) -> Iterator[Terminal]:
+        container, script = self._container, launch_script(command, self._env)
+        with container.shell.reaping(), container.terminal(script, rows, columns) as terminal:
+            yield terminal
 
     def _run_all(self, commands: Sequence[Command], outputs: list[Output]) -> list[Outcome]:
         self._timed_out = False

@@ -7,11 +7,11 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import IO, Any, Self
 
-from patchkiln_sandbox.api import ENV, REPO, ROOT, Ahead, Command, DiskFull, Files, Outcome, SandboxError
+from patchkiln_sandbox.api import ENV, REPO, ROOT, Ahead, Command, DiskFull, Files, Outcome, SandboxError, Terminal
 from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
 from patchkiln_sandbox.cache import CacheEntry
 from patchkiln_sandbox.supervised.container import KILLED, CommandRunner, Container
@@ -75,6 +75,9 @@ class SupervisedSandbox:
 
     def start(self, command: Command) -> Callable[[], str]:
         return self._runner.start(command)
+
+    def terminal(self, command: Command, rows: int, columns: int) -> AbstractContextManager[Terminal]:
+        return self._runner.terminal(command, rows, columns)
 
     def changed(self, ignoring: str | None = None) -> set[str]:
         changed = changed_paths(self._shell.call(quote(["changes", ignoring or ""]), BULK_TIMEOUT)[1]) - {ignoring}
