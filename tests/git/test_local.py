@@ -164,3 +164,13 @@ def test_another_users_repository_stays_theirs(public_folder, open_repository, i
     public_folder.chmod(0o755)
     (repo / ("" if is_bare else ".git") / "refs/heads").chmod(0o555)
     assert "Permission denied" in shop.land("other", None, commit).message
+
+
+def test_in_a_clone_origin_means_what_it_means_to_git(bare, tmp_path, open_repository):
+    git(tmp_path, "clone", "-q", bare, "clone")
+    ahead = commit_files(bare, {"x": "1"})
+    git(tmp_path / "clone", "fetch", "-q")
+    git(tmp_path / "clone", "branch", "mine")
+    clone = open_repository(tmp_path / "clone", owns_work_tree=True)
+    assert (clone.resolve("origin/main"), clone.is_published(ahead)) == (ahead, True)
+    assert (clone.branch_named("origin/main"), clone.resolve("origin/mine")) == ("origin/main", None)

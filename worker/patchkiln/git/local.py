@@ -102,6 +102,9 @@ class Local:
     def uncommitted(self, paths: Sequence[str]) -> list[str]:
         return _uncommitted(self._named_tree.git(self._account), paths) if self._named_tree else []
 
+    def fetch_ref(self, ref: str) -> str | None:
+        return self.refs.follow(ref)[1]
+
     def land(self, branch: str, old: str | None, commit: str) -> LandResult:
         ref = HEADS + branch
         deadline = time.monotonic() + LOCK_WAIT

@@ -60,6 +60,19 @@ class Remote:
     def uncommitted(self, paths: Sequence[str]) -> list[str]:
         return []
 
+    def fetch_ref(self, ref: str) -> str | None:
+        """Fetch a ref that is not mirrored, and give its id. It gets no name here, so it is pruned like a candidate."""
+        self.cache.ready()
+        options = ("--quiet", "--no-tags", "--write-fetch-head", "--no-auto-gc")
+        with self.cache.watching(), locked(self.git_dir):
+            try:
+                self._run_remote("fetch", *options, "--", self.address, ref, timeout=FETCH_TIMEOUT)
+            except GitFailed as error:
+                if "couldn't find remote ref" in error.detail:
+                    return None
+                raise
+            return (self.git_dir / "FETCH_HEAD").read_bytes().split()[0].decode()
+
     def land(self, branch: str, old: str | None, commit: str) -> LandResult:
         ref = HEADS + branch
         try:

@@ -5,6 +5,7 @@ Threads may share an instance, and processes a data dir. Our own failures raise 
 """
 
 import os
+import re
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,15 +19,18 @@ from patchkiln.git.commit import Candidate, format_commit, parse_identity, with_
 from patchkiln.git.formats import new_object, object_format
 from patchkiln.git.local import Local
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import os_errors_as_faults
-from patchkiln.git.refs import HEADS, LandResult, Refused
+from patchkiln.git.process import as_lines, os_errors_as_faults, scratch_repository
+from patchkiln.git.refs import HEADS, LandResult, Refused, read_text
 from patchkiln.git.remote import Remote
 from patchkiln.git.transport import Source
 from patchkiln.results import DiffStat
-from patchkiln.tree import OBJECT_ID, ChangedLines, Changes, Tree, is_branch_name
+from patchkiln.tree import OBJECT_ID, SUBMODULE, ChangedLines, Changes, Tree, is_branch_name
 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
+_ON_ORIGIN = re.compile(r"(?:(?:refs/)?remotes/)?origin/(.+)")
+# All refs but these hold work that nobody with the right to push has accepted, such as a fork's pull request.
+_PUBLISHED = ("--branches", "--tags", "--remotes=origin")
 
 
 class Repository:
@@ -85,7 +89,7 @@ class Repository:
         return tip
 
     def resolve(self, revision: str) -> str | None:
-        """The commit that a branch, tag, id or expression such as `main~2` names."""
+        """The commit that a branch, tag, id or expression such as `main~2` or `origin/main` names."""
         if OBJECT_ID.fullmatch(revision) and self.has(revision):
             return revision
         if not revision.isprintable() or len(revision) > MAX_REVISION_LENGTH:
@@ -94,7 +98,34 @@ class Repository:
             return tip
         done = self._origin.git.run("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         commit = done.stdout.decode(errors="replace").strip()
-        return commit if done.returncode == 0 and OBJECT_ID.fullmatch(commit) else None
+        if done.returncode == 0 and OBJECT_ID.fullmatch(commit):
+            return commit
+        if name := self._as_named_here(revision):
+            return self.resolve(name if re.match(r"HEAD($|[~^])", name) else HEADS + name)
+        return None
+
+    def branch_named(self, revision: str) -> str | None:
+        """The branch or remote-tracking branch that the revision is a name of, if it is one."""
+        tracked = _ON_ORIGIN.fullmatch(revision)
+        for name in (revision, revision.removeprefix(HEADS)):
+            if self.tip(name):
+                return name
+        if tracked and is_branch_name(tracked[1]) and self._origin.refs.follow(f"refs/remotes/origin/{tracked[1]}")[1]:
+            return revision
+        here = self._as_named_here(revision)
+        return here if here and self.tip(here) else None
+
+    @os_errors_as_faults()
+    def fetch_ref(self, ref: str) -> str | None:
+        """The commit that a ref such as a pull request's is at now. Only branches and tags are known without this."""
+        commit = self._origin.fetch_ref(ref)
+        return commit if commit and self.has(commit) else None
+
+    def fork_point(self, commit: str) -> str | None:
+        """The newest published commit below one that is not published. None if they share no history."""
+        listing = self._origin.git("rev-list", "--boundary", commit, "--not", *_PUBLISHED, "--").decode().split()
+        below = [line.removeprefix("-") for line in listing if line.startswith("-")]
+        return self.git("merge-base", "--independent", *below).decode().split()[0] if below else None
 
     def tags(self) -> dict[str, str]:
         """Each tag's id. They are read once after each refresh, so that one job sees one set of tags."""
@@ -116,7 +147,7 @@ class Repository:
         if commit in tips or any(self.objects.is_ancestor(commit, tip) for tip in tips if tip):
             return True
         # This fails when only the cache has the commit.
-        done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", "--branches", "--tags", "--")
+        done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", *_PUBLISHED, "--")
         return done.returncode == 0 and not done.stdout
 
     def is_ancestor(self, ancestor: str, commit: str) -> bool:
@@ -167,6 +198,11 @@ class Repository:
     def changes(self, old: str, new: str) -> Changes:
         return trees.as_changes(self.objects, self.compare(old, new))
 
+    def changed_bytes(self, old: str, new: str) -> int:
+        """The size of what `changes` would read, found without reading it."""
+        blobs = [entry.oid for _, entry in self.compare(old, new).values() if entry and entry.mode != SUBMODULE]
+        return sum(map(int, self.git("cat-file", "--batch-check=%(objectsize)", input=as_lines(blobs)).split()))
+
     def merge(self, base: str, commit: str, onto: str) -> Changes:
         """`base..commit` replayed three ways, as changes to `onto`. Raises `MergeConflict`."""
         return merging.merge(self.objects, base, commit, onto)
@@ -201,6 +237,19 @@ class Repository:
             self.objects, commit, pattern, paths, fixed, ignore_case, limit, context=context, files_only=files_only
         )
 
+    @os_errors_as_faults()
+    def bundle(self, commit: str, without: Sequence[str], limit: int) -> bytes:
+        """A git bundle whose HEAD is the commit, for a clone that has the commits `without`."""
+        with scratch_repository(object_format(commit), objects_from=self.git_dir) as scratch:
+            (scratch.git_dir / "HEAD").write_text(f"{commit}\n")
+            if shallow := read_text(self.git_dir / "shallow"):
+                (scratch.git_dir / "shallow").write_text(f"{shallow}\n")
+            file = scratch.work_tree / "bundle"
+            scratch.git("bundle", "create", "--quiet", str(file), "HEAD", *(f"^{one}" for one in without), "--")
+            if file.stat().st_size > limit:
+                raise BadRequest(f"Commit {commit[:12]} is larger than the {limit >> 20} MiB that can be sent.")
+            return file.read_bytes()
+
     def uncommitted(self, paths: Iterable[str]) -> list[str]:
         """Those of `paths` that have uncommitted changes in the work tree, if there is one."""
         return self._origin.uncommitted(list(paths))
@@ -230,6 +279,11 @@ class Repository:
 
     def close(self) -> None:
         self._origin.close()
+
+    def _as_named_here(self, revision: str) -> str | None:
+        """A worker's repository is what its callers' clones call `origin`. That of `patchkiln run` is such a clone."""
+        tracked = _ON_ORIGIN.fullmatch(revision)
+        return tracked[1] if tracked and not self.owns_work_tree else None
 
     def _tip(self, branch: str) -> str | None:
         self._cache.ready()

@@ -1,5 +1,6 @@
 """Make candidates, and rebuild the ones that other jobs and other workers made."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 
@@ -16,9 +17,16 @@ from patchkiln.git.commit import (
 )
 from patchkiln.git.formats import object_format
 from patchkiln.git.repository import Repository
+from patchkiln.intake import MAX_REQUEST_BYTES
 from patchkiln.jobs.job import Change, JobRecord
+from patchkiln.patch.errors import PatchError, quote
+from patchkiln.patch.paths import clean_path
 from patchkiln.pipeline.state import JobStore
-from patchkiln.tree import OBJECT_ID, Changes
+from patchkiln.tree import OBJECT_ID, SUBMODULE, Changes
+
+# As GitHub, Gitea and Forgejo name it, and as GitLab does.
+PULL_REQUEST_REF = re.compile(r"(?:refs/)?((?:pull|merge-requests)/[0-9]{1,18})/(head|merge)")
+MAX_BUNDLE_BYTES = 256 << 20
 
 
 class Candidates:
@@ -61,6 +69,10 @@ class Candidates:
 
     def locate(self, revision: str) -> Change:
         """The commit that a caller names, and the nearest commit below it that is on a branch or tag. Often itself."""
+        if (found := PULL_REQUEST_REF.fullmatch(revision)) and (
+            revision.startswith("refs/") or not self._repository.tip(revision)
+        ):
+            return self._locate_pull_request(f"refs/{found[1]}/head", wants_merge=found[2] == "merge")
         if OBJECT_ID.fullmatch(revision):
             self.fetch(revision)
         named = parent = self._repository.resolve(revision)
@@ -73,6 +85,35 @@ class Candidates:
                 raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
             parent = candidate.parent
         return Change(parent, named)
+
+    def bundle(self, commit: str) -> bytes:
+        """The commit as a git bundle, with the candidates below it that a clone cannot fetch."""
+        below = self._repository.objects.parents(commit)
+        while len(below) == 1 and not self._repository.is_published(below[0]) and self._store.candidate(below[0]):
+            below = self._repository.objects.parents(below[0])
+        return self._repository.bundle(commit, below, MAX_BUNDLE_BYTES)
+
+    def _locate_pull_request(self, ref: str, *, wants_merge: bool) -> Change:
+        """Anyone may open a pull request from a fork, so its commits are judged as part of this job's change.
+
+        They become one candidate, which other workers can rebuild even after the fork has been pushed to again.
+        """
+        repository = self._repository
+        if wants_merge:
+            raise BadRequest(f"A pull request's trial merge is on no branch, and cannot be a base. Use {ref}.")
+        head = repository.fetch_ref(ref)
+        if head is None:
+            raise BadRequest(f"The repository has no {ref}. Is that the number of a pull request there?")
+        if not repository.is_published(head):
+            repository.refresh()  # its branch may have been pushed to just now
+        if repository.is_published(head):
+            return Change(head, head)
+        parent = repository.fork_point(head)
+        if parent is None:
+            raise BadRequest(f"{ref} shares no history with any branch or tag.")
+        if problem := _unfit_for_a_batch(repository, parent, head):
+            raise BadRequest(f"{ref} is on no branch, so its changes are held to the limits of a batch. {problem}")
+        return Change(parent, self.replay(Change(parent, head), onto=parent))
 
     @cached_property
     def _sign(self) -> Callable[[bytes], str] | None:
@@ -107,6 +148,20 @@ def rebuild(repository: Repository, store: JobStore, commit: str) -> bool:
     for candidate in reversed(missing):
         repository.write(candidate)
     return True
+
+
+def _unfit_for_a_batch(repository: Repository, old: str, new: str) -> str | None:
+    """What the patch engine would refuse of the change. The later stages count on never meeting it."""
+    for path, entries in repository.compare(old, new).items():
+        try:
+            clean_path(path)
+        except PatchError as error:
+            return str(error)
+        if any(entry and entry.mode == SUBMODULE for entry in entries):
+            return f"It changes the submodule {quote(path)}."
+    if repository.changed_bytes(old, new) > MAX_REQUEST_BYTES:
+        return f"It changes more than {MAX_REQUEST_BYTES >> 20} MiB of files."
+    return None
 
 
 def _message(job: JobRecord, changes: Changes) -> str:

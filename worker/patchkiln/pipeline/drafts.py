@@ -7,6 +7,7 @@ from patchkiln.gate.verdict import Verdict
 from patchkiln.git.merging import MergeConflict
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import CallNote, Change, DraftState, JobOutcome, rejected
+from patchkiln.pipeline.candidates import PULL_REQUEST_REF
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.resolve import Start, apply_calls, patch_failed
 
@@ -60,7 +61,9 @@ def _open(context: Context, step: steps.Open, start: Start) -> JobOutcome:
     job = context.job
     # A candidate expires with the job that made it, so the draft starts from a copy of its own.
     copy = context.candidates.replay(Change(start.parent, start.base), onto=start.parent)
-    origin = job.request.base if job.request.base and context.repository.tip(job.request.base) else None
+    origin = context.repository.branch_named(base) if (base := job.request.base) else None
+    if base and not origin and PULL_REQUEST_REF.fullmatch(base) and start.parent == start.base:
+        origin = base  # its head is on a branch, which `rebase` follows by this name
     draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, root=job.request.root, history=[])
     return _staged(_with_policy(context, draft), [Change(start.parent, copy)], f"Opened a draft at {start.base[:12]}.")
 
