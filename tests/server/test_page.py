@@ -1,14 +1,17 @@
 """The page's guards, without a browser."""
 
+import json
 import re
 
 import httpx
 import pytest
 
+from patchkiln.config.policy import Policy
 from patchkiln.queue.store import key
 from patchkiln.queue.tokens import LINK_TTL
 from patchkiln.server.views import split_diff
 from tests.server.support import unique
+from tests.support import git
 
 
 @pytest.fixture
@@ -89,3 +92,29 @@ def test_content_that_looks_like_a_header_stays_in_the_diff():
     (file,) = split_diff(diff)
     assert file.name == "a/b"
     assert file.lines[1:] == [("del", "--- x", 7, ""), ("add", "+++ y\x0c", "", 9), ("same", " z", 8, 10)]
+
+
+def test_the_page_offers_a_bundle_that_git_can_fetch(service, visitor, tmp_path):
+    sign_in(visitor)
+    job, candidate = service.waiting_job()
+    page = visitor.get(f"/jobs/{job.id}").text
+    assert (f"patchkiln checkout {job.id}" in page, "patchkiln publish" in page) == (True, False)
+    link = re.search(r'id="download" href="(.*?)"', page)[1]
+    git(tmp_path, "clone", "-q", f"file://{service.repos['shop']}", ".")
+    download = visitor.get(link)
+    (tmp_path / re.search(r'filename="(.*)"', download.headers["content-disposition"])[1]).write_bytes(download.content)
+    git(tmp_path, *re.search(r"<code>git (fetch .*?)</code>", page)[1].split())
+    assert git(tmp_path, "rev-parse", f"patchkiln/{job.id[:8]}") == candidate
+
+    assert service.request("GET", link).status_code == 401
+    assert service.request("GET", link, service.token(repos=["vault"])).status_code == 404
+    assert service.request("GET", link, service.token(rights=["submit"])).status_code == 403
+    job.cancel()
+
+
+def test_a_shown_policy_holds_nothing_else_of_the_entry(service):
+    job, candidate = service.waiting_job()
+    body = {"repo": "shop", "step": {"action": "show", "commit": candidate, "form": "policy"}}
+    shown = service.request("POST", "/v1/jobs?wait=30", service.token(rights=["read"]), json=body).json()["text"]
+    assert json.loads(shown).keys() == Policy.model_fields.keys()
+    job.cancel()

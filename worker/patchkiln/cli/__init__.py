@@ -31,6 +31,8 @@ _MODULES = {
     "retry": "jobs",
     "approve": "jobs",
     "deny": "jobs",
+    "checkout": "candidates",
+    "shell": "candidates",
     "up": "services",
     "serve": "services",
     "token": "services",

@@ -92,6 +92,8 @@ class Show(Strict):
     action: Literal["show"] = "show"
     commit: CommitId
     since: CommitId | None = None
+    # Or, to work on it elsewhere: the commit as a git bundle in base64, or the policy of `branch` as JSON.
+    form: Literal["diff", "bundle", "policy"] = "diff"
 
 
 View = Read | Ls | Grep | Diff | Show

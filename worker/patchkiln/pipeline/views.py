@@ -1,6 +1,8 @@
 """The steps that look at a draft's files, each with bounded output."""
 
+import base64
 import io
+import json
 import re
 from collections.abc import Iterator
 from itertools import islice, product
@@ -39,6 +41,11 @@ def _text(context: Context, step: steps.View) -> str:
         for commit in filter(None, (step.commit, step.since)):
             if not context.candidates.fetch(commit):
                 raise BadRequest(f"Candidate {commit[:12]} is no longer kept.")
+        if step.form == "bundle":
+            return base64.b64encode(context.candidates.bundle(step.commit)).decode()
+        if step.form == "policy":
+            repository.refresh()
+            return json.dumps(context.policy_at(context.tip()).model_dump())  # pydantic's JSON has no infinity
         since = step.since or repository.parent(step.commit) or step.commit
         return repository.diff(since, step.commit, limit=MAX_READ_BYTES)
     parent, candidate = starting_point(context)

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
+from patchkiln.client.candidates import candidate_of, fetch_bundle
 from patchkiln.client.job import Job
 from patchkiln.errors import NotAllowed, PatchkilnError, StillOpen
 from patchkiln.queue import registry
@@ -80,6 +81,15 @@ def show_job(request: Request, job_id: str, caller: Who) -> Response:
         objection=caller.objection(job) if job.status == "awaiting_approval" else None,
         **_diff(caller, job),
     )
+
+
+@router.get("/jobs/{job_id}/bundle")
+def download_bundle(job_id: str, caller: Who) -> Response:
+    job = caller.look(job_id)
+    caller.grant.need("read")
+    headers = {"Content-Disposition": f'attachment; filename="{job.job_id}.bundle"'}
+    bundle = fetch_bundle(caller.transport, job.repo, candidate_of(job))
+    return Response(bundle, media_type="application/octet-stream", headers=headers)
 
 
 @router.get("/jobs/{job_id}/live", response_class=EventSourceResponse)

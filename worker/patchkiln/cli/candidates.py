@@ -1,0 +1,74 @@
+"""The commands that bring a job's candidate to a person: `checkout` and `shell`."""
+
+import logging
+import sys
+from pathlib import Path
+
+import click
+
+from patchkiln.cli.clone import Bundle, Clone
+from patchkiln.cli.display import EXIT_REJECTED
+from patchkiln.cli.options import operator_config, operator_file
+from patchkiln.client.candidates import candidate_of, fetch_bundle, fetch_policy
+from patchkiln.client.client import Client
+from patchkiln.config.operator import local_repo, match_entry
+from patchkiln.errors import BadRequest
+from patchkiln.jobs.request import Options
+from patchkiln.results import JobResult
+from patchkiln.text import printable
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@click.option("--branch", metavar="B", help="The local branch.  [default: patchkiln/<job id>]")
+def checkout(job_id: str, branch: str | None) -> None:
+    """Put a job's candidate on a branch of the clone that you are in, and switch to it.
+
+    A draft's id gives the draft as it is now.
+    """
+    with Client() as kiln:
+        job, commit = _find(kiln, job_id)
+        branch = str(Options.of(branch=f"patchkiln/{job.job_id}" if branch is None else branch).branch)
+        clone = Clone(job.repo)
+        bundle = Bundle.parse(fetch_bundle(kiln.transport, job.repo, commit))
+    clone.fetch(bundle.prerequisites)
+    clone.unpack(bundle)
+    where = "is at" if clone.make_branch(branch, commit) else "has later commits on top of"
+    click.echo(printable(f"The branch {branch} {where} the candidate, {commit[:12]}."))
+    if obstacle := clone.switch(branch):
+        click.echo(printable(f"Your work tree stays as it was.\n{obstacle}"), err=True)
+        sys.exit(EXIT_REJECTED)
+    click.echo("Switched to it.")
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@click.option("--image", metavar="I", help="An image of this machine's, in the place of the policy's.")
+@operator_file
+def shell(job_id: str, image: str | None, config_path: Path | None) -> None:
+    """Open a terminal in a sandbox on this machine, with a job's candidate, its environment and its services.
+
+    Run it in a clone of the repository, or give an operator's file that has its entry. It exits as the shell does.
+    """
+    from patchkiln.cli.terminal import open_shell
+    from patchkiln.logs import configure_logging
+
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise BadRequest("this command needs a terminal")
+    configure_logging(logging.WARNING)
+    operator = operator_config(config_path)
+    with Client() as kiln:
+        job, commit = _find(kiln, job_id)
+        clone = None if match_entry(job.repo, operator.repos) else Clone(job.repo)
+        bundle = Bundle.parse(fetch_bundle(kiln.transport, job.repo, commit))
+        policy = fetch_policy(kiln.transport, job.repo, commit, job.branch)
+    if clone:
+        clone.fetch(bundle.prerequisites)
+    config = local_repo(clone.top, {}, operator) if clone else operator.repo(job.repo)
+    policy = policy.model_copy(update={"image": image}) if image else policy
+    sys.exit(open_shell(operator, config, policy, bundle, commit))
+
+
+def _find(kiln: Client, job_id: str) -> tuple[JobResult, str]:
+    job = kiln.transport.look(job_id)
+    return job, kiln.transport.draft(job_id).head if job.draft == job_id else candidate_of(job)
