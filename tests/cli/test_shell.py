@@ -125,6 +125,17 @@ def test_a_step_that_the_candidate_breaks_is_shown_and_the_shell_opens(shell, na
     assert (person.process.wait(60), termios.tcgetattr(person.tty)) == (128 + signal.SIGTERM, person.settings)
 
 
+@pytest.mark.docker
+def test_a_candidate_that_breaks_setup_gets_its_parents_environment(rig, shell):
+    setup = 'setup = ["test ! -e bad", "echo installed >$PATCHKILN_ENV/made"]\nsetup_files = ["bad"]\n'
+    commit_files(rig.repo, {"patchkiln.toml": setup + POLICY})
+    person = shell(sandbox="docker")
+    assert "setup exited with status 1" in person.sees(PROMPT)
+    assert "red\r\ninstalled\r\n" in person.runs("cat bad $PATCHKILN_ENV/made")
+    person.types("\x04")
+    assert person.process.wait(60) == 0
+
+
 def test_an_entry_stands_in_for_the_clone(rig, shell):
     before = contents(rig.repo)
     person = shell(cwd="/", repos={"shop": {"url": rig.repo}})

@@ -49,6 +49,8 @@ with closing(BubblewrapBackend(Path(sys.argv[1]))) as backend:
         for outcome in sandbox.run([Command(script) for script in scripts]):
             print(outcome.log.strip() if outcome.ok else "refused")
         print(sandbox.run([Command("head -c 200M /dev/zero | tail")])[0].ok)
+        with sandbox.terminal(Command("stty size </dev/tty >/dev/stdout"), 24, 80) as terminal:
+            print(b"".join(terminal.output()).decode())
     backend.drop_layer("base")
 """
 
@@ -105,7 +107,7 @@ def test_a_user_who_is_not_root(bubblewrap):
         done = subprocess.run([sys.executable, "-c", UNPRIVILEGED, data_dir], capture_output=True, text=True)
         if "needs user namespaces" in done.stderr and not os.environ.get("CI"):
             pytest.skip("this host keeps user namespaces for root")
-        assert done.stdout.split() == ["kiln", "kept", "0" * 16, "refused", "False"], done.stderr
+        assert done.stdout.split() == ["kiln", "kept", "0" * 16, "refused", "False", "24", "80"], done.stderr
         assert list(Path(data_dir, "bubblewrap/trees").iterdir()) == []
 
 

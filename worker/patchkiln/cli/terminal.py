@@ -81,6 +81,7 @@ def _set_up(stack: ExitStack, provisioner: Provisioner, request: CheckRequest) -
         if any(step.name == "setup" for step in failure.verdict.checks):
             problems.append("So this sandbox has the environment of the candidate's parent, and is not prepared.")
             environment = provisioner.environments.describe(request.of_parent())
+            provisioner.environments.build(request.of_parent(), environment)  # `open` would use the candidate's files
         else:
             problems.append("So this sandbox is not prepared.")
             environment = provisioner.environments.describe(request)
