@@ -58,6 +58,10 @@ def _hosts_ca_file() -> str | None:
 HostFile = Annotated[Text, AfterValidator(lambda path, info: str(beside_the_file(path, info)))]
 
 
+def _is_remote(url: str) -> bool:
+    return ":" in url.split("/")[0]  # git's own rule
+
+
 def _name_and_email(value: object) -> object:
     found = isinstance(value, str) and re.fullmatch(r"([^<>]+)<([^<>\s]+)>", value.strip())
     if not found or not found[0].isprintable():
@@ -99,6 +103,7 @@ class RepoEntry(PolicyLayer):
     ca_file: HostFile | None = None
     committer: Annotated[tuple[str, str], BeforeValidator(_name_and_email)] | None = None
     signing_key: HostFile | None = None
+    branch_ttl: Amount | None = None  # None: Patchkiln's own branches never expire
     forge: ForgeSettings | None = None
     network: SetupNetwork = Field(default_factory=SetupNetwork)
     setup_secrets: dict[VariableName, Secret] = {}
@@ -108,13 +113,14 @@ class RepoEntry(PolicyLayer):
     def _anchor_local_path(cls, url: str, info: ValidationInfo) -> str:
         if url.startswith("-"):
             raise ValueError("should be a path or a URL")
-        is_remote = ":" in url.split("/")[0]  # git's own rule
-        return url if is_remote else str(beside_the_file(url, info))
+        return url if _is_remote(url) else str(beside_the_file(url, info))
 
     @model_validator(mode="after")
     def _locates_its_forge(self) -> Self:
         if self.forge:
             self.forge.locate(self.url.replace("{name}", "owner/name"))
+        elif self.branch_ttl and _is_remote(self.url):
+            raise ValueError("branch_ttl needs a forge, to tell which branches have an open pull request")
         return self
 
 
@@ -132,6 +138,7 @@ class RepoConfig:
     ca_file: str | None
     committer: tuple[str, str] | None  # a name and an email
     signing_key: str | None
+    branch_ttl: float | None
     network: SetupNetwork
     setup_secrets: dict[str, SecretStr]
     rules: OperatorRules = field(repr=False)
@@ -238,6 +245,7 @@ def _repo_config(
         ca_file=entry.ca_file,
         committer=entry.committer,
         signing_key=entry.signing_key,
+        branch_ttl=entry.branch_ttl,
         network=network,
         setup_secrets=entry.setup_secrets,
         rules=rules,

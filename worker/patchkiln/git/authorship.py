@@ -1,26 +1,37 @@
 """Whether a branch holds anything that a person did, which must be known before it is replaced or removed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from patchkiln.git.commit import COMMITTER, TRAILER, parse_identity, parse_message
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import GitFailed
+from patchkiln.git.process import GitFailed, as_lines
 from patchkiln.text import clip, plain
 
 
-def others_work(objects: Objects, tip: str, keep: Sequence[str], committer: tuple[str, str] | None) -> str | None:
+def others_work(objects: Objects, tip: str, keep: Iterable[str], committer: tuple[str, str] | None) -> str | None:
     """Describes the newest commit that is neither ours nor a clean merge, of those that `tip` has and `keep` lack.
 
     A clean merge, as a forge's "Update branch" makes, holds no work of its own. What it brought in is judged too.
     """
-    excluded = (f"^{commit}" for commit in keep)
-    for commit in objects.cache.git("rev-list", "--topo-order", tip, *excluded, "--").decode().split():
+    for commit in _beyond(objects, tip, keep):
         parents = objects.parents(commit)
         if len(parents) == 2 and not _is_clean_merge(objects, commit):
             return f"{_describe(objects, commit)}, a merge with changes of its own"
         if len(parents) != 2 and not _is_ours(objects, commit, committer):
             return f"{_describe(objects, commit)}, which Patchkiln did not make"
     return None
+
+
+def holds_only_our_work(objects: Objects, tip: str, keep: Iterable[str], committer: tuple[str, str] | None) -> bool:
+    """Whether we made the tip, and every commit that it has and `keep` lack. Here no merge is excused."""
+    if not _is_ours(objects, tip, committer):
+        return False
+    return all(_is_ours(objects, commit, committer) for commit in _beyond(objects, tip, keep))
+
+
+def _beyond(objects: Objects, tip: str, keep: Iterable[str]) -> list[str]:
+    revisions = as_lines([tip, *(f"^{commit}" for commit in keep)])
+    return objects.cache.git("rev-list", "--topo-order", "--stdin", input=revisions).decode().split()
 
 
 def _is_ours(objects: Objects, commit: str, committer: tuple[str, str] | None) -> bool:

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -129,6 +129,15 @@ class Local:
                 if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
                     return Refused(f"{self.address} cannot be written to: {error}")
                 raise
+
+    def remove_branches(self, tips: Mapping[str, str]) -> dict[str, str]:
+        refusals = {}
+        for branch, tip in tips.items():
+            if self._work_trees_on(branch):
+                refusals[branch] = "it is checked out"
+            elif (done := self._writer.run("update-ref", "--no-deref", "-d", HEADS + branch, tip)).returncode:
+                refusals[branch] = done.stderr.decode(errors="replace").strip()
+        return refusals
 
     def maintain(self) -> None:
         clear_stale_locks(self._common_dir)

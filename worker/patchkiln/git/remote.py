@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from subprocess import CompletedProcess
 
@@ -29,6 +30,7 @@ from patchkiln.git.transport import GitTransport, Source
 LIST_TIMEOUT = 60.0
 PUSH_TIMEOUT = 600.0
 FETCH_TIMEOUT = 3600.0
+MAX_REMOVAL_PUSHES = 20
 MIRRORED = (HEADS, "refs/tags/")
 NOT_THERE = re.compile(r"repository .*not found|does not appear to be a git repository", re.I)
 # A server may turn a push away before it hears which branch is meant.
@@ -98,6 +100,25 @@ class Remote:
             if is_final or IMPOSSIBLE_NAME.search(text):
                 return Refused(text)
         raise failure
+
+    def remove_branches(self, tips: Mapping[str, str]) -> dict[str, str]:
+        """A hook that protects one branch declines the whole push, as on Gitea. So such a push is tried in halves."""
+        refusals = dict.fromkeys(tips, "")
+        groups = [list(tips)]
+        for group in islice(groups, MAX_REMOVAL_PUSHES):
+            leases = [f"--force-with-lease={HEADS}{branch}:{tips[branch]}" for branch in group]
+            command = ["push", "--porcelain", *leases, "--", self.address, *(f":{HEADS}{branch}" for branch in group)]
+            done = self._transport.run(*command, timeout=PUSH_TIMEOUT)
+            found = re.findall(rf"^([-!])\t[^:]*:{HEADS}([^\t]+)\t(.*)$", os.fsdecode(done.stdout), re.M)
+            if not found:
+                raise GitFailed("push", done.stderr)
+            for flag, branch, reason in found:
+                refusals[branch] = reason
+                if flag == "-":
+                    del refusals[branch]
+            declined = [branch for _, branch, reason in found if "hook declined" in reason]
+            groups += [declined[::2], declined[1::2]] if len(declined) > 1 else []
+        return refusals
 
     def maintain(self) -> None:
         settings = {

@@ -88,6 +88,12 @@ class Repository:
             self._last_branch = branch
         return tip
 
+    def branches(self) -> dict[str, str]:
+        """Every branch's tip. No job calls this, since its cost grows with their number."""
+        self._cache.ready()
+        listing = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", HEADS)
+        return dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+
     def resolve(self, revision: str) -> str | None:
         """The commit that a branch, tag, id or expression such as `main~2` or `origin/main` names."""
         if OBJECT_ID.fullmatch(revision) and self.has(revision):
@@ -156,6 +162,9 @@ class Repository:
     def others_work(self, tip: str, keep: Sequence[str], committer: tuple[str, str] | None) -> str | None:
         """Describes a commit that is not Patchkiln's, among those that `tip` has and the commits `keep` lack."""
         return authorship.others_work(self.objects, tip, keep, committer)
+
+    def holds_only_our_work(self, tip: str, keep: Iterable[str], committer: tuple[str, str] | None) -> bool:
+        return authorship.holds_only_our_work(self.objects, tip, keep, committer)
 
     def tree(self, commit: str) -> Tree:
         return trees.CommitTree(self.objects, commit)
@@ -270,6 +279,11 @@ class Repository:
         if parent_is_old and old and self.parent(commit) != old:
             return Refused(f"{commit} does not follow {old}, so landing it would drop commits")
         return self._origin.land(branch, old, commit)
+
+    @os_errors_as_faults()
+    def remove_branches(self, tips: Mapping[str, str]) -> dict[str, str]:
+        """Remove each branch that is still at that tip. Gives the others, each with the reason why it stays."""
+        return self._origin.remove_branches(tips)
 
     @os_errors_as_faults()
     def maintain(self) -> None:

@@ -37,6 +37,11 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     webhooks:ENDPOINT    zset    its unsent messages, by when each is next due
     webhook:ENDPOINT:ID  hash    a message's body, and how often it has been tried
 
+    Expiry of branches (branch_ages.py)
+    expiring             set     the repositories of patterns with a `branch_ttl` that jobs have named
+    swept:REPO           string  exists until the repository's next sweep is due
+    branches:REPO        string  each unused branch's tip, and when it was first seen there
+
     Access to the HTTP API (tokens.py)
     tokens               hash    name -> Grant
     session:DIGEST       string  the name and digest of the token that a browser signed in with

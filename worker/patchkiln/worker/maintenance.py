@@ -22,6 +22,7 @@ from patchkiln.queue.lease import wait_for_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
+from patchkiln.worker.expiry import expire_branches
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from patchkiln.worker.webhooks import Webhooks
@@ -63,6 +64,7 @@ class Maintenance:
             (self._start_joined_job, 0),
             (self._sweep_sandboxes, sweep_every),
             (self._sweep_repositories, sweep_every),
+            (self._expire_branches, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
         ]
         for duty in duties:
@@ -139,6 +141,9 @@ class Maintenance:
 
     def _sweep_repositories(self) -> None:
         sweep_repositories(self._start.data_dir, self._settings.current().cache_size // 2)
+
+    def _expire_branches(self) -> None:
+        expire_branches(self._settings.current(), self._transport, self._start.data_dir)
 
     @cached_property
     def _celery(self) -> "Celery":

@@ -14,6 +14,7 @@ from patchkiln.jobs.job import JobOutcome, JobRecord
 from patchkiln.pipeline.checks import JoinedChecks, NotAhead
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Released
+from patchkiln.queue.branch_ages import BranchAges
 from patchkiln.queue.idle_tasks import Messages, wake_for_tasks
 from patchkiln.queue.lease import CHECK_AHEAD_AFTER, Lease, RedisJobStore, RedisMergeQueue, write_result
 from patchkiln.queue.store import Lane, Store
@@ -62,6 +63,8 @@ class JobRunner:
         with context, lease.heartbeat():
             try:
                 repo = config.repo(job.request.repo)
+                if repo.branch_ttl and repo.name != repo.entry and not job.request.is_short:
+                    BranchAges(self.store).add_repo(repo.name)
                 outcome = self._pipeline.run(job, repo, job_store, RedisMergeQueue(job_store), checks)
                 check_ahead = config.check_ahead and _leaves_something_to_check(job, outcome)
                 result = write_result(job_store, outcome, check_ahead=check_ahead)
