@@ -134,3 +134,37 @@ def test_a_version_from_the_latest_tag_lets_prepare_be_kept_until_the_next_tag(p
     shop.run({"b": ""})
     shop.land({"c": ""})
     assert prepares(shop, {"b": ""}) == (False, "1.10.1.dev0\n")
+
+
+VERSIONED = '"""A shop."""\n\n__version__ = "1.0"\n\n\ndef walk():\n    return 1\n'
+# It writes what an editable install does, with the version from wherever `{source}` takes it.
+INSTALL = (
+    "mkdir $PATCHKILN_ENV/shop.dist-info && cd $PATCHKILN_ENV/shop.dist-info && : > direct_url.json"
+    " && (cd /kiln/repo && {source}) > METADATA"
+)
+
+
+def test_of_a_module_that_an_installer_searched_for_its_version_only_the_declarations_matter(project):
+    shop = project({"shop/__init__.py": VERSIONED}, prepare=[INSTALL.format(source="grep ^__v shop/__init__.py")])
+    shop.run({"other": ""})
+
+    def prepares_after(old, new):
+        shop.events.clear()
+        log = shop.shows({"shop/__init__.py": VERSIONED.replace(old, new)}, "cat $PATCHKILN_ENV/*/METADATA")
+        return "prepare" in shop.stages(), log.split('"')[1]
+
+    assert prepares_after("return 1", "return 2\n\n\nclass Till:\n    pass") == (False, "1.0")
+    assert prepares_after("1.0", "1.1") == (True, "1.1")
+    assert prepares_after("A shop", "A store") == (True, "1.0")
+    assert prepares_after("return 1", "return (") == (True, "1.0")
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [("shop.py", "python3 -c 'import shop; print(shop.walk())'"), ("setup.py", "grep -o '[12]$' setup.py")],
+)
+def test_the_functions_of_a_module_that_an_installer_may_have_run_matter(project, path, source):
+    shop = project({path: VERSIONED}, prepare=[INSTALL.format(source=source)])
+    shop.run({"other": ""})
+
+    assert shop.shows({path: VERSIONED.replace("return 1", "return 2")}, "cat $PATCHKILN_ENV/*/METADATA") == "2\n"

@@ -4,7 +4,9 @@ The step runs under strace, which also shows a file that was only looked for. Ac
 `stat`, and on an overlay even `cp`. Whatever keeps the trace from being whole makes the inputs unknown.
 """
 
+import ast
 import codecs
+import functools
 import os
 import posixpath
 import re
@@ -22,6 +24,7 @@ from patchkiln_sandbox.api import ENV, HOME, REPO, ROOT, Command, Sandbox
 from patchkiln_sandbox.archive import archive
 
 MAX_TRACE_BYTES = 128 << 20
+_MAX_MODULE_BYTES = 1 << 20
 
 # With -D the step stays the shell's own child, so a process that it leaves behind is not waited for.
 # io_uring would open files unseen, and programs do without it when the kernel seems to lack it.
@@ -42,6 +45,9 @@ _EDITABLE_INSTALL = re.compile(
 )
 _LOOKS_AROUND = re.compile(rb"glob|listdir|scandir|iterdir|walk|subprocess|\bl?stat\(|getsize|getmtime")
 _MODULES = (".py", ".pyi")
+_BUILD_SCRIPTS = ("setup.py", "build.py")  # are run, and not imported
+_STATES_A_VERSION = re.compile(rb"""^\w*version\w*[^=\n]*= *[("']""", re.I | re.M)
+_BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+\.pyc")
 _TOP_FOLDERS = ("", "src", "lib")  # where an installer finds the names that a project is imported by
 _COPY = f"{ROOT}/{REPO}"
 _WRITABLE = (f"{ROOT}/", "/tmp/", f"{HOME}/")  # where a step can make a link into the copy
@@ -57,6 +63,7 @@ class Inputs(Model):
     relative: frozenset[str] = frozenset()  # paths whose starting folder the trace does not show
     examined: frozenset[str] = frozenset()  # files of which only the existence and the mode matter
     extensible: frozenset[str] = frozenset()  # listed folders to which files may be added all the same
+    version_modules: frozenset[str] = frozenset()  # of which only the `_declarations` matter
 
     @property
     def reusable(self) -> bool:
@@ -69,8 +76,11 @@ class Inputs(Model):
         for path, (old, new) in differences.items():
             if redirects(path, (old, new)):
                 return True
-            if old and new and old.mode == new.mode and path in self.examined:
-                continue
+            if old and new and old.mode == new.mode:
+                if path in self.examined:
+                    continue
+                if path in self.version_modules and _declare_the_same(before.read(path), after.read(path)):
+                    continue
             if not (old and new):
                 folder, name = posixpath.split(path)
                 is_harmless = new and folder in self.extensible and name != "__init__.py"
@@ -164,20 +174,61 @@ def _relaxed(inputs: Inputs, tree: Tree, used: set[str], written: list[str]) -> 
 
     Of a module that was never opened, neither the size nor the date matters. If the step made an editable install and
     nothing else, and no script of the project can have looked around, that goes for every file. Nor does a new file
-    below the top folders matter then, unless it joins others that were read, such as licences.
+    below the top folders matter then, unless it joins others that were read, such as licences. Nor do the functions
+    of a module that was read for its version, and was not imported.
     """
     files = {path for path in inputs.paths if (entry := tree.entry(path)) and not is_folder(entry)}
     opened = {path for path in files if path in used or inputs.is_relative(path)}
+    modules = {path for path in opened if path.endswith(_MODULES)}
+    imported = {_BYTECODE.sub(r"\1.py", path) for path in used | inputs.relative if path.endswith(".pyc")}
+    version_modules = {
+        path
+        for path in modules
+        if posixpath.basename(path) not in _BUILD_SCRIPTS
+        and not any(f"/{path}".endswith(f"/{name}") for name in imported)
+        and _STATES_A_VERSION.search(tree.read(path))
+    }
     is_editable_install = (
         any(path.endswith(".dist-info/direct_url.json") for path in written)
         and all(map(_EDITABLE_INSTALL.fullmatch, written))
-        and not any(_LOOKS_AROUND.search(tree.read(path)) for path in opened if path.endswith(_MODULES))
+        and not any(_LOOKS_AROUND.search(tree.read(path)) for path in modules - version_modules)
     )
     if not is_editable_install:
         return inputs.model_copy(update={"examined": frozenset(p for p in files - opened if p.endswith(_MODULES))})
-    with_data = {posixpath.dirname(path) for path in opened if not path.endswith(_MODULES)}
-    extensible = inputs.listed.difference(_TOP_FOLDERS, with_data)
-    return inputs.model_copy(update={"examined": frozenset(files - opened), "extensible": extensible})
+    with_data = {posixpath.dirname(path) for path in opened - modules}
+    return inputs.model_copy(
+        update={
+            "examined": frozenset(files - opened),
+            "extensible": inputs.listed.difference(_TOP_FOLDERS, with_data),
+            "version_modules": frozenset(version_modules),
+        }
+    )
+
+
+def _declare_the_same(old: bytes, new: bytes) -> bool:
+    return _declarations(old) is not None and _declarations(old) == _declarations(new)
+
+
+@functools.lru_cache(maxsize=8)
+def _declarations(module: bytes) -> list[str | bytes] | None:
+    """All that an installer can take from a module without calling its functions. None if that is not known.
+
+    Some parse it, for its constants and its docstring, and others search its lines.
+    """
+    if len(module) > _MAX_MODULE_BYTES:
+        return None
+    try:
+        statements = ast.parse(module).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # perhaps it only needs a newer Python than ours
+        return None
+    lines = (line for line in module.splitlines() if b"version" in line.lower() and b"=" in line)
+    return [*map(ast.dump, filter(_may_declare, statements)), *lines]
+
+
+def _may_declare(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return "version" in statement.name.lower()
+    return not isinstance(statement, ast.Import | ast.ImportFrom) or "version" in ast.dump(statement).lower()
 
 
 def _named(trace: bytes, base: str = "") -> tuple[set[str], set[str]]:

@@ -103,7 +103,7 @@ def _read(path: str, _version: int) -> Snapshot | None:
     return Snapshot.model_validate(note) if note else None
 
 
-_NOTE_FORMAT = 4  # part of each key, so that no note of another shape is ever read
+_NOTE_FORMAT = 5  # part of each key, so that no note of another shape is ever read
 _GENERATIONS = 8
 _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
