@@ -177,6 +177,9 @@ class Backend(Protocol):
     def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
         """An id for the image (None: the default) with these Debian packages. It changes when the image does."""
 
+    def cache_image(self, image: str) -> None:
+        """Make a pinned image's programs quicker to read for later sandboxes, if that can be done. It takes seconds."""
+
     def open(self, spec: Spec) -> Sandbox:
         """A fresh sandbox: one started ahead if there is one. Demand refills the pool, if the backend keeps one."""
 

@@ -17,7 +17,7 @@ from patchkiln_sandbox.api import SandboxError
 from patchkiln_sandbox.storage import load, locked, save
 
 MISSING_LAYER = "A layer that the sandbox needs has been removed, or was never built."
-MAIN = ""  # the key of an entry's own volume. Only Docker's tools volume comes with others.
+MAIN = ""  # the key of an entry's own volume. Only those that go with a Docker image have others.
 
 
 class Volume(NamedTuple):
@@ -27,7 +27,7 @@ class Volume(NamedTuple):
 
 @dataclass
 class CacheEntry:
-    """A layer, or Docker's tools volume. A layer's files are in the folder `upper` of its volume."""
+    """A layer, or what goes with a Docker image. A layer's files are in the folder `upper` of its volume."""
 
     name: str
     volumes: dict[str, Volume] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from patchkiln.checks.pytest.orders import PAUSE_FILE
 from tests.checked_projects import Project
 from tests.checks.suites import FILES, PYTEST, TESTS, failed, holding_the_check, shop
 
@@ -47,6 +48,37 @@ def test_the_affected_tests_reject_a_batch_while_the_suite_is_still_at_its_first
     assert "must_pass" not in verdict.summary
     assert "price is 20" in verdict.checks[0].log
     assert "\x1e" not in verdict.checks[0].log + "".join(event.data.get("text", "") for event in mapped.events)
+
+
+def test_the_check_is_told_to_pause_for_the_linters_once_the_scout_has_a_failure(mapped):
+    lint = {"run": f"until [ -e {PAUSE_FILE} ]; do sleep 0.02; done", "timeout": 120}
+    verdict = mapped.run(BREAK_TAX | HANG, checks=TESTS | {"lint": lint}, parallel=True, grace_period=600)
+
+    assert statuses(verdict) == {"tests": "failed", "lint": "passed"}
+
+
+def test_a_pause_is_outside_every_test_and_comes_to_an_end(mapped):
+    conftest = f"""\
+import os, sys, pytest
+
+waits = []
+sys.addaudithook(lambda event, args: event == "time.sleep" and waits.append(os.environ.get("TIMER")))
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():  # where pytest-timeout sets its timer
+    os.environ["TIMER"] = "set"
+    yield
+    del os.environ["TIMER"]
+    open("{PAUSE_FILE}", "w").close()
+    return True
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"waits: {{waits.count(None) > 100}} {{waits.count('set')}}")
+"""
+    verdict = mapped.run({"conftest.py": conftest})
+
+    assert verdict.passed, verdict.summary
+    assert "waits: True 1" in verdict.checks[0].log  # the one is test_slow's own
 
 
 def test_a_test_that_needs_its_neighbour_does_not_reject_a_batch(mapped):

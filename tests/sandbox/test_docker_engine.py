@@ -218,3 +218,26 @@ def test_a_cut_stream_or_a_frozen_engine_is_a_fault(relay, docker_backend, monke
             relay.flowing.set()
     with pytest.raises(SandboxError):
         run(cut, "echo; sleep 5", on_output=lambda _: relay.cut())
+
+
+@pytest.mark.parametrize(("changes", "is_copied"), [((), True), (("VOLUME /usr/data",), False)])
+def test_a_copy_of_the_images_programs_looks_like_the_image(
+    make_image, docker_backend, monkeypatch, changes, is_copied
+):
+    programs = {"bin/sh": "/bin/sh", "bin/tar": "/bin/tar", "usr/bin/stat": "/usr/bin/stat"}
+    backend = docker_backend()
+    image = backend.pin(make_image(programs, *changes))
+    info = docker.APIClient.info
+    monkeypatch.setattr(docker.APIClient, "info", lambda api: info(api) | {"Driver": "fuse-overlayfs"})
+
+    def look():
+        with closing(backend.open(Spec(image))) as sandbox:
+            files = run(sandbox, "/usr/bin/stat -c '%n %a %u %s %y' /usr/bin/*; ! (: > /usr/bin/new) 2> /dev/null")
+            mounts = run(sandbox, "while read -r _ folder _; do echo $folder; done < /proc/mounts")
+        assert files.ok
+        return files.log, "/usr" in mounts.log.split()
+
+    before, _ = look()
+    backend.cache_image(image)
+
+    assert look() == (before, is_copied)

@@ -117,6 +117,7 @@ def test_a_job_that_runs_prepare_itself_keeps_only_what_a_snapshot_would(project
 
 def test_of_a_module_that_was_only_examined_no_more_than_the_existence_and_the_mode_matter(project):
     script = "for f in *.py; do test -f $f -a ! -x $f && echo $f; done > made; cat read.py >> made"
+    script += '; python3 -c \'import glob; glob.glob("**/*.py", recursive=True); glob.glob("seen.py/*")\''
     shop = project({"seen.py": "", "read.py": "1\n"}, prepare=[script])
     shop.run({"seen.py": "1\n"})
 

@@ -64,6 +64,9 @@ class BubblewrapBackend:
             layers = self._cache.require(self._entry_names(spec))
         return self._launch(spec, layers)
 
+    def cache_image(self, image: str) -> None:
+        """The programs are the host's own."""
+
     def start_ahead(self, spec: Spec) -> None:
         """There is no pool, since a sandbox starts in milliseconds."""
 

@@ -19,7 +19,7 @@ from patchkiln_sandbox.docker.engine import INSTALLATION, KIND, OWNER, Engine, c
 from patchkiln_sandbox.docker.launcher import DockerLauncher, NoOverlay
 from patchkiln_sandbox.docker.packages import PackageImages
 from patchkiln_sandbox.docker.pool import Pool
-from patchkiln_sandbox.docker.volumes import BLANK_UPPER, ENTRY, DockerVolumes
+from patchkiln_sandbox.docker.volumes import BLANK_UPPER, ENTRY, DockerVolumes, ensure_image_copy
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest, write_atomically
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
@@ -69,6 +69,10 @@ class DockerBackend:
                     raise SandboxUnavailable(f"{image!r} is not the name of an image: {error.explanation}") from error
                 raise
         return self._packages.ensure(image_id, packages, egress or Egress()) if packages else image_id
+
+    def cache_image(self, image: str) -> None:
+        with engine_errors("copy an image"):
+            ensure_image_copy(self._engine, self._cache, image)
 
     def open(self, spec: Spec) -> Sandbox:
         self._cache.require(_entry_names(spec, self._overlay), verify=False)  # a spare may hold a dropped layer

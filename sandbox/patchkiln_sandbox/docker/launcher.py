@@ -17,7 +17,7 @@ from patchkiln_sandbox.api import HOME, ROOT, UID, SandboxError, SandboxUnavaila
 from patchkiln_sandbox.cache import CacheEntry, LayerCache, Volume
 from patchkiln_sandbox.docker.egress import open_egress
 from patchkiln_sandbox.docker.engine import ENGINE_ERRORS, DockerContainer, Engine, engine_errors
-from patchkiln_sandbox.docker.volumes import ensure_tools_volume, tools_mounts
+from patchkiln_sandbox.docker.volumes import ensure_tools_volume, image_copy_mounts, tools_mounts
 from patchkiln_sandbox.supervised.container import CommandRunner
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox, room_for_copy
 from patchkiln_sandbox.supervised.shell import HOSTNAME, LAYERS, SCRATCH, TOOLS
@@ -215,6 +215,8 @@ class DockerLauncher:
                 route = undo.enter_context(open_egress(engine, spec.egress))
                 host["NetworkMode"], env = route.network_mode, route.env
                 mounts += route.mounts
+            else:
+                mounts += image_copy_mounts(engine, self._cache, spec.image)
             host["Mounts"] = mounts + tools_mounts(engine, tools, {ROOT, *host["Tmpfs"]})
             container = self._start(spec, host, first_request, scratch, undo)
             removal = undo.pop_all()

@@ -1,8 +1,9 @@
-"""The volumes that outlive the process that made them: cached layers, and a tools volume for each image."""
+"""The volumes that outlive the process that made them: cached layers, and those that go with an image."""
 
 import io
 import posixpath
 import tarfile
+from typing import Any
 
 from docker.errors import NotFound
 from docker.types import Mount
@@ -15,6 +16,8 @@ from patchkiln_sandbox.storage import digest
 from patchkiln_sandbox.supervised.shell import HOSTS, SUPERVISOR, TOOLS
 
 ENTRY = "patchkiln.entry"  # the label that names a volume's cache entry
+PROGRAM_FOLDERS = ("/usr", "/opt")
+LARGEST_COPY = 2 << 30  # bytes of an image; the engine has to copy it within one request's time
 
 
 class DockerVolumes:
@@ -53,18 +56,17 @@ def ensure_tools_volume(engine: Engine, cache: LayerCache, image: str) -> CacheE
     """
 
     def fill(entry: CacheEntry, _: list[CacheEntry]) -> None:
-        config = engine.image(image)["Config"] or {}
+        about = engine.image(image)
         entry.volumes[MAIN] = engine.create_volume("tools", {ENTRY: entry.name})
         with engine.holding(image, entry.volume, TOOLS) as container:
-            files = _files(engine, container, config.get("Env") or [])
+            files = _files(engine, container, (about["Config"] or {}).get("Env") or [])
             folders = dict.fromkeys(("upper", f"upper/{REPO}", f"upper/{ENV}"), EMPTY_FOLDER)
             owned_by_root = archive(files, mtime=0, owner=0).getvalue()
             engine.api.put_archive(container, TOOLS, archive(folders, then=owned_by_root, mtime=0))
         entry.size = sum(len(content) for _, content in files.values())
         # Docker would make each VOLUME of the image a writable folder with no size limit. We mount a read-only volume
         # with the same files in its place.
-        for path in config.get("Volumes") or ():
-            mount_point = posixpath.normpath(posixpath.join("/", path))
+        for mount_point in _mount_points(about):
             entry.volumes[mount_point] = engine.create_volume("tools", {ENTRY: entry.name})
 
     return cache.ensure(digest("tools", image, SUPERVISOR), (), fill)
@@ -80,6 +82,40 @@ def tools_mounts(engine: Engine, tools: CacheEntry, taken: set[str]) -> list[Mou
         engine.mount(volume, path, fill=True) for path, volume in tools.volumes.items() if path not in {MAIN, *taken}
     ]
     return [engine.mount(tools.volume, TOOLS), *files, *image_volumes]
+
+
+def ensure_image_copy(engine: Engine, cache: LayerCache, image: str) -> None:
+    """Copy the image's programs into volumes, if the engine serves its images through FUSE.
+
+    There every container reads each file anew, through a helper process. All share a volume's page cache.
+    """
+
+    def fill(entry: CacheEntry, _: list[CacheEntry]) -> None:
+        for folder in PROGRAM_FOLDERS:
+            entry.volumes[folder] = engine.create_volume("image", {ENTRY: entry.name})
+        entry.volumes[MAIN], entry.size = entry.volumes.pop(PROGRAM_FOLDERS[0]), about["Size"]
+        # The engine fills them as it creates the container.
+        engine.remove_container(engine.create_container("loader", image, ["sh"], {"Mounts": _mounts(engine, entry)}))
+
+    about = engine.image(image)
+    # An image's own volume could not be mounted inside a read-only one.
+    has_volume_there = any(path.startswith(PROGRAM_FOLDERS) for path in _mount_points(about))
+    if engine.api.info()["Driver"] == "fuse-overlayfs" and about["Size"] <= LARGEST_COPY and not has_volume_there:
+        cache.ensure(digest("image", image), (), fill)
+
+
+def image_copy_mounts(engine: Engine, cache: LayerCache, image: str) -> list[Mount]:
+    entry = cache.find(digest("image", image))
+    return _mounts(engine, entry) if entry else []
+
+
+def _mounts(engine: Engine, copy: CacheEntry) -> list[Mount]:
+    return [engine.mount(volume, folder or PROGRAM_FOLDERS[0], fill=True) for folder, volume in copy.volumes.items()]
+
+
+def _mount_points(about: dict[str, Any]) -> list[str]:
+    """Of the image's own volumes."""
+    return [posixpath.normpath(posixpath.join("/", path)) for path in (about["Config"] or {}).get("Volumes") or ()]
 
 
 def _files(engine: Engine, container: str, env: list[str]) -> dict[str, tuple[int, bytes]]:

@@ -18,7 +18,7 @@ from patchkiln.checks.baseline import Baseline
 from patchkiln.checks.plan import Planned, files_of
 from patchkiln.checks.pytest.failures import Failures
 from patchkiln.checks.pytest.maps import SuiteMap, SuiteMaps, last_red
-from patchkiln.checks.pytest.orders import Message, Orders, Sample
+from patchkiln.checks.pytest.orders import PAUSE_FILE, Message, Orders, Sample
 from patchkiln.checks.pytest.selection import select
 from patchkiln.checks.pytest.shards import ShardRun, merge, most_shards, split
 from patchkiln.checks.runner import CheckRunner, Listener
@@ -35,7 +35,7 @@ from patchkiln.workspace.commands import recognise
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.provision import Provisioner
 from patchkiln.workspace.request import CheckRequest
-from patchkiln_sandbox.api import REPO, ROOT
+from patchkiln_sandbox.api import REPO, ROOT, Command, Sandbox
 
 SHORT_SUITE = 0.5  # seconds, below which a scout would be no sooner than the check
 LEAST_SCOUTING = 0.4  # seconds
@@ -59,6 +59,24 @@ class _Check:
     is_red: bool | None = None  # for certain; None until that has been looked into
 
 
+class _Pause:
+    """Has the pytest checks in one sandbox wait between their tests, so that the linters and the scout get the CPU."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._is_set = self._is_changing = False
+        self.sandbox: Sandbox | None = None
+
+    def set(self, wanted: bool) -> None:
+        if wanted != self._is_set and not self._is_changing and (sandbox := self.sandbox):
+            self._is_set, self._is_changing = wanted, True
+            command = Command(f": > {PAUSE_FILE}" if wanted else f"rm -f {PAUSE_FILE}")
+            self._tasks.start(lambda _: sandbox.start(command), self._changed)
+
+    def _changed(self, _error: Exception | None) -> None:
+        self._is_changing = False
+
+
 class Watch(Listener):
     def __init__(
         self,
@@ -79,6 +97,7 @@ class Watch(Listener):
         self._free_slots: int | None = None
         self._checks = {one.name: self._prepare(one, maps) for one in planned}
         self._runner: CheckRunner | None = None
+        self._pause = _Pause(self._tasks)
         self._needed = 0  # sandboxes that are still running and whose results count
         self._announced: set[str] = set()
         self._began = time.monotonic()
@@ -98,6 +117,7 @@ class Watch(Listener):
             while self._needed or any(one.failures and one.failures.await_parent for one in self._checks.values()):
                 tasks.wait(deadline and deadline - time.monotonic())
                 self._start_samples()
+                self._pause.set(any(one.failures and one.failures.check_can_pause for one in self._unfinished))
                 if not (self._needed and self._rejection_is_certain()):
                     deadline = None
                     continue
@@ -121,8 +141,9 @@ class Watch(Listener):
         if self._may_stop and not planned.check.retries:
             parent, is_fresh = self._parents.get(planned.name), self._baseline.is_fresh(planned.name)
             check.failures = Failures(self._gate.diff, parent, baseline_is_fresh=is_fresh)
-        if command.can_split and (more := self._take_slots(most_shards(planned.check, check.suite) - 1)):
-            check.shards = [planned._replace(orders=Orders(shard=shard)) for shard in split(check.suite, more + 1)]
+        more = self._take_slots(most_shards(planned.check, check.suite) - 1) if command.can_split else 0
+        shards = split(check.suite, more + 1) if more else [None]
+        check.shards = [planned._replace(orders=Orders(shard=shard, pause_file=PAUSE_FILE)) for shard in shards]
         return check
 
     def _take_slots(self, wanted: int) -> int:
@@ -142,6 +163,7 @@ class Watch(Listener):
         planned = [check.shards[0] for check in self._checks.values()]
         with self._provisioner.open(request, self._environment, files_of(planned)) as workspace:
             self.warm, self._runner = workspace.sandbox.warm, CheckRunner(workspace, self._parents, self)
+            self._pause.sandbox = workspace.sandbox
             self._runner.run(planned)
 
     def heard(self, name: str, message: Message) -> None:
@@ -213,16 +235,16 @@ class Watch(Listener):
             if not (failures := check.failures) or check.run:
                 continue
             if replay := failures.next_replay():
-                ended = partial(setattr, replay, "is_running", False)
-                self._start_sample(check, replay.sample, replay.hear, ended, on_parent=True)
+                self._start_sample(check, replay.sample, replay.hear, replay.end, on_parent=True)
             if sample := failures.next_round():
-                hear, ended = (
-                    partial(self._hear_scout, check, failures),
-                    partial(setattr, failures, "is_scouting", False),
-                )
-                check.scout = self._start_sample(check, sample, hear, ended, on_parent=False)
+                hear = partial(self._hear_scout, check, failures)
+                check.scout = self._start_sample(check, sample, hear, failures.end_round, on_parent=False)
 
     # What the deciding thread makes of it.
+
+    @property
+    def _unfinished(self) -> list[_Check]:
+        return [check for check in self._checks.values() if not check.run]
 
     def _hear_check(self, check: _Check, index: int, message: Message) -> None:
         if message.kind == "shard":
@@ -258,10 +280,9 @@ class Watch(Listener):
     def _rejection_is_certain(self) -> bool:
         if not self._may_stop or not (self._runner is None or self._runner.services.are_alive):
             return False
-        unfinished = [check for check in self._checks.values() if not check.run]
-        if any(check.failures and check.failures.are_certain for check in unfinished):
+        if any(check.failures and check.failures.are_certain for check in self._unfinished):
             return True
-        return bool(unfinished) and any(self._is_red(check) for check in self._checks.values() if check.run)
+        return bool(self._unfinished) and any(self._is_red(check) for check in self._checks.values() if check.run)
 
     def _is_red(self, check: _Check) -> bool:
         name = check.planned.name
@@ -279,8 +300,7 @@ class Watch(Listener):
         return check.is_red
 
     def _is_worth_stopping(self, *, has_time: bool) -> bool:
-        unfinished = [check for check in self._checks.values() if not check.run]
-        return not has_time or all(check.failures and check.failures.have_told_enough for check in unfinished)
+        return not has_time or all(check.failures and check.failures.have_told_enough for check in self._unfinished)
 
     def _note_passes(self, check: _Check) -> None:
         if check.failures:

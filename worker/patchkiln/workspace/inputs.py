@@ -36,7 +36,10 @@ _NAMED = re.compile(rb'(?:<([^<>\n]*)>, )?"((?:[^"\\\n]|\\.)*)"')  # a path, per
 _OPENED = re.compile(rb"\) += \d+<([^<>\n]*)>")  # with its links resolved
 _LISTED = re.compile(rb"getdents\d*\(\d+<([^<>\n]*)>")
 _RENAMED = re.compile(rb"^\d+ +rename.*", re.M)
-_EXAMINING = re.compile(rb"^\d+ +(?:newfstatat|statx|l?stat|access|faccessat2?|readlink(?:at)?)\(.*\n", re.M)
+# A recursive glob tries to open every file as a folder, which reads nothing.
+_EXAMINING = re.compile(
+    rb"^\d+ +(?:(?:newfstatat|statx|l?stat|access|faccessat2?|readlink(?:at)?)\(|open.*\|O_DIRECTORY\b).*\n", re.M
+)
 # All that an editable install of plain Python writes, named from the sandbox's root.
 _EDITABLE_INSTALL = re.compile(
     rf".*\.(dist-info|egg-info)/.*|.*\.(pth|pyc)|.*/(__editable__|_editable_impl)[^/]*|{ENV}/(bin/[^/]+|\.lock)"

@@ -24,7 +24,7 @@ from patchkiln.workspace.tracked import TrackedFiles
 from patchkiln.workspace.version import version_variables
 from patchkiln.workspace.warming import Warming
 from patchkiln.workspace.workspace import StepFailed, Workspace
-from patchkiln_sandbox.api import ENV, REPO, Backend, Sandbox, Spec
+from patchkiln_sandbox.api import ENV, REPO, Backend, Sandbox, SandboxError, Spec
 from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
 from patchkiln_sandbox.storage import digest, load, save
 
@@ -197,6 +197,10 @@ class SnapshotBuilder:
                 warming = Warming(thrown_away, hurried=not background)
                 caches = warming.run(below.caches or Caches(steps=steps_of(policy)), is_first=not below.caches)
                 kept = warming.copy_to(workspace.sandbox, caches)
+            # Checks that fill caches are compilers and test runners, which read much of the image.
+            if background and caches.useful and not below.caches:
+                with suppress(SandboxError):
+                    self._backend.cache_image(spec.image)
             return {**fields, "caches": caches, **(_after_running(basis, below, kept) if kept else {})}
 
         return self._extend(basis, below, ("update", steps_of(policy)), run, background=background)

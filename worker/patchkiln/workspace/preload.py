@@ -78,6 +78,7 @@ def main() -> None:
 
         return site.main()
 
+    import gc
     import runpy
     import shutil
 
@@ -88,6 +89,9 @@ def main() -> None:
     else:
         __import__(f"{TOOL}.main")
     sys.meta_path.remove(Guard)
+    # pytest ends with several full collections, which need not go through the tool's own objects.
+    gc.collect()
+    gc.freeze()
     before, cwd = folders_present(), os.getcwd()
 
     with open(f"{FOLDER}/request") as request:

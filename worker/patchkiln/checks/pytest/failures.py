@@ -32,6 +32,9 @@ class Replay:
         elif message.kind in ("passed", "failed"):
             (self.passed if message.kind == "passed" else self.failed).add(message.id)
 
+    def end(self) -> None:
+        self.is_running = False
+
 
 class Failures:
     """`baseline` is the parent's run, if the gate excuses what failed there."""
@@ -44,7 +47,7 @@ class Failures:
         self._old = {_name(failure.id) for failure in report.failures} if report else set()
         self._just_passed = set(report.passed if report and baseline_is_fresh else ())
         self.selection: Selection | None = None  # None: there is no scout
-        self.is_scouting = False
+        self._is_scouting = False
         self._round = -1
         self._in_order: dict[str, Message] = {}  # the check's own failures
         self._scouted: dict[str, Message] = {}
@@ -64,13 +67,16 @@ class Failures:
 
     def next_round(self) -> Sample | None:
         """What the scout is to run now. There is no further round once a failure has been confirmed, or may yet be."""
-        if not self.selection or self.is_scouting or self._is_replaying or self.are_certain:
+        if not self.selection or self._is_scouting or self._is_replaying or self.are_certain:
             return None
         if self._round + 1 == len(self.selection.rounds) or self._is_replay_due:
             return None
-        self._round, self.is_scouting, self._scouts_replay = self._round + 1, True, None
+        self._round, self._is_scouting, self._scouts_replay = self._round + 1, True, None
         self._scouted = {test: one for test, one in self._scouted.items() if not self._parent_can_tell(test)}
         return self.selection.rounds[self._round]
+
+    def end_round(self) -> None:
+        self._is_scouting = False
 
     def next_replay(self) -> Replay | None:
         """What to run on the parent now, if anything."""
@@ -109,7 +115,13 @@ class Failures:
         if len({function_of(message.id) for message in self.counted}) >= ENOUGH:
             return True
         unsettled = (self._is_replaying or not self._parent_can_tell(one.id) for one in self.uncounted)
-        return self.selection is not None and not self.is_scouting and not any(unsettled)
+        return self.selection is not None and not self._is_scouting and not any(unsettled)
+
+    @property
+    def check_can_pause(self) -> bool:
+        """Whether the scout's failures are likely to settle the matter, so that the check only takes CPU from them."""
+        suspects = self._suspects
+        return bool(suspects) and all(map(self._parent_can_tell, suspects)) and (self._is_replaying or self.are_certain)
 
     @property
     def scouted_enough(self) -> bool:

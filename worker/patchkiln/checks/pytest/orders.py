@@ -13,6 +13,7 @@ from patchkiln_sandbox.storage import digest
 
 FOLDER = "pytest"  # under the sandbox's root
 MARK = "\x1epatchkiln "
+PAUSE_FILE = "/tmp/.patchkiln-pause"
 
 
 # For each test function, which is a test's id without its parameters: run every so many of its cases.
@@ -36,6 +37,7 @@ class Orders(Model):
     shard: Shard | None = None
     map_file: str | None = None  # write a TestMap there
     unhurried: bool = False  # and do so even if that slows the run
+    pause_file: str | None = None  # wait between tests while it exists
 
     @property
     def launcher(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from typing import Any
 import pytest
 
 MOST_FAILURES = 200  # that are told one by one
-FAILURES_OF_ONE_FUNCTION = 3  # after which a scout skips its other cases
+FIRST_FAILURES = 3  # after which a scout skips the other cases of a function that has failed; each costs a traceback
+LONGEST_PAUSE = 2.0  # seconds, in all
 LONGEST_TEXT = 4000
 
 
@@ -31,6 +33,8 @@ def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
         plugins.register(Mapper(orders["map_file"], orders["unhurried"]))
         if orders["unhurried"]:
             plugins.register(InOneProcess())
+    if orders["pause_file"]:
+        plugins.register(Pausing(orders["pause_file"]))
     plugins.register(Failures(channel, plugins))
 
 
@@ -84,6 +88,25 @@ class Failures:
             self._channel.send(kind="failed", id=report.nodeid, message=message[:1000], text="\n".join(parts))
 
 
+class Pausing:
+    """Leaves the CPU to others while a file exists. It waits only between files and tests, where no timer runs."""
+
+    def __init__(self, path: str) -> None:
+        # A fixture may replace these functions.
+        self._path, self._access, self._sleep = path, os.access, time.sleep
+        self._left = LONGEST_PAUSE
+
+    def pytest_collectstart(self) -> None:
+        while self._left > 0 and self._access(self._path, os.F_OK):
+            self._sleep(0.01)
+            self._left -= 0.01
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Iterator[None]:
+        self.pytest_collectstart()
+        yield
+
+
 class InOneProcess:
     """Turns pytest-xdist off. Its workers would not have this plugin."""
 
@@ -113,7 +136,7 @@ class Sample(Selection):
     def __init__(self, channel: Channel, strides: dict[str, int]) -> None:
         self._channel, self._strides = channel, strides
         self._files = set(map(file_of, strides))
-        self._failed: Counter[str] = Counter()
+        self._failed: list[str] = []  # the function of each failure
         self._passed: dict[str, bool] = {}
 
     def wants_file(self, file: str) -> bool:
@@ -143,11 +166,12 @@ class Sample(Selection):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if self._failed[function_of(item.nodeid)] >= FAILURES_OF_ONE_FUNCTION:
+        if len(self._failed) >= FIRST_FAILURES and function_of(item.nodeid) in self._failed:
             pytest.skip("other cases have failed")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._failed[function_of(report.nodeid)] += report.failed
+        if report.failed:
+            self._failed.append(function_of(report.nodeid))
         self._passed[report.nodeid] = self._passed.get(report.nodeid, True) and report.passed
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
