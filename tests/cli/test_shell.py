@@ -114,6 +114,7 @@ def test_a_session(rig, shell, sandbox):
     person.types("exit 5\r")
     assert (person.process.wait(60), termios.tcgetattr(person.tty)) == (5, person.settings)
     assert (git(clone, "for-each-ref"), (clone / "a.txt").read_text()) == before
+    assert (rig.folder / "laptop/swept").exists()
 
 
 @pytest.mark.parametrize(("name", "step"), [("unprepared", "prepare"), ("unbuilt", "build")])

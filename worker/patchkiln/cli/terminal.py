@@ -22,6 +22,7 @@ from patchkiln.config.operator import OperatorConfig, RepoConfig
 from patchkiln.config.policy import Policy
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.interrupt import Interrupt
+from patchkiln.pipeline.embedded import sweep_now_and_then
 from patchkiln.pipeline.repositories import Repositories
 from patchkiln.text import printable
 from patchkiln.tree import EXECUTABLE, File
@@ -58,7 +59,8 @@ def open_shell(operator: OperatorConfig, config: RepoConfig, policy: Policy, bun
                 raise BadRequest(f"the candidate changes {changed[0]}, so its setup may not have the setup_secrets")
             has_chosen = "sandbox" in operator.model_fields_set
             backend = make_backend(operator.sandbox, data_dir) if has_chosen else any_backend(data_dir)
-            stack.enter_context(closing(backend))
+            stack.callback(backend.close)
+            stack.callback(sweep_now_and_then, backend, operator)
             workspace, problems = _set_up(stack, Provisioner(backend, finder, data_dir, background=False), request)
         checks = f"`check [NAME]` runs the checks: {', '.join(policy.checks)}. " * bool(policy.checks)
         greeting = f"Candidate {commit[:12]}, in {backend.name} with no network. {checks}Nothing here is kept."

@@ -114,17 +114,17 @@ def run_embedded(
             unsure = f"\nIt is not known whether {job.branch} moved." if job.progress.landing else ""
             outcome = cancelled() if interrupt.is_set and not unsure else errored(f"{fault}{unsure}")
         if job.progress.verdict and job.progress.verdict.sandbox:
-            _sweep_now_and_then(backend(), runs, operator)
+            sweep_now_and_then(backend(), operator)
     return to_result(job, outcome)
 
 
-def _sweep_now_and_then(backend: Backend, runs: RunFolder, operator: OperatorConfig) -> None:
+def sweep_now_and_then(backend: Backend, operator: OperatorConfig) -> None:
     """There is no janitor to bound the caches, or to clean up after a run that was killed."""
     stamp = operator.data_dir / "swept"
     with suppress(Fault, SandboxError, OSError):
         if not stamp.exists() or stamp.stat().st_mtime < time.time() - SWEEP_EVERY:
             stamp.touch()
-            runs.sweep()
+            RunFolder(operator.data_dir / "runs").sweep()
             backend.sweep(operator.cache_size // 2)
             sweep_repositories(operator.data_dir, operator.cache_size // 2)
 
