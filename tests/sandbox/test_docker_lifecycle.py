@@ -4,7 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from queue import Queue
+from threading import Event
 
 import pytest
 
@@ -146,3 +149,24 @@ def test_volumes_that_an_earlier_release_left_are_swept(docker_backend, engine, 
     assert made(engine, data_dir) == [recorded]
     backend.sweep(9)
     assert made(engine, data_dir) == []
+
+
+def test_spares_start_one_at_a_time_unless_a_job_waits_for_one(docker_backend, monkeypatch):
+    backend = docker_backend(pool_size=2)
+    first, second = Spec(backend.pin(None)), Spec(backend.pin(None), limits=Limits(processes=500))
+    begun, go_on, launch = Queue(), Event(), backend._launch
+
+    def held_launch(spec, overlay):
+        begun.put(spec)
+        assert spec == second or go_on.wait(120)
+        return launch(spec, overlay)
+
+    monkeypatch.setattr(backend, "_launch", held_launch)
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(backend.start_ahead, first)
+        assert begun.get(timeout=120) == first
+        threads.submit(backend.start_ahead, second)
+        until(lambda: len(backend._pool._spares) == 4)
+        backend.open(second).close()
+        assert (begun.get_nowait(), begun.empty()) == (second, True)
+        go_on.set()

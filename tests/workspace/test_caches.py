@@ -177,3 +177,13 @@ def test_a_file_that_a_batch_takes_out_of_the_setup_files_is_as_the_tip_has_it_f
     shop.events.clear()
     assert shop.shows({"main.txt": ""}, "cat made") == "landed"
     assert "prepare" not in shop.stages()
+
+
+@pytest.mark.parametrize(("tool", "first_run"), [("go", "warm"), ("make", "cold")])
+def test_a_worker_fills_a_compilers_cache_before_the_parents_first_run(project, tool, first_run):
+    entry = f"$PATCHKILN_ENV/cache/ab/{'ab' * 32}-a"  # as in GOCACHE
+    check = f": {tool}; test -e {entry} && echo warm || echo cold; install -D /dev/null {entry}"
+    made = project(background=True, warm=None, checks={"check": {"run": check}})
+    request = made.request({})
+
+    assert made.decide(request.of_parent()).checks[0].log == f"{first_run}\n"

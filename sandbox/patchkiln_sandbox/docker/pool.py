@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from patchkiln_sandbox.api import SandboxError, Spec
@@ -14,13 +14,15 @@ SPECS = 4  # the cap over all specs is this many full pools
 # Seconds to wait before starting or removing a container, so that the engine does not slow down a short job.
 REFILL_DELAY = 0.06
 REMOVAL_DELAY = 0.04
+TURN_POLL = 0.01
 
 
 @dataclass(eq=False)
 class Spare:
     spec: Spec
     sandbox: Future[SupervisedSandbox]
-    wanted: threading.Event
+    wanted: threading.Event  # it need not wait for the end of a job
+    awaited: threading.Event  # nor for its turn
     since: float
 
 
@@ -30,6 +32,7 @@ class Pool:
         self._size = size
         self.cap = SPECS * size
         self._lock = threading.RLock()
+        self._turn = threading.Lock()
         self._spares: list[Spare] = []  # oldest first
         self._in_use: dict[SupervisedSandbox, Spec] = {}
         self._used: list[SupervisedSandbox] = []  # closed, and to be removed when the job's other sandboxes are
@@ -81,6 +84,7 @@ class Pool:
             for spare in [spare for spare in self._spares if unwanted(spare)]:
                 self._spares.remove(spare)
                 spare.wanted.set()
+                spare.awaited.set()
                 self._removers.submit(lambda started: started.result().remove(), spare.sandbox)
 
     def close(self) -> None:
@@ -95,26 +99,40 @@ class Pool:
     def _add(self, spec: Spec, delay: float | None) -> None:
         if self._closed.is_set():
             return
-        wanted = threading.Event()
+        wanted, awaited = threading.Event(), threading.Event()
 
         def start() -> SupervisedSandbox:
             wanted.wait(delay)
-            if self._closed.is_set():
-                raise SandboxError("The sandbox backend is closed.")
-            sandbox = self._launch(spec)
-            with suppress(SandboxError):  # whoever claims it finds that it has died
-                sandbox.get_ready(spec.ahead)
+            with self._in_turn(awaited):
+                if self._closed.is_set():
+                    raise SandboxError("The sandbox backend is closed.")
+                sandbox = self._launch(spec)
+                with suppress(SandboxError):  # whoever claims it finds that it has died
+                    sandbox.get_ready(spec.ahead)
             return sandbox
 
-        self._spares.append(Spare(spec, self._starters.submit(start), wanted, time.monotonic()))
+        self._spares.append(Spare(spec, self._starters.submit(start), wanted, awaited, time.monotonic()))
         if len(self._spares) > self.cap:
             oldest = self._spares[0]
             self.discard(lambda spare: spare is oldest)
+
+    @contextmanager
+    def _in_turn(self, awaited: threading.Event) -> Iterator[None]:
+        """Start spares one at a time, which leaves CPU for the next job, unless a job is waiting for this one."""
+        has_turn = False
+        while not (has_turn or awaited.is_set()):
+            has_turn = self._turn.acquire(timeout=TURN_POLL)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._turn.release()
 
     def _claim(self, spare: Spare) -> SupervisedSandbox | None:
         """None if the spare failed to start or has died since. The caller then starts a new sandbox."""
         warm = spare.sandbox.done()
         spare.wanted.set()
+        spare.awaited.set()
         with suppress(SandboxError):
             sandbox = spare.sandbox.result()
             if sandbox.container.shell.answers():

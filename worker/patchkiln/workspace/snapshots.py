@@ -21,6 +21,7 @@ from patchkiln.workspace.basis import Basis
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.layers import Snapshot, SnapshotBuilder, SnapshotIndex, family_of, stacked
 from patchkiln.workspace.request import CheckRequest
+from patchkiln.workspace.warming import mostly_compiles
 from patchkiln_sandbox.api import Ahead, Backend, Spec
 
 NEAR = 16  # files or commits that every job must send before its own
@@ -61,7 +62,7 @@ class Snapshots:
         if self._prepares_first(request, basis, snapshot):
             prepared = self._to_build_on(basis, prepared=True)
             snapshot = prepared if serves(request, prepared) else snapshot
-        if not self._background and (self.is_cold(request, snapshot) or _has_old_caches(basis, snapshot)):
+        if self._warms_first(request, basis, snapshot):
             with best_effort("warming", request):
                 renewed = self.renew(basis, prepared=bool(snapshot.prepared))
                 snapshot = renewed if serves(request, renewed) else snapshot
@@ -179,6 +180,13 @@ class Snapshots:
             return False
         last = next(self.index.list(snapshot.family, prepared=True), None)
         return last is None or (not self._background and last.prepare_seconds > SLOW_PREPARE)
+
+    def _warms_first(self, request: CheckRequest, basis: Basis, snapshot: Snapshot) -> bool:
+        if not self._background:
+            return self.is_cold(request, snapshot) or _has_old_caches(basis, snapshot)
+        # Otherwise the parent's run, the candidate's and the Renewer's would each compile everything.
+        is_parents_run = request.candidate == request.parent
+        return is_parents_run and self.is_cold(request, snapshot) and mostly_compiles(request.policy)
 
     def _usable(self, basis: Basis, prepared: bool, first: Set[str] = frozenset()) -> Iterator[Snapshot]:
         repository = basis.request.repository

@@ -7,7 +7,7 @@ import shlex
 import time
 from contextlib import suppress
 
-from patchkiln.config.policy import Check
+from patchkiln.config.policy import Check, Policy
 from patchkiln.tree import EXECUTABLE, REGULAR, File
 from patchkiln.workspace.ahead import check_variables
 from patchkiln.workspace.caches import (
@@ -30,6 +30,7 @@ COMPILING, HURRIED_COMPILING = 30.0, 2.0
 UNKNOWN_CHECK, HURRIED_UNKNOWN_CHECK = 120.0, 10.0  # it may be running a whole suite and caching nothing
 
 _NAMES_A_TOOL = re.compile(r"\b(pytest|mypy|ruff|cargo|go|gotestsum|tsc)\b")
+_NAMES_A_COMPILER = re.compile(r"\b(cargo|go|gotestsum)\b")
 _RUST_TARGETS = [f"{cpu}_UNKNOWN_LINUX_{libc}" for cpu in ("X86_64", "AARCH64") for libc in ("GNU", "MUSL")]
 # pytest, Go and cargo compile their tests and run none, also from behind `make` or a script.
 _COMPILE_ONLY = (
@@ -68,6 +69,11 @@ for path in open("{_LISTING}", "rb").read().split(b"\\0"):
             os.remove(path)
 """
 _PYTHON = "python3 -I -W error -c"
+
+
+def mostly_compiles(policy: Policy) -> bool:
+    """Whether filling the caches takes no longer than running the checks without them."""
+    return bool(policy.checks) and all(_NAMES_A_COMPILER.search(check.run) for check in policy.checks.values())
 
 
 class Warming:
