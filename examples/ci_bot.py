@@ -1,4 +1,4 @@
-"""Send what a tool changed in this checkout to a bot's branch, through the gate. The bot needs no right to push.
+"""Open a pull request with what a tool changed in this checkout, if the checks pass. The bot needs no forge token.
 
 python ci_bot.py REPO BRANCH "Format the code"
 """
@@ -20,9 +20,9 @@ if not diff:
     print("Nothing to change.")
     sys.exit()
 
-# `replace` rebuilds the branch on this base, unless a person has committed to it.
+# `replace` rebuilds the branch on this base, unless a person has committed to it. Its pull request is updated.
 base = git("rev-parse", "HEAD").decode().strip()
-job = Client().submit(repo, diff, base=base, branch=branch, replace=True, message=message, priority="background")
+job = Client().submit(repo, diff, base=base, branch=branch, replace=True, message=message, pull_request=True)
 result = job.result()
 print(result.summary)
-sys.exit(0 if result.ok else 1)
+sys.exit(0 if result.ok and not result.delivery_error else 1)

@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/, and ci_bot.py to .github/.
-# It formats main after each push, and keeps the result on bot/format if the checks pass.
+# It formats main after each push, and keeps a pull request from bot/format up to date if the checks pass.
 name: Format
 
 on:

@@ -24,7 +24,7 @@ class HttpsRemote:
     USER = "bot"
     PASSWORD = "s3cret/p@ss w0rd"
 
-    def __init__(self, root):
+    def __init__(self, root, handler=None):
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.read_only = False
@@ -35,7 +35,7 @@ class HttpsRemote:
         authority = trustme.CA()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert("127.0.0.1").configure_cert(context)
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _SmartHttp)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler or SmartHttp)
         self._server.socket = context.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
         self.ca_file = str(self.root / f"ca-{self._server.server_port}.pem")
         authority.cert_pem.write_to_path(self.ca_file)
@@ -62,7 +62,7 @@ class HttpsRemote:
         return Source(self.url(name), credential_helper=self.credential_helper, ca_file=self.ca_file)
 
 
-class _SmartHttp(BaseHTTPRequestHandler):
+class SmartHttp(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.keys import make_key
 from tests.support import commit_files, free_port, git, make_repo, until
 
 PROGRAM = Path(sys.prefix, "gitea/bin/gitea")
@@ -32,6 +33,12 @@ SQLITE_TIMEOUT = 20000
 [security]
 INSTALL_LOCK = true
 PASSWORD_HASH_ALGO = pbkdf2_v1
+[repository.signing]
+SIGNING_FORMAT = ssh
+SIGNING_KEY = {folder}/key.pub
+SIGNING_NAME = Gitea
+SIGNING_EMAIL = gitea@example.com
+MERGES = always
 [cron]
 ENABLED = false
 [cron.update_checker]
@@ -54,13 +61,15 @@ class Gitea:
         # Gitea refuses to run as root. Another user cannot enter pytest's folders, and perhaps not the checkout.
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="gitea-")), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self._password = secrets.token_hex(12)
         self._program = shutil.copy(PROGRAM, self.folder)
         self._settings = self.folder / "app.ini"
         self._settings.write_text(SETTINGS.format(folder=self.folder, port=self.port))
+        key = make_key(self.folder / "key")  # without one, Gitea merges nothing into a branch that needs signatures
         self._as_user = {"cwd": self.folder, "env": {"PATH": os.environ["PATH"], "HOME": str(self.folder)}}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
-            for path in (self.folder, self._settings):
+            for path in (self.folder, self._settings, key):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
             self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
         self._http = httpx.Client(base_url=f"{self.url}/api/v1", timeout=60, trust_env=False)
@@ -103,8 +112,24 @@ class Gitea:
         """A new private repository whose `main` has those files. `folder` becomes alice's bare clone."""
         return GiteaRepo(self, folder, files)
 
+    def trust(self, user, key):
+        """Add an SSH key to the account, and prove that it is the user's, which only the web page can do."""
+        added = self.api("POST", "/user/keys", user, title=secrets.token_hex(4), key=Path(f"{key}.pub").read_text())
+        challenge = self.request("GET", "/user/gpg_key_token", user).text
+        sign = ["ssh-keygen", "-Y", "sign", "-n", "gitea", "-f", key]
+        signature = subprocess.run(sign, input=challenge, capture_output=True, text=True, check=True).stdout
+        proof = {"type": "verify_ssh", "fingerprint": added["fingerprint"], "signature": signature}
+        with httpx.Client(base_url=self.url, follow_redirects=True, trust_env=False) as browser:
+            for page, form in (
+                ("/user/login", {"user_name": user, "password": self._password}),
+                ("/user/settings/keys", proof | {"title": "none", "content": added["key"]}),
+            ):
+                browser.get(page)
+                answer = browser.post(page, data=form | {"_csrf": browser.cookies["_csrf"]})
+        assert "has been verified" in answer.text
+
     def _add_user(self, name, *options):
-        account = ["--username", name, "--email", f"{name}@example.com", "--password", secrets.token_hex(12)]
+        account = ["--username", name, "--email", f"{name}@example.com", "--password", self._password]
         token = ["--must-change-password=false", "--access-token", "--access-token-scopes", "all"]
         command = [self._program, "--config", self._settings, "admin", "user", "create", *account, *token, *options]
         done = subprocess.run(command, capture_output=True, text=True, **self._as_user)

@@ -62,9 +62,9 @@ class Rig:
         self.job_store = cache(RedisJobStore)  # one for each lease
         self.configure()
 
-    def configure(self, max_queued=100, ttl=600_000, **entry):
+    def configure(self, max_queued=100, ttl=600_000, settings=None, **entry):
         entry = {"url": self.repo, "branches": ["main", "bot/*"], **entry}
-        (self.folder / "worker.toml").write_text(toml({"repos": {"shop": entry, "other": entry}}))
+        (self.folder / "worker.toml").write_text(toml({"repos": {"shop": entry, "other": entry}, **(settings or {})}))
         self.config = load_config(self.folder / "worker.toml")
         terms = registry.Terms(max_queued=max_queued, patience=600_000, ttl=ttl, approval_ttl=600_000)
         registry.publish(self.store, registry.WorkerInfo(name="rig", slots=1, entries=["shop", "other"]), terms)
@@ -93,7 +93,7 @@ class Rig:
             return None
 
     def drain(self, host="first"):
-        while lease := self.claim("short") or self.claim():
+        while lease := self.claim("short") or self.claim() or self.claim("deliver"):
             self.work(lease, host)
 
     def run_out(self, job):
@@ -114,7 +114,7 @@ class Rig:
         return set(git(self.repo, "ls-tree", "-r", "--name-only", branch).split()) - set(FILES)
 
     def leftovers(self):
-        patterns = ("timers", "held", "ready:*", "turns:*", "line:*", "index:queued", "index:running")
+        patterns = ("timers", "held", "ready:*", "turns:*", "line:*", "deliveries:*", "index:queued", "index:running")
         return [name for pattern in patterns for name in self.redis.keys(key(pattern))]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.scripted_model import DEFINITION, USE, patch
 from tests.shops import Shop
-from tests.support import commit_files, git
+from tests.support import git
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,16 +41,6 @@ def test_best_of_n(shop, model):
     assert printed.endswith("not run again: tests\n")
     shop.assert_renamed()
     assert "notes" not in git(shop.path, "ls-tree", "main")
-
-
-def test_the_ci_bot_rebuilds_its_branch_on_each_base(shop, tmp_path):
-    for number in "12":
-        base = commit_files(shop.path, {"version": number})
-        git(tmp_path, "clone", "-q", shop.path, number)
-        (tmp_path / number / "logo.png").write_bytes(b"\x89PNG\0" + number.encode())
-        run("ci_bot.py", shop.name, "bot/logo", "Draw the logo", cwd=tmp_path / number)
-        assert git(shop.path, "rev-parse", "bot/logo^") == base
-        assert git(shop.path, "show", "bot/logo:logo.png").endswith(f"PNG\0{number}")
 
 
 def test_the_manuals_code(worker, kiln, model):

@@ -27,10 +27,12 @@ def linted(*findings, code=1):
     return finished(Report(kind="sarif", failures=failures), code)
 
 
-def judge(before, after, must_pass=(), *, check=None, gate="no_new_failures", asked=False, **keys):
+def judge(before, after, must_pass=(), *, check=None, gate="no_new_failures", asked=False, all_pass=False, **keys):
     check = check or Check(run="x", report=after.report.kind if after.report else None)
     policy = Policy(checks={"t": check}, gate=gate, **keys)
-    return Gate(policy, diff_of({}, {}), must_pass, asked).decide(CheckRuns([after], {"t": before} if before else {}))
+    return Gate(policy, diff_of({}, {}), must_pass, asked, all_pass).decide(
+        CheckRuns([after], {"t": before} if before else {})
+    )
 
 
 def test_new_fixed_and_old_failures_are_told_apart():
@@ -44,6 +46,18 @@ def test_old_failures_block_only_under_all_pass():
     verdict = judge(ran("a", "old"), ran("a added", "old"))
     assert (verdict.passed, verdict.checks[0].status, verdict.checks[0].exit_code) == (True, "passed", 1)
     assert not judge(ran("a", "old"), ran("a", "old"), gate="all_pass").passed
+
+
+def test_a_caller_may_demand_a_green_run():
+    verdict = judge(ran("a", "old"), ran("a", "old"), all_pass=True)
+    assert (verdict.reason, [failure.id for failure in verdict.checks[0].failures]) == ("checks_failed", ["old"])
+    assert "1 older failure counted, since all_pass was asked for" in verdict.summary
+    assert judge(ran("a", "old"), ran("a old"), all_pass=True).passed
+    for removed in (ran("a"), ran("a", skipped="old")):
+        assert "no longer ran" in judge(ran("a", "old"), removed, all_pass=True).summary
+    for code in (0, 1):  # a linter's own status says whether its findings matter
+        run = linted(("W1", "a.py", 1, "old"), code=code)
+        assert judge(run, run).passed and judge(run, run, all_pass=True).passed == (code == 0)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from patchkiln import Fault, KeyReused, StillOpen, WrongState
 from patchkiln.git.repository import Repository
-from patchkiln.jobs.job import JobOutcome
+from patchkiln.jobs.job import Delivery, JobOutcome
 from patchkiln.pipeline.state import Released
 from patchkiln.queue import registry
 from patchkiln.queue.lease import Lease
@@ -189,12 +189,19 @@ OPERATIONS = {
     "cancel": lambda rig, job, lease: rig.client.transport.cancel(job.id),
     "approve": lambda rig, job, lease: job.approve(job.status().candidate or "none"),
     "deny": lambda rig, job, lease: job.deny(job.status().candidate or "none"),
-    "claim": lambda rig, job, lease: rig.claim(),
+    "claim": lambda rig, job, lease: rig.claim() or rig.claim("deliver"),
     "finish": lambda rig, job, lease: lease and rig.finish(lease, JobOutcome(status="unchanged")),
     "release": lambda rig, job, lease: lease and lease.release(),
     "land": lambda rig, job, lease: lease and rig.job_store(lease).begin_landing(),
     "miss": lambda rig, job, lease: lease and rig.job_store(lease).missed_landing(),
+    "deliver": lambda rig, job, lease: lease and begin_delivery(rig, lease),
 }
+
+
+def begin_delivery(rig, lease):
+    lease.job.progress.delivery = Delivery(outcome=JobOutcome(status="unchanged"), commit="", message="", into="")
+    with suppress(Released):
+        rig.job_store(lease).begin_delivery(600)
 
 
 @pytest.mark.parametrize("state", TRANSITIONS)
@@ -214,9 +221,15 @@ def test_a_job_moves_only_as_the_table_says(rig, monkeypatch, state):
             rig.work(lease)
         if state == "unconfirmed":
             rig.run_out(job)
+        if state in ("undelivered", "delivering"):
+            begin_delivery(rig, lease)
+        if state == "delivering":
+            lease = rig.claim("deliver")
         assert rig.state(job) == state
 
-        with suppress(Released, WrongState):
+        # No worker asks for these while it delivers. The script refuses them as it would a bug of its own.
+        is_a_bug = state == "delivering" and name in ("land", "miss", "deliver")
+        with pytest.raises(Fault, match=f"cannot {name}") if is_a_bug else suppress(Released, WrongState):
             operation(rig, job, lease)
         assert rig.state(job) == TRANSITIONS[state].get(name, state), name
 

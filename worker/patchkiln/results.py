@@ -83,6 +83,12 @@ class Approval(Model):
     note: str = ""
 
 
+class PullRequestLink(Model):
+    number: int
+    url: str
+    state: Literal["open", "closed", "merged"] = "open"  # Patchkiln opens no other in the place of a closed one
+
+
 class JobResult(Model):
     job_id: str
     status: Status
@@ -99,6 +105,8 @@ class JobResult(Model):
     diffstat: DiffStat = Field(default_factory=DiffStat)
     touched_tests: list[str] = Field(default_factory=list)  # test and runner-config files that the batch changed
     approval: Approval | None = None
+    pull_request: PullRequestLink | None = None
+    delivery_error: str | None = None  # why the forge lacks the statuses or the pull request; the commit has landed
     sandbox: str | None = None  # "docker" or "bubblewrap", when one ran
     warm: bool | None = None  # whether that sandbox was started ahead
     draft: str | None = None

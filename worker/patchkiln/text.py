@@ -21,7 +21,13 @@ _CONTROL = re.compile(
 # As gcc, rustc and tsc write one. An installer may indent it.
 _COMPILER_ERROR = re.compile(r"^ *(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
 _RULED = re.compile(r"\s*[-=*_]{20,}")
-_STAGES = {"fetch": "Fetching", "resolve": "Applying the calls", "check": "Starting the checks", "land": "Landing"}
+_STAGES = {
+    "fetch": "Fetching",
+    "resolve": "Applying the calls",
+    "check": "Starting the checks",
+    "land": "Landing",
+    "deliver": "Telling the forge",
+}
 
 
 def plain(text: str) -> str:

@@ -50,6 +50,7 @@ class Tree(Protocol):
         """A folder's children by name. The root is ""; what is not a folder has none."""
 
 
+FAILED_BRANCHES = "patchkiln/failed/"  # only `publish` writes below it
 OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # The rules of git-check-ref-format.
 _BAD_BRANCH = re.compile(r"(^|/)(\.|/|$)|\.lock(/|$)|\.\.|\.$|@\{|[\x00-\x20\x7f~^:?*[\\\ud800-\udc7f]|^HEAD$")

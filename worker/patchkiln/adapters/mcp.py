@@ -17,7 +17,7 @@ from patchkiln.adapters.tools import OneEdit, Tool, ToolReply
 from patchkiln.apis import APIS, Item, ToolCall
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
-from patchkiln.client.job import Job
+from patchkiln.client.job import Job, PullRequest
 from patchkiln.edit_tools import EDIT_TOOLS
 from patchkiln.errors import PatchkilnError, StaleDraft
 from patchkiln.intake import read_edit
@@ -30,7 +30,7 @@ INSTRUCTIONS = (
 )
 
 
-def land_tool(branch: str, draft_head: Callable[[], str]) -> type[Tool]:
+def land_tool(branch: str, draft_head: Callable[[], str], pull_request: bool | PullRequest = False) -> type[Tool]:
     class LandTool(Tool):
         """Run all the checks and, if they pass, commit the whole draft to the branch that the user chose.
 
@@ -43,7 +43,7 @@ def land_tool(branch: str, draft_head: Callable[[], str]) -> type[Tool]:
         message: str = Field(description="The commit's message.")
 
         def submit(self, draft: Draft, key: str | None) -> Job:
-            return draft.land(branch=branch, message=self.message, key=key, wait=False)
+            return draft.land(branch=branch, message=self.message, pull_request=pull_request, key=key, wait=False)
 
         def repeats(self, earlier: Tool) -> bool:
             return isinstance(earlier, LandTool)
@@ -62,7 +62,9 @@ def land_tool(branch: str, draft_head: Callable[[], str]) -> type[Tool]:
     return LandTool
 
 
-def make_server(kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = False) -> Server[Any]:
+def make_server(
+    kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = False, pull_request: bool | PullRequest = False
+) -> Server[Any]:
     def resume() -> Draft:
         draft = kiln.resume_draft(draft_id)
         if offer_exec:
@@ -70,7 +72,7 @@ def make_server(kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = 
         return draft
 
     runner = ToolRunner(resume())
-    land = land_tool(branch, lambda: kiln.transport.draft(draft_id).head)
+    land = land_tool(branch, lambda: kiln.transport.draft(draft_id).head, pull_request)
     tools = {tool.name: tool for tool in (*runner.draft.functions, land)}
     # The model may be any vendor's, as with Chat Completions.
     edit_tools = APIS["chat"].edit_tools

@@ -206,8 +206,8 @@ def _due(request: CheckRequest) -> dict[str, Check]:
         return {name: check for name, check in checks.items() if name in request.only}
 
     def is_due(check: Check) -> bool:
-        holds_named_tests = bool(request.must_pass) and holds_tests(check.report)
-        return not check.paths or holds_named_tests or any(map(matcher(check.paths), request.differences))
+        is_demanded = request.all_pass or (bool(request.must_pass) and holds_tests(check.report))
+        return not check.paths or is_demanded or any(map(matcher(check.paths), request.differences))
 
     return {name: check for name, check in checks.items() if is_due(check)}
 

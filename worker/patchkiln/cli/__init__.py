@@ -29,6 +29,7 @@ _MODULES = {
     "logs": "jobs",
     "cancel": "jobs",
     "retry": "jobs",
+    "publish": "jobs",
     "approve": "jobs",
     "deny": "jobs",
     "checkout": "candidates",

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from patchkiln import forges
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
 from patchkiln.errors import Fault, PatchkilnError
@@ -95,6 +96,13 @@ def _repository(config: RepoConfig, repository: Repository, checks: Checker) -> 
     tip = repository.tip(branch)
     assert tip
     yield f"{config.name}: access", True, f"{branch} is at {tip[:12]}"
+    if forge := forges.connect(config):
+        try:
+            forge.check_access()
+        except Fault as fault:
+            yield f"{config.name}: forge", False, str(fault)
+        else:
+            yield f"{config.name}: forge", True, "the credential can read the repository"
 
     policy = config.policy_in(repository.tree(tip))
     if not policy.checks:

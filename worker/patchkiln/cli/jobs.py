@@ -5,12 +5,12 @@ from typing import Any, BinaryIO, NoReturn
 import click
 
 from patchkiln.cli.display import finish, progress
-from patchkiln.cli.options import as_json, batch_options, read_input, root_option
+from patchkiln.cli.options import as_json, batch_options, pull_request_options, read_input, root_option
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
-from patchkiln.client.job import Job
+from patchkiln.client.job import Job, PullRequest
 from patchkiln.errors import BadRequest, WrongState
-from patchkiln.jobs.request import JobRequest
+from patchkiln.jobs.request import JobRequest, Options
 from patchkiln.text import printable
 
 job_argument = click.argument("job", callback=lambda _context, _parameter, job_id: Client().job(job_id))
@@ -81,6 +81,18 @@ def retry(job: Job, wait: bool, as_json: bool) -> None:
 
 @click.command()
 @job_argument
+@pull_request_options
+@as_json
+def publish(job: Job, pull_request: bool | PullRequest, as_json: bool) -> None:
+    """Push a rejected job's candidate to patchkiln/failed/<job id>, for a person to finish.
+
+    Its pull request is a draft.
+    """
+    _show(job.publish(pull_request=pull_request, wait=False), True, as_json)
+
+
+@click.command()
+@job_argument
 @click.option("--candidate", metavar="SHA", help="The candidate that you saw. Without it, you are shown the diff.")
 @note_option
 @wait_option
@@ -136,8 +148,15 @@ def _show(job: Job, wait: bool, as_json: bool) -> NoReturn:
 @root_option
 @click.option("--draft", "draft_id", metavar="ID", help="Go on with this draft.")
 @click.option("--exec", "offer_exec", is_flag=True, help="Offer the exec tool, which the operator must allow too.")
+@pull_request_options
 def mcp(
-    name: str, branch: str | None, base: str | None, root: str | None, draft_id: str | None, offer_exec: bool
+    name: str,
+    branch: str | None,
+    base: str | None,
+    root: str | None,
+    draft_id: str | None,
+    offer_exec: bool,
+    pull_request: bool | PullRequest,
 ) -> None:
     """Serve a draft of the repository NAME to an MCP client, over standard input and output."""
     import asyncio
@@ -145,6 +164,7 @@ def mcp(
     # Refuse bad options now, not at the model's first call.
     step = {"action": "land" if draft_id else "open"}
     request = JobRequest.of(repo=name, branch=branch, base=base, root=root, draft=draft_id, step=step)
+    Options.of(pull_request=pull_request)
     try:
         from patchkiln.adapters.mcp import make_server, serve_stdio
     except ModuleNotFoundError as missing:
@@ -160,7 +180,7 @@ def mcp(
             click.echo(f"The operator does not allow commands in {name}, so exec is not offered.", err=True)
         branch = branch or f"patchkiln/{draft.id}"
         click.echo(f"Serving draft {draft.id} of {name}, to land on {branch}.", err=True)
-        asyncio.run(serve_stdio(make_server(kiln, draft.id, branch, offer_exec=offer_exec)))
+        asyncio.run(serve_stdio(make_server(kiln, draft.id, branch, offer_exec=offer_exec, pull_request=pull_request)))
 
 
 def _open_draft(kiln: Client, name: str, branch: str | None, base: str | None, root: str | None) -> Draft:

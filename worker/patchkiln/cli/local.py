@@ -13,7 +13,8 @@ import click
 
 from patchkiln.cli.display import finish, progress
 from patchkiln.cli.options import batch_options, operator_config, operator_file, read_input
-from patchkiln.config.operator import local_repo
+from patchkiln.config.operator import local_repo, match_entry
+from patchkiln.errors import BadRequest
 from patchkiln.intake import read_batch
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs.fields import user_name
@@ -25,7 +26,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command()
-@click.argument("repo", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("repo")
 @batch_options
 @click.option("--check", "commands", metavar="CMD", multiple=True, help="A check, besides those of patchkiln.toml.")
 @click.option("--no-checks", is_flag=True, help="Allow a repository that has no checks.")
@@ -33,7 +34,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.option("--approve", is_flag=True, help="Approve whatever needs approval, without asking.")
 @operator_file
 def run(
-    repo: Path,
+    repo: str,
     file: BinaryIO,
     commands: tuple[str, ...],
     no_checks: bool,
@@ -43,7 +44,9 @@ def run(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run one batch on a local repository, with no server.
+    """Run one batch with no server.
+
+    REPO is a folder, or else a name from the operator's file, whose entry may have a forge for --pull-request.
 
     FILE holds a response, tool calls, operations, an envelope or a unified diff. It is standard input by default.
     """
@@ -54,8 +57,19 @@ def run(
     operator = operator_config(config_path)
     checks = {f"check-{number}": {"run": command} for number, command in enumerate(commands, 1)}
     entry = {"checks": checks, "allow_no_checks": no_checks, "image": image}
-    config = local_repo(repo, {name: value for name, value in entry.items() if value}, operator)
-    options["root"] = options["root"] or os.path.abspath(repo)  # noqa: PTH100 (the model may know it through a link)
+    overrides = {name: value for name, value in entry.items() if value}
+    # A folder has no forge, so a pull request means the entry of that name.
+    if match_entry(repo, operator.repos) and (options["pull_request"] or not Path(repo).is_dir()):
+        if overrides:
+            raise BadRequest(f"--check, --no-checks and --image are for a folder; {repo} has its entry's rules")
+        config = operator.repo(repo)
+    elif not Path(repo).is_dir():
+        raise BadRequest(f"{repo} does not exist as a folder, nor as a name in an operator's file (--config)")
+    elif options["pull_request"]:
+        raise BadRequest("a pull request needs a forge: give --config FILE, and as REPO a name from it that has one")
+    else:
+        config = local_repo(Path(repo), overrides, operator)
+        options["root"] = options["root"] or os.path.abspath(repo)  # noqa: PTH100 (the model may know it by a link)
     request = JobRequest.of(repo=config.name or "/", calls=read_batch(read_input(file)), **options)
 
     interrupt = Interrupt()

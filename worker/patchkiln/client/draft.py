@@ -194,7 +194,7 @@ class Draft:
         return result
 
     def _update_head(self, result: JobResult) -> None:
-        if not result.final:
+        if not (result.final or result.commit):  # a job that has landed may still wait for its forge
             return
         self._pending = None
         if result.ok or result.calls:

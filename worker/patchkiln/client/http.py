@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, UnknownDraft, UnknownJob
 from patchkiln.jobs import steps
-from patchkiln.jobs.request import JobRequest
+from patchkiln.jobs.request import JobRequest, PublishOptions
 from patchkiln.results import Approval, DraftInfo, Event, JobResult, Status
 
 T = TypeVar("T")
@@ -87,6 +87,10 @@ class HttpTransport:
 
     def retry(self, job_id: str) -> str:
         return _read(JobResult, self._send("POST", f"{_job_path(job_id)}/retry")).job_id
+
+    def publish(self, job_id: str, options: PublishOptions) -> str:
+        body = options.model_copy(update={"key": options.key or secrets.token_hex(16)}).model_dump_json()
+        return _read(JobResult, self._send("POST", f"{_job_path(job_id)}/publish", content=body)).job_id
 
     def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
         found: list[JobResult] = []

@@ -4,12 +4,12 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, overload
 
 from patchkiln.client.transport import Transport
 from patchkiln.errors import BadRequest, Fault, StillOpen
 from patchkiln.jobs.fields import user_name
-from patchkiln.jobs.request import Answer, JobRequest, Priority
+from patchkiln.jobs.request import Answer, JobRequest, Priority, PublishOptions
 from patchkiln.results import Approval, Event, JobResult
 
 CANCEL_WAIT = 60.0
@@ -25,6 +25,14 @@ class JobOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None  # returned as sent
 
 
+class PullRequest(TypedDict, total=False):
+    title: str  # default: the first line of the commit's message
+    body: str  # Markdown, shown above the checks' results
+    into: str  # default: the branch that the change started from, else the default branch
+    draft: bool
+    labels: Sequence[str]
+
+
 class LandOptions(JobOptions, total=False):
     branch: str | None  # default: a new branch, patchkiln/<job id>
     message: str | None
@@ -33,7 +41,9 @@ class LandOptions(JobOptions, total=False):
     replace: bool  # rebuild the branch on the base, if Patchkiln made every commit that this drops
     dry_run: bool
     must_pass: Sequence[str]  # ids of tests that must run and pass
+    all_pass: bool  # run every check, and excuse no old failure
     require_approval: bool
+    pull_request: bool | PullRequest | None  # open one for the branch, or update the open one
 
 
 class SubmitOptions(LandOptions, total=False):
@@ -141,6 +151,22 @@ class Job:
     def retry(self) -> "Job":
         """Run a job that ended in an `error` again, as a new job. Asking twice gives the same one."""
         return Job(self._transport, self._transport.retry(self.id))
+
+    @overload
+    def publish(
+        self, *, pull_request: bool | PullRequest = ..., timeout: float | None = ..., wait: Literal[True] = ...
+    ) -> JobResult: ...
+    @overload
+    def publish(self, *, pull_request: bool | PullRequest = ..., wait: Literal[False]) -> "Job": ...
+    def publish(
+        self, *, pull_request: bool | PullRequest = False, timeout: float | None = None, wait: bool = True
+    ) -> "JobResult | Job":
+        """Push a rejected job's candidate to patchkiln/failed/<job id>, with a draft pull request if asked.
+
+        That is a job of its own, which path rules may reject and which may wait for approval. This gives its result.
+        """
+        job = Job(self._transport, self._transport.publish(self.id, PublishOptions.of(pull_request=pull_request)))
+        return job.result(timeout) if wait else job
 
     def diff(self, timeout: float | None = 60) -> str:
         """The job's candidate as a unified diff, which is empty while it has none. For a draft's edit, that edit."""

@@ -7,7 +7,7 @@ import os
 from typing import Protocol, Self
 
 from patchkiln import errors
-from patchkiln.jobs.request import JobRequest
+from patchkiln.jobs.request import JobRequest, PublishOptions
 from patchkiln.results import Approval, DraftInfo, Event, JobResult, Model, Status
 
 MEDIA_TYPE = "application/problem+json"
@@ -51,6 +51,9 @@ class Transport(Protocol):
     def decide(self, job_id: str, decision: Approval) -> None: ...
 
     def retry(self, job_id: str) -> str: ...
+
+    def publish(self, job_id: str, options: PublishOptions) -> str:
+        """Start the job that publishes that one's candidate, and give its id."""
 
     def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]: ...
 

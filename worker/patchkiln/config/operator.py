@@ -144,6 +144,7 @@ class RepoConfig:
     rules: OperatorRules = field(repr=False)
     forge: ForgeSettings | None = None
     public_url: str | None = None  # of `patchkiln serve`
+    delivery_timeout: float = DAY
 
     def may_land(self, branch: str) -> bool:
         return branch_allowed(branch, self.branches)
@@ -170,6 +171,7 @@ class OperatorConfig(Table):
     queue_timeout: Amount = 3600
     result_ttl: Amount = 7 * DAY
     approval_ttl: Amount = 3 * DAY
+    delivery_timeout: Amount = DAY
     lease: Amount = 10
     cache_size: Size = ByteSize(20 << 30)
     pool_size: Count = 3  # a job that fails uses three sandboxes
@@ -209,7 +211,8 @@ class OperatorConfig(Table):
         entry = self.repos[key]
         url = entry.url.replace("{name}", starred_part(name, key))
         network = self.network.model_copy(update=entry.network.given())
-        return replace(_repo_config(name, key, url, entry, network, self._rules[key]), public_url=self.public_url)
+        config = _repo_config(name, key, url, entry, network, self._rules[key])
+        return replace(config, public_url=self.public_url, delivery_timeout=self.delivery_timeout)
 
 
 def load_config(path: Path) -> OperatorConfig:

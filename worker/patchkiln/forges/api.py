@@ -43,6 +43,7 @@ class Api:
     account: str  # what the forge counts requests by
     write_limits: Sequence[Limit] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
+    drop_token: Callable[[], bool] = lambda: False  # whether the next `token` will be another
 
     def read(self, kind: type[T], method: str, path: str, body: object = None) -> T:
         return self._parse(kind, self.send(method, path, body))
@@ -81,6 +82,8 @@ class Api:
         message = f"{self.url} answered {method} {path} with {status}: {clip(said, 500)}"
         if response.is_server_error or status == 408 or (wait and status in (403, 429)):
             raise Unavailable(message, wait)
+        if status == 401 and self.drop_token():
+            raise Unavailable(message)
         raise Refused(message, status)
 
     def _parse(self, kind: type[T], response: httpx.Response) -> T:

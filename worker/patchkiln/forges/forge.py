@@ -44,7 +44,9 @@ class Forge(ABC):
         # An App has a limit for each owner that has installed it.
         who = self.token() if settings.token else f"{settings.app_id} {location.repo.partition('/')[0]}"
         account = hashlib.sha256(f"{location.api_url} {who}".encode()).hexdigest()[:24]
-        self._api = Api(location.api_url, self.token, ca_file, throttle, account, self.WRITE_LIMITS, self.HEADERS)
+        self._api = Api(
+            location.api_url, self.token, ca_file, throttle, account, self.WRITE_LIMITS, self.HEADERS, self._drop_token
+        )
 
     def token(self) -> str:
         """A token that is good for some minutes at least, for the API and for git."""
@@ -77,6 +79,10 @@ class Forge(ABC):
     @abstractmethod
     def set_status(self, commit: str, branch: str, status: CommitStatus) -> None:
         """It takes the place of an earlier status of the same name, so sending it twice does no harm."""
+
+    def _drop_token(self) -> bool:
+        """The forge has refused the token. True if a new one can be had."""
+        return False
 
 
 def split_draft(title: str, prefixes: str) -> dict[str, str]:

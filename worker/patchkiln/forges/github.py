@@ -104,8 +104,11 @@ class GitHub(Forge):
         pulls = map(_Pull.value, self._api.pages(list[_Pull], f"{self._path}/pulls", per_page=100, **query))
         return (pull for pull in pulls if branch in (None, pull.branch))
 
+    def _drop_token(self) -> bool:
+        return _installation_tokens.pop(self._api.account, None) is not None
+
     def _installation_token(self) -> str:
-        as_app = replace(self._api, token=self._app_token, write_limits=())
+        as_app = replace(self._api, token=self._app_token, write_limits=(), drop_token=lambda: False)
         try:
             installation = as_app.read(_Id, "GET", f"{self._path}/installation")
         except Refused as refusal:

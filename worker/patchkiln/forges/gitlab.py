@@ -1,5 +1,6 @@
 """GitLab."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 from urllib.parse import quote
@@ -53,7 +54,12 @@ class GitLab(Forge):
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
         fields = {"source_branch": branch, "target_branch": into, "title": "Draft: " * draft + title}
         path = f"{self._path}/merge_requests"
-        return self._api.read(_MergeRequest, "POST", path, fields | {"description": body}).value()
+        try:
+            return self._api.read(_MergeRequest, "POST", path, fields | {"description": body}).value()
+        except Refused as refusal:
+            if re.search("source_branch.*does not exist", str(refusal)):  # its API can lag half a minute behind a push
+                raise Unavailable(str(refusal)) from None
+            raise
 
     def update(self, pull: PullRequest, title: str, body: str) -> None:
         self._api.send("PUT", f"{self._path}/merge_requests/{pull.number}", edits(pull, title, body, "description"))

@@ -30,6 +30,12 @@ class Assessment:
     caveat: str | None = None  # what kept it from being compared with the parent's
     compared: bool = False  # with a complete run of the parent
     blind: bool = False  # a test that the batch took away may have gone unseen
+    old_ones_count: bool = False  # the caller asked for `all_pass`
+
+    @property
+    def counted(self) -> list[Failure]:
+        """The failures that count against the batch."""
+        return [*self.comparison.new, *(now for _, now in self.comparison.old if self.old_ones_count)]
 
     @property
     def has_tests(self) -> bool:
@@ -39,6 +45,13 @@ class Assessment:
     def failing_differently(self) -> list[tuple[Failure, Failure]]:
         """The tests that were red on the parent and now fail in another way."""
         return [pair for pair in self.comparison.old if self.has_tests and not fails_alike(*pair)]
+
+    def excusing_nothing(self) -> "Assessment":
+        """The comparison stays, since it is what shows that a batch has removed a failing test and not fixed it."""
+        if not self.comparison.old or (self.run.result.status == "passed" and not self.has_tests):
+            return self
+        strict = replace(self, old_ones_count=True)
+        return replace(strict, objection=count(len(strict.counted), "failure" if self.has_tests else "finding"))
 
 
 def needs_baseline(policy: Policy, check: Check) -> bool:

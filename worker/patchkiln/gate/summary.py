@@ -45,11 +45,11 @@ def _names(assessments: list[Assessment]) -> str:
 
 
 def _failed(assessment: Assessment, room: int) -> list[str]:
-    run, comparison = assessment.run, assessment.comparison
+    run, comparison, counted = assessment.run, assessment.comparison, assessment.counted
     remarks = _remarks(assessment)
     lines = [f"Check {run.result.name} failed: {assessment.objection}{remarks}."]
     shown, told = 0, set()
-    for first, *others in _grouped(comparison.new, run)[:_MOST_FAILURES]:
+    for first, *others in _grouped(counted, run)[:_MOST_FAILURES]:
         text = _describe(first, len(others), is_told=first.message in told)
         if shown and len(text) > room:
             break
@@ -57,15 +57,15 @@ def _failed(assessment: Assessment, room: int) -> list[str]:
         told.add(first.message)
         room -= len(text)
         shown += 1 + len(others)
-    if shown < len(comparison.new):
-        lines.append(f"  and {len(comparison.new) - shown} more")
+    if shown < len(counted):
+        lines.append(f"  and {len(counted) - shown} more")
     if comparison.vanished:
         lines.append(f"  Gone, skipped or now expected to fail, though they ran before: {some(comparison.vanished)}")
         lines.append(_ON_PURPOSE)
     # A build error or a crash is told in the log alone.
     problem = run.report and run.report.problem
-    located = problem == NOT_LOADED and all(failure.line for failure in comparison.new)
-    explained = (comparison.new or comparison.vanished) and (located or not problem)
+    located = problem == NOT_LOADED and all(failure.line for failure in counted)
+    explained = (counted or comparison.vanished) and (located or not problem)
     if not explained and room > 100 and (log := excerpt(run.result.log, min(room, 1000 if shown else 2000))):
         lines += ["  From the log:", *(f"    {line}" for line in log.split("\n"))]
     return lines
@@ -117,13 +117,14 @@ def _remarks(assessment: Assessment, *more: str) -> str:
     comparison, report = assessment.comparison, assessment.run.report
     if assessment.run.result.status == "stopped":
         return " (it was stopped early, so not all its tests ran)"
+    counts = "counted, since all_pass was asked for" if assessment.old_ones_count else "not counted"
     remarks = [
         f"{count(len(tests_run(report)), 'test')} ran"
         if report and assessment.has_tests and not report.problem
         else "",
         f"{len(report.skipped):,} skipped" if report and report.skipped else "",
         f"{len(comparison.renamed):,} renamed or moved" if comparison.renamed else "",
-        f"{count(len(comparison.old), 'older failure')} not counted" if comparison.old else "",
+        f"{count(len(comparison.old), 'older failure')} {counts}" if comparison.old else "",
         f"{len(comparison.fixed)} fixed" if comparison.fixed else "",
         assessment.caveat,
         *more,

@@ -50,6 +50,7 @@ class Gate:
     diff: BatchDiff
     must_pass: Sequence[str] = ()
     require_approval: bool = False  # the caller asked for a person's approval
+    all_pass: bool = False
     _assessed: dict[tuple[int, int], tuple[object, Assessment]] = field(default_factory=dict, init=False, repr=False)
 
     def assess(self, run: CheckRun, baseline: CheckRun | None) -> Assessment:
@@ -59,8 +60,9 @@ class Gate:
             # A person will see the change anyway, so removing a test is theirs to allow.
             if policy.vanished_tests == "reject" and (self.require_approval or policy.require_approval):
                 policy = policy.model_copy(update={"vanished_tests": "approve"})
+            assessment = assess(policy, self.diff, run, baseline)
             # Holding on to the runs keeps their ids from being used again.
-            self._assessed[pair] = (run, baseline), assess(policy, self.diff, run, baseline)
+            self._assessed[pair] = (run, baseline), assessment.excusing_nothing() if self.all_pass else assessment
         return self._assessed[pair][1]
 
     def decide(self, found: CheckRuns) -> Verdict:
@@ -120,7 +122,7 @@ def judged_result(assessment: Assessment) -> CheckResult:
     return result.model_copy(
         update={
             "status": status,
-            "failures": _bounded_failures(comparison.new),
+            "failures": _bounded_failures(assessment.counted),
             "already_failing": labels([new for _, new in comparison.old]),
             "failing_differently": _bounded_failures([new for _, new in assessment.failing_differently]),
             "fixed": labels(comparison.fixed),

@@ -43,11 +43,11 @@ NO_USER_CONFIG = {
     "XDG_CONFIG_HOME": os.devnull,
 }
 # Runs a command on the input $0, and kills its whole process group when our end of its stdin closes. The kernel closes
-# that end however we die, so git never outlives us.
+# that end however we die, so git never outlives us. The input is opened first, since $0 may be /dev/fd/3.
 WATCHDOG = """
-exec 3<&0
+exec 4<"$0" 3<&0
 { read -r _ <&3; kill 0; } >/dev/null 2>&1 &
-"$@" <"$0" 3<&-
+"$@" <&4 3<&- 4<&-
 status=$?
 kill $!; wait $! 2>/dev/null
 exit $status

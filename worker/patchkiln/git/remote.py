@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from subprocess import CompletedProcess
 
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import BadRequest, Fault, Unavailable
 from patchkiln.git.cache import CANDIDATE_LIFE, LOOSE_LIMIT, Busy, GitCache, locked, run_maintenance
 from patchkiln.git.connections import Listing
 from patchkiln.git.formats import object_format
@@ -37,6 +37,17 @@ NOT_THERE = re.compile(r"repository .*not found|does not appear to be a git repo
 NO_WRITE_ACCESS = re.compile(r"error: 4(0[13]|13)|HTTP 4(0[13]|13)|Authentication failed|denied|read.only|not allowed")
 # Someone else is moving the branch just now, perhaps to this same commit.
 CONTENDED = re.compile(r"cannot lock ref|failed to lock")
+# How forges say that they, and not the push, are at fault. A hook may quote a commit's message, so these are anchored.
+SERVER_FAILED = re.compile(
+    r"""^(\[remote\ rejected\]\ \( | remote:\ ((GitLab|Gitea|Forgejo|error|fatal):\ )?)
+    (failure\) | timeout\) | internal\ (server|API)\  | service\ unavailable | bad\ gateway | gateway\ time
+    | fatal\ error\ in\ commit_refs | unable\ to\ contact\ gitea)""",
+    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+)
+
+
+class PushFailed(Unavailable):
+    """The server failed while it took the push, and the branch is as it was."""
 
 
 class Remote:
@@ -96,6 +107,8 @@ class Remote:
             return landed_or_moved(self.objects, commit, tip)
         if isinstance(failure, GitFailed):
             text = failure.detail
+            if SERVER_FAILED.search(text):
+                raise PushFailed(str(failure))
             is_final = not CONTENDED.search(text) if rejected else NO_WRITE_ACCESS.search(text)
             if is_final or IMPOSSIBLE_NAME.search(text):
                 return Refused(text)

@@ -24,13 +24,19 @@ from patchkiln.git.refs import HEADS, LandResult, Refused, read_text
 from patchkiln.git.remote import Remote
 from patchkiln.git.transport import Source
 from patchkiln.results import DiffStat
-from patchkiln.tree import OBJECT_ID, SUBMODULE, ChangedLines, Changes, Tree, is_branch_name
+from patchkiln.tree import FAILED_BRANCHES, OBJECT_ID, SUBMODULE, ChangedLines, Changes, Tree, is_branch_name
 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
 _ON_ORIGIN = re.compile(r"(?:(?:refs/)?remotes/)?origin/(.+)")
 # All refs but these hold work that nobody with the right to push has accepted, such as a fork's pull request.
-_PUBLISHED = ("--branches", "--tags", "--remotes=origin")
+# The failed branches are left out because the gate has rejected what is on them.
+_PUBLISHED = (
+    *(f"--exclude={FAILED_BRANCHES}*", "--branches"),
+    "--tags",
+    *(f"--exclude=origin/{FAILED_BRANCHES}*", "--remotes=origin"),
+)
+_FAILED = (f"--branches={FAILED_BRANCHES}", f"--remotes=origin/{FAILED_BRANCHES}")
 
 
 class Repository:
@@ -84,7 +90,7 @@ class Repository:
 
     def tip(self, branch: str) -> str | None:
         """Live for a local repository; for a remote, as of the last refresh or landing."""
-        if tip := self._tip(branch):
+        if (tip := self._tip(branch)) and not branch.startswith(FAILED_BRANCHES):
             self._last_branch = branch
         return tip
 
@@ -145,16 +151,17 @@ class Repository:
         return self.objects.has_commit(commit)
 
     def is_published(self, commit: str) -> bool:
-        """Whether a branch or tag of the real repository reaches it."""
+        """Whether a branch or tag of the real repository reaches it. A failed branch does not count."""
         if not self.has(commit):
             return False
         # Try the two likeliest branches first, because asking about all of them costs more the more there are.
         tips = {self._tip(self._last_branch), self._tip(self.default_branch())}
         if commit in tips or any(self.objects.is_ancestor(commit, tip) for tip in tips if tip):
             return True
-        # This fails when only the cache has the commit.
-        done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", *_PUBLISHED, "--")
-        return done.returncode == 0 and not done.stdout
+        return self._is_reached(commit, _PUBLISHED)
+
+    def is_on_failed_branch(self, commit: str) -> bool:
+        return self._is_reached(commit, _FAILED)
 
     def is_ancestor(self, ancestor: str, commit: str) -> bool:
         return ancestor == commit or (self.has(ancestor) and self.objects.is_ancestor(ancestor, commit))
@@ -293,6 +300,11 @@ class Repository:
 
     def close(self) -> None:
         self._origin.close()
+
+    def _is_reached(self, commit: str, refs: Sequence[str]) -> bool:
+        # This fails when only the cache has the commit.
+        done = self._origin.git.run("rev-list", "--max-count=1", commit, "--not", *refs, "--")
+        return done.returncode == 0 and not done.stdout
 
     def _as_named_here(self, revision: str) -> str | None:
         """A worker's repository is what its callers' clones call `origin`. That of `patchkiln run` is such a clone."""

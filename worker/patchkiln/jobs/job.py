@@ -8,7 +8,19 @@ from pydantic import ConfigDict, Field
 
 from patchkiln.gate.verdict import Verdict
 from patchkiln.jobs.request import JobRequest
-from patchkiln.results import KEPT, OPEN, Approval, CallResult, CallState, DiffStat, JobResult, Model, Reason, Status
+from patchkiln.results import (
+    KEPT,
+    OPEN,
+    Approval,
+    CallResult,
+    CallState,
+    DiffStat,
+    JobResult,
+    Model,
+    PullRequestLink,
+    Reason,
+    Status,
+)
 from patchkiln.text import encodable
 
 
@@ -59,6 +71,57 @@ class Landing(NamedTuple):
     candidate: str
 
 
+class JobOutcome(Model):
+    """How a job, or an attempt that stops to ask for approval, came out."""
+
+    status: Status
+    reason: Reason | None = None
+    summary: str = ""
+    commit: str | None = None
+    blamed: list[str] = Field(default_factory=list)  # paths; the calls that touched them are at fault
+    approval_reasons: dict[str, str] = Field(default_factory=dict)  # by their digests
+    text: str | None = None
+    draft: DraftState | None = None  # what the draft becomes
+    pull_request: PullRequestLink | None = None
+    delivery_error: str | None = None
+
+
+class Delivery(Model):
+    """What a job has to tell its forge, and how far that has come. Nothing can change the outcome's status any more."""
+
+    outcome: JobOutcome
+    commit: str
+    message: str
+    into: str  # where a new pull request goes
+    statuses_sent: int = 0
+    is_opening: bool = False  # this job has asked for a new pull request
+    pull_request: PullRequestLink | None = None
+
+    def waiting(self, cause: str) -> JobOutcome:
+        summary = _with_news(self.outcome.summary, f"Waiting for the forge. {cause}".strip())
+        return self.outcome.model_copy(update={"status": "running", "summary": summary})
+
+    def given_up(self, cause: str) -> JobOutcome:
+        return self.ended(self.pull_request, f"Delivery to the forge was given up. {cause}")
+
+    def ended(self, link: PullRequestLink | None, error: str | None) -> JobOutcome:
+        news = _PULL_REQUEST_NEWS[link.state].format(link.url) if link else None
+        summary = _with_news(self.outcome.summary, news, error)
+        return self.outcome.model_copy(update={"summary": summary, "pull_request": link, "delivery_error": error})
+
+
+_PULL_REQUEST_NEWS = {
+    "open": "Pull request: {}",
+    "merged": "Its pull request has been merged: {}",
+    "closed": "A person closed {}, so no pull request was opened. Reopen that one, or use another branch.",
+}
+
+
+def _with_news(summary: str, *news: str | None) -> str:
+    headline, _, details = summary.partition("\n")
+    return "\n".join(filter(None, [headline, *news, details]))
+
+
 class Progress(_Stored):
     base: str | None = None  # what the model read
     # The whole change before any merge, as one commit on the nearest commit below the base that is on a branch.
@@ -74,21 +137,9 @@ class Progress(_Stored):
     approval: Approval | None = None
     asked_digests: list[str] = Field(default_factory=list, alias="asked")  # of the reasons that `approval` covers
     landing: Landing | None = None
+    delivery: Delivery | None = None
     misses: int = 0  # how often the branch moved just before landing
     timings: dict[str, float] = Field(default_factory=dict)
-
-
-class JobOutcome(Model):
-    """How a job, or an attempt that stops to ask for approval, came out."""
-
-    status: Status
-    reason: Reason | None = None
-    summary: str = ""
-    commit: str | None = None
-    blamed: list[str] = Field(default_factory=list)  # paths; the calls that touched them are at fault
-    approval_reasons: dict[str, str] = Field(default_factory=dict)  # by their digests
-    text: str | None = None
-    draft: DraftState | None = None  # what the draft becomes
 
 
 def rejected(reason: Reason, summary: str, blamed: list[str] | None = None) -> JobOutcome:
@@ -162,6 +213,8 @@ def to_result(job: JobRecord, outcome: JobOutcome) -> JobResult:
         diffstat=progress.diffstat,
         touched_tests=progress.touched_tests,
         approval=progress.approval,
+        pull_request=outcome.pull_request,
+        delivery_error=outcome.delivery_error,
         draft=draft.id if draft else None,
         head=draft.head if draft else None,
         text=outcome.text and encodable(outcome.text),

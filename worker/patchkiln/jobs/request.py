@@ -2,9 +2,17 @@
 
 import hashlib
 import json
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from patchkiln.calls import Call
 from patchkiln.jobs import steps
@@ -14,6 +22,26 @@ MAX_METADATA_BYTES = 64 << 10
 WITHOUT_CALLS = "without calls"  # the validation context for a request whose calls were left out for their size
 
 Priority = Literal["interactive", "normal", "background"]
+
+
+class PullRequestOptions(Strict):
+    title: Annotated[Line, StringConstraints(max_length=240, pattern=r"\S")] | None = None  # default: the commit's
+    body: Annotated[Text, StringConstraints(max_length=30_000)] | None = None
+    into: Branch | None = None
+    draft: bool = False
+    # GitLab takes labels as one text, with commas between them.
+    labels: list[Annotated[Line, StringConstraints(max_length=50, pattern="^[^,]+$")]] = Field(
+        default=[], max_length=50
+    )
+
+
+def _from_flag(value: object) -> object:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+WantedPullRequest = Annotated[
+    PullRequestOptions | None, BeforeValidator(_from_flag, json_schema_input_type=PullRequestOptions | bool | None)
+]
 
 
 class Options(Strict):
@@ -30,7 +58,9 @@ class Options(Strict):
     metadata: dict[str, JsonValue] = {}
     dry_run: bool = False
     must_pass: list[Line] = Field(default=[], max_length=10_000)
+    all_pass: bool = False  # excuse no old failure
     require_approval: bool = False
+    pull_request: WantedPullRequest = None
 
     @field_validator("metadata")
     @classmethod
@@ -59,8 +89,10 @@ class JobRequest(Options):
     def _hangs_together(self, info: ValidationInfo) -> Self:
         if info.context != WITHOUT_CALLS and bool(self.calls) != isinstance(self.step, steps.Apply | None):
             raise ValueError("this step takes no calls" if self.calls else "the batch is empty")
-        if bool(self.draft) == isinstance(self.step, steps.Open | steps.Show | None):
+        if bool(self.draft) == isinstance(self.step, steps.Open | steps.Show | steps.Publish | None):
             raise ValueError("this request takes no draft" if self.draft else "this step needs a draft")
+        if self.pull_request and not isinstance(self.step, steps.Land | steps.Publish | None):
+            raise ValueError("this step opens no pull request")
         if self.draft and self.base:
             raise ValueError("a draft has its own base; rebase it to change that")
         return self
@@ -78,6 +110,13 @@ class JobRequest(Options):
         """The same for requests that mean the same. A repeat may come from another process, after the head moved."""
         meaning = self.model_dump(mode="json", exclude={"key", "head", "by"}, exclude_defaults=True)
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
+
+
+class PublishOptions(Strict):
+    """How a rejected job's candidate is published. Its pull request is always a draft."""
+
+    pull_request: WantedPullRequest = None
+    key: Line | None = None
 
 
 class Answer(Strict):

@@ -1,4 +1,4 @@
-"""What can be asked of a draft. Each step travels as a job."""
+"""What can be asked of a draft, or about an earlier job. Each step travels as a job."""
 
 from typing import Annotated, Literal
 
@@ -96,6 +96,15 @@ class Show(Strict):
     form: Literal["diff", "bundle", "policy"] = "diff"
 
 
+class Publish(Strict):
+    """Push a rejected job's candidate. The request's `base`, `replace` and `message` are that job's."""
+
+    action: Literal["publish"] = "publish"
+    job: Line
+    branch: Line | None = None  # that the job was meant for
+    had_args: bool = False  # its checks ran with extra arguments, so a pass says nothing
+
+
 View = Read | Ls | Grep | Diff | Show
 Edit = Open | Apply | Undo | Rebase
-Step = Annotated[View | Edit | RunChecks | Exec | Installed | Land, Field(discriminator="action")]
+Step = Annotated[View | Edit | RunChecks | Exec | Installed | Land | Publish, Field(discriminator="action")]

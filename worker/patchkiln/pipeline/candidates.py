@@ -81,6 +81,8 @@ class Candidates:
         # Whatever is on no branch has not been through the gate, so it counts as part of this job's change.
         while not self._repository.is_published(parent):
             candidate = self._store.candidate(parent)
+            if candidate is None and self._repository.is_on_failed_branch(parent):
+                return Change(self._fork_point(parent, revision), named)
             if candidate is None:
                 raise BadRequest(f"{revision!r} is on no branch or tag, and is not a candidate that is still kept.")
             parent = candidate.parent
@@ -108,12 +110,17 @@ class Candidates:
             repository.refresh()  # its branch may have been pushed to just now
         if repository.is_published(head):
             return Change(head, head)
-        parent = repository.fork_point(head)
-        if parent is None:
-            raise BadRequest(f"{ref} shares no history with any branch or tag.")
-        if problem := _unfit_for_a_batch(repository, parent, head):
-            raise BadRequest(f"{ref} is on no branch, so its changes are held to the limits of a batch. {problem}")
+        parent = self._fork_point(head, ref)
         return Change(parent, self.replay(Change(parent, head), onto=parent))
+
+    def _fork_point(self, commit: str, name: str) -> str:
+        """The published commit below commits that Patchkiln may not have made, if a batch could have made them."""
+        parent = self._repository.fork_point(commit)
+        if parent is None:
+            raise BadRequest(f"{name} shares no history with any branch or tag.")
+        if problem := _unfit_for_a_batch(self._repository, parent, commit):
+            raise BadRequest(f"The changes of {name} would land too, so they are held to a batch's limits. {problem}")
+        return parent
 
     @cached_property
     def _sign(self) -> Callable[[bytes], str] | None:
@@ -167,6 +174,7 @@ def _unfit_for_a_batch(repository: Repository, old: str, new: str) -> str | None
 def _message(job: JobRecord, changes: Changes) -> str:
     text = (job.request.message or "").replace("\r\n", "\n").strip()
     if not text:
-        names = ", ".join(changes) if len(changes) <= 3 else ""
+        # A forge would take a file called "fixes #1" or "@ada" in a commit's message for a command or a mention.
+        names = ", ".join(changes) if len(changes) <= 3 and not re.search("[#@!:]", "".join(changes)) else ""
         text = f"Update {names}" if 0 < len(names) <= 64 else f"Update {len(changes)} file{'s' * (len(changes) > 1)}"
     return with_trailer(text, job.id)

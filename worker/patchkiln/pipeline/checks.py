@@ -140,7 +140,7 @@ def _key(checker: Checker, request: CheckRequest) -> str:
     repository = request.repository
     commits = request.parent, repository.tree_id(request.candidate), sorted(repository.tags().items())
     options = list(request.must_pass), list(request.only), list(request.extra_args), request.require_approval
-    return digest(commits, request.policy.fingerprint, checker.environment_key(request), options)
+    return digest(commits, request.policy.fingerprint, checker.environment_key(request), options, request.all_pass)
 
 
 def _encode(answer: Changes | Verdict) -> bytes:

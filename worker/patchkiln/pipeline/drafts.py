@@ -10,6 +10,7 @@ from patchkiln.jobs.job import CallNote, Change, DraftState, JobOutcome, rejecte
 from patchkiln.pipeline.candidates import PULL_REQUEST_REF
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.resolve import Start, apply_calls, patch_failed
+from patchkiln.tree import FAILED_BRANCHES
 
 UNDO_DEPTH = 100
 
@@ -62,6 +63,8 @@ def _open(context: Context, step: steps.Open, start: Start) -> JobOutcome:
     # A candidate expires with the job that made it, so the draft starts from a copy of its own.
     copy = context.candidates.replay(Change(start.parent, start.base), onto=start.parent)
     origin = context.repository.branch_named(base) if (base := job.request.base) else None
+    if origin and origin.startswith(FAILED_BRANCHES):  # that branch's work is in the draft, not below it
+        origin = None
     if base and not origin and PULL_REQUEST_REF.fullmatch(base) and start.parent == start.base:
         origin = base  # its head is on a branch, which `rebase` follows by this name
     draft = DraftState(id=job.id, repo=job.request.repo, origin=origin, ttl=step.ttl, root=job.request.root, history=[])

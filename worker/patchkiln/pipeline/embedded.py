@@ -1,18 +1,21 @@
 """Run one job in this process, with no Redis and no worker."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig
-from patchkiln.errors import Fault
+from patchkiln.errors import Fault, Unavailable, UnknownJob
+from patchkiln.forges.throttle import THIS_PROCESS, Throttle
 from patchkiln.git.commit import Candidate
 from patchkiln.git.janitor import sweep_repositories
-from patchkiln.interrupt import Interrupt
+from patchkiln.git.transport import Source
+from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.jobs.job import JobOutcome, JobRecord, Progress, cancelled, denied, errored, new_job_id, to_result
 from patchkiln.jobs.request import JobRequest
 from patchkiln.pipeline.run import Pipeline
@@ -24,6 +27,8 @@ from patchkiln_sandbox.api import Backend, SandboxError
 
 MAX_SHOWN_DIFF = 256 << 10
 SWEEP_EVERY = 600  # seconds
+FORGE_PATIENCE = 600  # the most seconds to wait for a forge, since someone waits for this process
+FIRST_BACKOFF, MAX_BACKOFF = 0.5, 30
 
 
 class RunFolder:
@@ -57,6 +62,7 @@ class _OnlyJob:
     runs: RunFolder
     place: Place = field(default_factory=Place)
     other_slots: None = None
+    throttle: Throttle = THIS_PROCESS
 
     def emit(self, event: Event) -> None:
         self.on_event(event)
@@ -66,6 +72,15 @@ class _OnlyJob:
 
     def candidate(self, commit: str) -> Candidate | None:
         return None
+
+    def result_of(self, job_id: str) -> JobResult:
+        raise UnknownJob(f"there is no job {job_id!r}")
+
+    def save_progress(self) -> None:
+        pass
+
+    def begin_delivery(self, timeout: float) -> None:
+        pass
 
     def offer(self, parent: str, candidate: str) -> bool:
         return True
@@ -88,22 +103,27 @@ def run_embedded(
 ) -> JobResult:
     """`decide` is shown why approval is needed, and the diff. `interrupt` cancels, unless the commit has won."""
     job = JobRecord(new_job_id(), request, time.time(), Progress())
+    config = replace(config, public_url=None)  # no server has this job's page
     data_dir = operator.data_dir
     runs = RunFolder(data_dir / "runs")
     state = _OnlyJob(on_event, interrupt, runs)
     backend = functools.cache(lambda: any_backend(data_dir))
     checks = Checker(backend, data_dir, background=False)
-    with closing(Pipeline(data_dir, checks, owns_work_tree=True)) as pipeline:
+    with closing(Pipeline(data_dir, checks, owns_work_tree=Source(config.url).path is not None)) as pipeline:
+
+        def run() -> JobOutcome:
+            patience = min(config.delivery_timeout, FORGE_PATIENCE)
+            return _waiting_for_forge(lambda: pipeline.run(job, config, state, state), job, patience, interrupt)
 
         def run_until_decided() -> JobOutcome:
-            outcome = pipeline.run(job, config, state, state)
+            outcome = run()
             while outcome.status == "awaiting_approval" and (asked := job.progress.approval):
                 with pipeline.repositories.open(config) as repository:
                     parent = repository.parent(asked.candidate) or asked.candidate
                     diff = repository.diff(parent, asked.candidate, limit=MAX_SHOWN_DIFF)
                 state.refresh()
                 answer = job.progress.approval = decide(asked, diff)
-                outcome = pipeline.run(job, config, state, state) if answer.approved else denied(answer)
+                outcome = run() if answer.approved else denied(answer)
             return outcome
 
         try:
@@ -116,6 +136,29 @@ def run_embedded(
         if job.progress.verdict and job.progress.verdict.sandbox:
             sweep_now_and_then(backend(), operator)
     return to_result(job, outcome)
+
+
+def _waiting_for_forge(
+    attempt: Callable[[], JobOutcome], job: JobRecord, patience: float, interrupt: Interrupt
+) -> JobOutcome:
+    """Try again while the forge is down or busy. A commit that has landed is never reported as an error."""
+    deadline, backoff, interrupted = None, FIRST_BACKOFF, threading.Event()
+    while True:
+        try:
+            return attempt()
+        except Fault as fault:
+            delivery = job.progress.delivery
+            if not (delivery or isinstance(fault, Unavailable)):
+                raise
+            deadline = deadline or time.monotonic() + patience
+            pause = max(backoff, fault.retry_after if isinstance(fault, Unavailable) else 0)
+            with suppress(Interrupted), interrupt.cancelling(interrupted.set):
+                if not fault.lasting and time.monotonic() + pause < deadline and not interrupted.wait(pause):
+                    backoff = min(4 * backoff, MAX_BACKOFF)
+                    continue
+            if delivery is None:
+                raise
+            return delivery.given_up(str(fault))
 
 
 def sweep_now_and_then(backend: Backend, operator: OperatorConfig) -> None:

@@ -1,10 +1,13 @@
 """Land: move the branch to the checked candidate, with one compare-and-swap."""
 
 from patchkiln.git.refs import Moved, Refused
-from patchkiln.jobs.job import Change, JobOutcome, Landing, rejected
+from patchkiln.git.remote import PushFailed
+from patchkiln.jobs import steps
+from patchkiln.jobs.job import Change, JobOutcome, Landing, errored, rejected
 from patchkiln.pipeline.context import Context
 
 MAX_MISSES = 20
+MAX_PUSHES = 120  # about an hour of them, on a worker
 
 
 def land(context: Context, landing: Landing) -> JobOutcome | None:
@@ -14,12 +17,18 @@ def land(context: Context, landing: Landing) -> JobOutcome | None:
     # If the candidate cannot be rebuilt, its parent has left the repository. So it did not land, and cannot.
     if not context.candidates.fetch(commit):
         return None
-    result = context.repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace)
+    try:
+        result = context.repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace)
+    except PushFailed as failure:
+        if job.attempts < MAX_PUSHES:
+            raise
+        return errored(str(failure))
     if isinstance(result, Moved):
         return None
     if isinstance(result, Refused):
         return rejected("push_refused", f"Rejected: {job.branch} could not be moved.\n{result.message}")
-    summary = f"Committed as {commit[:12]} on {job.branch}.\n{job.progress.verdict.summary}".strip()
+    done = "Published the rejected candidate" if isinstance(job.request.step, steps.Publish) else "Committed as"
+    summary = f"{done} {commit[:12]} on {job.branch}.\n{job.progress.verdict.summary}".strip()
     draft = job.draft and job.draft.model_copy(update={"history": [Change(commit, commit)], "origin": job.branch})
     return JobOutcome(status="committed", summary=summary, commit=commit, draft=draft)
 

@@ -13,7 +13,7 @@ from patchkiln.pipeline.policies import PolicySource
 from patchkiln.pipeline.shards import SlotsForRequest
 from patchkiln.results import DiffStat
 from patchkiln.text import clip, encodable
-from patchkiln.tree import Changes
+from patchkiln.tree import FAILED_BRANCHES, Changes
 from patchkiln.workspace.request import CheckRequest
 
 
@@ -52,6 +52,9 @@ def closed_branch(context: Context) -> JobOutcome | None:
     if not config.may_land(branch):
         allowed = ", ".join([*config.branches, "patchkiln/*"])
         return rejected("policy", f"Rejected by policy: jobs may land on {allowed}, but not on {branch}.")
+    if branch.startswith(FAILED_BRANCHES):  # there a rejected change's failures would be excused as old ones
+        advice = "To build on it, give it as the base, and land on another branch."
+        return rejected("policy", f"Rejected by policy: only `publish` writes to {branch}.\n{advice}")
     if not context.repository.owns_work_tree and context.repository.checked_out(branch):
         return rejected("policy", f"Rejected by policy: {branch} is checked out in a work tree.")
     return None
@@ -123,6 +126,7 @@ def check_request(context: Context, subject: CandidateUnderPolicy) -> CheckReque
         extra_args=step.args if isinstance(step, steps.RunChecks) else (),
         reuse_passes=isinstance(step, steps.Land),
         require_approval=request.require_approval,
+        all_pass=request.all_pass,
     )
     slots = context.store.other_slots
     return replace(check, other_slots=SlotsForRequest(slots, check, subject.policy_source)) if slots else check

@@ -1,4 +1,4 @@
-"""A job's whole path: resolve, fix, merge, check, gate, approve, land.
+"""A job's whole path: resolve, fix, merge, check, gate, approve, land, deliver.
 
 Each stage is a function of a module beside this one, which takes values and returns values. A stage that ends the job
 returns a JobOutcome. No stage writes `job.progress`: this module does, and whoever runs the job adds a person's
@@ -21,7 +21,20 @@ from patchkiln.gate.verdict import Verdict
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, rejected
-from patchkiln.pipeline import approve, drafts, fix, installed, land, merge, resolve, rules, shards, views
+from patchkiln.pipeline import (
+    approve,
+    deliver,
+    drafts,
+    fix,
+    installed,
+    land,
+    merge,
+    publish,
+    resolve,
+    rules,
+    shards,
+    views,
+)
 from patchkiln.pipeline.candidates import Candidates
 from patchkiln.pipeline.checks import Checks
 from patchkiln.pipeline.context import Context
@@ -50,7 +63,8 @@ class Pipeline:
             except Interrupted:
                 raise Released from None
             except BadRequest as error:
-                if job.progress.landing:  # the commit may be on the branch, so a refusal could be untrue
+                # The commit may be on the branch, so a refusal could be untrue.
+                if job.progress.landing or job.progress.delivery:
                     raise Fault(str(error)) from error
                 return rejected("invalid_request", str(error))
 
@@ -75,6 +89,18 @@ class Attempt:
         self._policies: dict[object, CandidateUnderPolicy | JobOutcome] = {}
 
     def run(self) -> JobOutcome:
+        context, delivery = self._context, self._job.progress.delivery
+        if delivery is None:
+            outcome = self._reach_outcome()
+            delivery = deliver.plan(context, outcome)
+            if delivery is None:
+                return outcome
+            self._update(delivery=delivery)
+            context.store.begin_delivery(context.config.delivery_timeout)
+        with self._stage("deliver"):
+            return deliver.deliver(context, delivery)
+
+    def _reach_outcome(self) -> JobOutcome:
         context, step = self._context, self._job.request.step
         if isinstance(step, steps.View):
             return views.view(context, step)
@@ -88,6 +114,9 @@ class Attempt:
             return outcome
         if refusal := rules.closed_branch(context):
             return refusal
+        deliver.check_request(context)
+        if isinstance(step, steps.Publish):
+            return self._publish(step)
 
         change = self._resolve()
         if isinstance(change, JobOutcome):
@@ -177,6 +206,10 @@ class Attempt:
             return outcome if is_current else None
 
         merged = self._merge(change, parent, tip, is_first=ahead is None)
+        if isinstance(merged, merge.Unchanged):
+            if ahead is None and merged.commit == tip and context.config.forge and self._job.request.lands:
+                return self._check_unchanged(merged)
+            return stop(merged.outcome)
         if isinstance(merged, JobOutcome):
             return stop(merged)
 
@@ -203,7 +236,9 @@ class Attempt:
             return stop(question)
         return Landing(tip, merged.candidate)
 
-    def _merge(self, change: Change, parent: str, tip: str | None, *, is_first: bool) -> Change | JobOutcome:
+    def _merge(
+        self, change: Change, parent: str, tip: str | None, *, is_first: bool
+    ) -> Change | merge.Unchanged | JobOutcome:
         self._context.candidates.need(parent)
         # The job's status must not show the changes of a job ahead, which may never land. So until the job is first,
         # its status names the candidate as it was before the merge.
@@ -211,7 +246,19 @@ class Attempt:
         merged = merge.merge(self._context, change, parent, tip)
         if is_first and not isinstance(merged, JobOutcome):
             self._update(candidate=merged.commit if isinstance(merged, merge.Unchanged) else merged.candidate)
-        return merged.outcome if isinstance(merged, merge.Unchanged) else merged
+        return merged
+
+    def _check_unchanged(self, unchanged: merge.Unchanged) -> JobOutcome | None:
+        """The forge gets statuses for the tip all the same. It is judged against its own parent, as when it landed."""
+        context, (tip,), outcome = self._context, unchanged, unchanged.outcome
+        subject = self._under_policy(Change(context.repository.parent(tip) or tip, tip), policy_from=tip, tip=tip)
+        if isinstance(subject, JobOutcome):
+            return outcome
+        self._update(touched_tests=subject.touched_tests)
+        if not context.queue.offer(tip, tip):
+            return None
+        verdict = self._check_and_gate(subject)
+        return outcome.model_copy(update={"summary": f"{outcome.summary}\n{verdict.summary}"})
 
     def _admit(self, subject: CandidateUnderPolicy) -> JobOutcome | None:
         """What stops a candidate before any of its code runs: a path rule, or a question for a person."""
@@ -250,6 +297,20 @@ class Attempt:
         self._update(landing=None, misses=self._job.progress.misses + 1)
         context.store.missed_landing()
         return land.too_many_misses(context)
+
+    def _publish(self, step: steps.Publish) -> JobOutcome:
+        """Land a rejected candidate on a branch of its own. Only the gate is left out, as a push can start CI."""
+        context = self._context
+        change, base, verdict = publish.rejected_change(context, step)
+        subject = self._under_policy(change, policy_from=context.repository.tip(step.branch) if step.branch else None)
+        if isinstance(subject, JobOutcome):
+            return subject
+        commit = change.candidate
+        self._update(base=base, original_candidate=commit, candidate=commit, verdict=verdict, judged=subject.key)
+        if outcome := self._admit(subject) or approve.question(context, subject):
+            return self._record_question(outcome)
+        outcome = self._land(Landing(None, commit))
+        return outcome or rejected("conflict", f"Rejected: {self._job.branch} exists, and holds other work.")
 
     # A draft's steps take parts of the same path.
 

@@ -28,6 +28,7 @@ class _Described(Model):
     extra_args: list[str]
     reuse_passes: bool
     require_approval: bool
+    all_pass: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class SlotsForRequest:
             extra_args=list(request.extra_args),
             reuse_passes=request.reuse_passes,
             require_approval=request.require_approval,
+            all_pass=request.all_pass,
         )
         return self.slots.run(described.model_dump_json().encode() + b"\n" + shard, receive, interrupt)
 

@@ -5,9 +5,10 @@ A method that stores the job's progress raises Released if the job is no longer 
 
 from typing import NamedTuple, Protocol
 
+from patchkiln.forges.throttle import Throttle
 from patchkiln.git.commit import Candidate
 from patchkiln.interrupt import Interrupt
-from patchkiln.results import Event
+from patchkiln.results import Event, JobResult
 from patchkiln.workspace.request import OtherSlots, RunCache
 
 
@@ -25,6 +26,9 @@ class JobStore(Protocol):
     def other_slots(self) -> OtherSlots | None:
         """What it is given to run comes to `Pipeline.run_shard` in another slot."""
 
+    @property
+    def throttle(self) -> Throttle: ...
+
     def emit(self, event: Event) -> None: ...
 
     def add_candidate(self, commit: str, candidate: Candidate) -> None:
@@ -32,11 +36,19 @@ class JobStore(Protocol):
 
     def candidate(self, commit: str) -> Candidate | None: ...
 
+    def result_of(self, job_id: str) -> JobResult:
+        """Another job's. Raises UnknownJob."""
+
+    def save_progress(self) -> None: ...
+
     def begin_landing(self) -> None:
         """Stores the progress. From now on, the job cannot end until it is known whether its commit landed."""
 
     def missed_landing(self) -> None:
         """Stores the progress. The branch has moved without the commit, so the job can be cancelled again."""
+
+    def begin_delivery(self, timeout: float) -> None:
+        """Stores the progress. A worker then raises Released, so that waiting for a forge holds no slot or branch."""
 
 
 class Place(NamedTuple):

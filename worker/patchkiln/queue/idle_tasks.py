@@ -21,7 +21,8 @@ from patchkiln.queue.events import HEARTBEAT, EventBuffer
 from patchkiln.queue.records import RedisRunCache, read_candidate
 from patchkiln.queue.registry import worker_name
 from patchkiln.queue.store import Record, Store, faults, key
-from patchkiln.results import Event
+from patchkiln.queue.throttle import RedisThrottle
+from patchkiln.results import Event, JobResult
 from patchkiln.workspace.environment import waiting
 from patchkiln.workspace.request import RUN_CACHE_TTL
 
@@ -46,7 +47,7 @@ class IdleTask:
         self.id, self.kind, self.input = task_id, record[b"kind"].decode(), record[b"input"]
         self.repo = record[b"repo"].decode()
         self.interrupt = Interrupt()
-        self.runs = RedisRunCache(store)
+        self.runs, self.throttle = RedisRunCache(store), RedisThrottle(store)
         self._store, self._record, self._fence, self._token = store, record, fence, str(fence["token"])
         self._candidates: dict[str, Candidate] = {}
         self.other_slots = RedisShards(store, self._token, self.repo, record[b"entry"].decode(), self._candidates)
@@ -92,7 +93,13 @@ class IdleTask:
     def refresh(self) -> None:
         raise Released
 
-    wait_for_turn = begin_landing = missed_landing = refresh  # a task lands nothing
+    def result_of(self, job_id: str) -> JobResult:
+        raise Released
+
+    def begin_delivery(self, timeout: float) -> None:
+        raise Released
+
+    wait_for_turn = save_progress = begin_landing = missed_landing = refresh  # a task lands nothing
 
     def _report(self, messages: list[tuple[str, bytes]], ending: str | None = None) -> None:
         with self._lock:

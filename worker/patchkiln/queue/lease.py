@@ -5,23 +5,25 @@ longer the job's, so a worker that was presumed dead can write nothing.
 """
 
 import json
+import math
 import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from patchkiln.errors import Fault
+from patchkiln.errors import Fault, Unavailable
 from patchkiln.git.commit import Candidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import JobOutcome, rejected, to_result
+from patchkiln.jobs.job import DraftState, JobOutcome, rejected, to_result
 from patchkiln.pipeline.state import Place, Released
 from patchkiln.queue.events import HEARTBEAT, EventBuffer
 from patchkiln.queue.idle_tasks import RedisShards
-from patchkiln.queue.records import RedisRunCache, read_candidate, read_job
+from patchkiln.queue.records import RedisRunCache, read_candidate, read_job, read_stored_result
 from patchkiln.queue.registry import worker_name
 from patchkiln.queue.store import Lane, Record, Store, faults, key
+from patchkiln.queue.throttle import RedisThrottle
 from patchkiln.results import Event, JobResult
 from patchkiln.text import encodable
 from patchkiln.workspace.request import RUN_CACHE_TTL
@@ -83,7 +85,8 @@ class Lease:
 
     def release(self, fault: Fault | None = None) -> None:
         """Hand the job back, with the progress that was last saved. A fault counts as an attempt."""
-        self._call("release", fault=fault and encodable(str(fault)), lasting=fault and fault.lasting)
+        wait = math.ceil(fault.retry_after * 1000) if isinstance(fault, Unavailable) else None
+        self._call("release", fault=fault and encodable(str(fault)), lasting=fault and fault.lasting, retry_after=wait)
 
     def _call(self, operation: str, *blobs: str | bytes, **arguments: object) -> dict[str, Any]:
         with self._lock:
@@ -111,7 +114,7 @@ class RedisJobStore:
 
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
-        self.runs = RedisRunCache(lease.store)
+        self.runs, self.throttle = RedisRunCache(lease.store), RedisThrottle(lease.store)
         self._unsaved: dict[str, Candidate] = {}
         self.other_slots = RedisShards(lease.store, lease.token, lease.job.request.repo, lease.entry, self._unsaved)
 
@@ -124,11 +127,30 @@ class RedisJobStore:
     def candidate(self, commit: str) -> Candidate | None:
         return read_candidate(self.lease.store, self.lease.job.request.repo, commit)
 
+    def result_of(self, job_id: str) -> JobResult:
+        return read_stored_result(self.lease.store, job_id)
+
+    def save_progress(self) -> None:
+        self.save("beat")
+
     def begin_landing(self) -> None:
         self.save("land")
 
     def missed_landing(self) -> None:
         self.save("miss")
+
+    def begin_delivery(self, timeout: float) -> None:
+        job = self.lease.job
+        assert job.progress.delivery
+        outcome = job.progress.delivery.outcome
+        self.save(
+            "deliver",
+            status=outcome.status,
+            landed=outcome.commit,
+            branch=job.branch,
+            draft=outcome.draft and _stored_draft(outcome.draft),
+            timeout=round(timeout * 1000),
+        )
 
     def move_to_slot(self) -> None:
         """Queue a job that was to take its answers from a run made ahead. This does not count as an attempt."""
@@ -180,7 +202,7 @@ class RedisMergeQueue:
         self._job_store.save("park", epoch=self._lease.epoch)
 
     def refresh(self) -> None:
-        self._job_store.save("beat")
+        self._job_store.save_progress()
 
 
 def write_result(job_store: RedisJobStore, outcome: JobOutcome, *, check_ahead: bool = False) -> JobResult:
@@ -198,16 +220,9 @@ def write_result(job_store: RedisJobStore, outcome: JobOutcome, *, check_ahead: 
             )
         return result
 
-    stored_draft = None
-    if draft := outcome.draft:
-        stored_draft = {
-            "id": draft.id,
-            "head": draft.head,
-            "state": draft.model_dump_json(),
-            "ttl": int(draft.ttl * 1000),
-        }
-        if check_ahead:
-            stored_draft["check_after"] = int(CHECK_AHEAD_AFTER * 1000)
+    stored_draft = _stored_draft(outcome.draft) if outcome.draft else None
+    if stored_draft and check_ahead:
+        stored_draft["check_after"] = int(CHECK_AHEAD_AFTER * 1000)
     reply = job_store.save(
         "finish",
         result.model_dump_json(),
@@ -221,3 +236,7 @@ def write_result(job_store: RedisJobStore, outcome: JobOutcome, *, check_ahead: 
             job_store, rejected("conflict", "Rejected: the draft has expired, or another writer changed it.")
         )
     return result
+
+
+def _stored_draft(draft: DraftState) -> dict[str, Any]:
+    return {"id": draft.id, "head": draft.head, "state": draft.model_dump_json(), "ttl": int(draft.ttl * 1000)}

@@ -3,7 +3,7 @@
 import json
 from typing import cast
 
-from patchkiln.errors import Fault
+from patchkiln.errors import Fault, UnknownJob
 from patchkiln.git.commit import Candidate
 from patchkiln.jobs.job import (
     DraftState,
@@ -70,11 +70,23 @@ def read_result(job_id: str, record: Record) -> JobResult:
         return JobResult.model_validate_json(record[b"result"])
     job = read_job(job_id, record)
     stored = json.loads(record.get(b"ending", b"{}"))
+    if delivery := job.progress.delivery:
+        cause = "The job was cancelled." if stored.get("cause") == "cancelled" else stored.get("detail", "")
+        return to_result(job, delivery.given_up(cause) if "cause" in stored else delivery.waiting(cause))
     if "cause" in stored:
         return to_result(job, _closed(job, stored["cause"], stored.get("detail", "")))
     return to_result(
         job, JobOutcome(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", ""))
     )
+
+
+def read_stored_result(store: Store, job_id: str) -> JobResult:
+    """The result of a job that a worker finished."""
+    with faults():
+        result = store.redis.hget(key("job", job_id), "result")
+    if result is None:
+        raise UnknownJob(f"The result of job {job_id} has expired.")
+    return JobResult.model_validate_json(result)
 
 
 def read_candidate(store: Store, repo: str, commit: str) -> Candidate | None:

@@ -21,6 +21,11 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     clock                string  a counter that orders jobs and numbers wake-up messages
     served               string  a counter of claims, for `turns`
 
+    Delivery (lua/deliveries.lua, throttle.py)
+    deliveries:REPO:BRANCH zset  the jobs that have yet to tell the forge of a commit on that branch
+    written:ACCOUNT      zset    when the latest requests that count against a forge's rate limit were sent
+    paused:ACCOUNT       string  expires when the wait that the forge asked for is over
+
     Idle tasks (lua/idle_tasks.lua, idle_tasks.py)
     task:ID              hash    a shard, or a draft's checks that run ahead
     messages:ID          stream  what it has sent
@@ -75,14 +80,18 @@ TRANSITIONS: dict[str, dict[str, str]] = {
         "park": "parked",
         "ask": "awaiting_approval",
         "land": "landing",
+        "deliver": "undelivered",  # the branch needed no commit
     },
     # In its branch's merge queue, behind other jobs, with no slot.
     "parked": {"wake": "queued", "cancel": "done"},
     "awaiting_approval": {"approve": "queued", "deny": "done", "cancel": "done", "expire": "done"},
     # In these two states the commit may be on the branch. No cancel, deadline or attempt limit ends the job until a
     # worker has found out.
-    "landing": {"finish": "done", "miss": "running", "release": "unconfirmed"},
+    "landing": {"finish": "done", "miss": "running", "release": "unconfirmed", "deliver": "undelivered"},
     "unconfirmed": {"claim": "landing"},
+    # The outcome is settled, and the forge has yet to be told. However the job ends, it ends with that outcome.
+    "undelivered": {"claim": "delivering", "cancel": "done"},
+    "delivering": {"finish": "done", "release": "undelivered", "give_up": "done"},
     "done": {},
 }
 
@@ -99,8 +108,9 @@ MAX_BLOCK = 5.0  # seconds that one blocking read may wait
 CONNECTION: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 3, "max_connections": 10_000}
 
 # "checks" runs in a worker's slots; "short" needs no sandbox, and never waits behind it. Nor does "joined", which has
-# the checks and lands of drafts that take their answers from a run that was started ahead.
-Lane = Literal["checks", "short", "joined"]
+# the checks and lands of drafts that take their answers from a run that was started ahead, or "deliver",
+# which waits for forges.
+Lane = Literal["checks", "short", "joined", "deliver"]
 Record = dict[bytes, bytes]
 
 # A call of WAKE_TASK in Celery's message protocol, version 2. The script sends it, not kombu, so that a job and its
@@ -113,7 +123,7 @@ _WAKE_MESSAGE = {
     "properties": {"delivery_tag": "wake-<id>", "delivery_info": {"exchange": "", "routing_key": ""}},
 }
 # The files of lua/ are joined in this order into one script. Each uses the local functions of those before it.
-_LUA_FILES = ("record", "ready", "idle_tasks", "merge_queue", "endings", "callers", "workers")
+_LUA_FILES = ("record", "ready", "idle_tasks", "merge_queue", "deliveries", "endings", "callers", "workers")
 
 
 def key(*parts: str) -> str:

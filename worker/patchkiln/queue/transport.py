@@ -28,11 +28,12 @@ from patchkiln.errors import (
 )
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, JobRecord, new_job_id
-from patchkiln.jobs.request import JobRequest
+from patchkiln.jobs.request import JobRequest, PublishOptions, PullRequestOptions
 from patchkiln.queue import registry
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
 from patchkiln.queue.store import CONNECTION, FINAL_EVENT, Record, Store, faults, key
 from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
+from patchkiln.tree import FAILED_BRANCHES
 
 EVENT_ID = r"^[0-9]{1,19}(-[0-9]{1,19})?$"
 _RANKS = {"interactive": 1, "normal": 2, "background": 3}
@@ -159,6 +160,32 @@ class RedisTransport:
         pinned = {"head": job.draft.head} if job.draft else {"base": job.progress.base or job.request.base}
         return self.submit(job.request.model_copy(update={"key": f"retry of {job_id}", **pinned}))
 
+    def publish(self, job_id: str, options: PublishOptions, by: str | None = None) -> str:
+        result = self.look(job_id)
+        asked = self.brief(job_id)
+        request, step, wanted = asked.request, asked.request.step, options.pull_request
+        if result.status != "rejected":
+            raise WrongState(f"job {job_id} is {result.status}, and only a rejected job can be published")
+        if result.reason == "denied":
+            raise WrongState(f"job {job_id} did not get the approval that it needed, so it cannot be published")
+        if not (result.candidate and isinstance(step, steps.Land | steps.RunChecks | None)):
+            raise WrongState(f"job {job_id} left no candidate to publish")
+        if wanted:
+            into = wanted.into or (request.pull_request or PullRequestOptions()).into
+            wanted = wanted.model_copy(update={"draft": True, "into": into})
+        had_args = isinstance(step, steps.RunChecks) and bool(step.args)
+        return self.submit(
+            JobRequest.of(
+                **request.model_dump(include={"repo", "replace", "message", "author", "require_approval", "metadata"}),
+                step=steps.Publish(job=job_id, branch=request.branch, had_args=had_args),
+                branch=FAILED_BRANCHES + job_id,
+                base=request.base or (self._origin_of(result.draft) if result.draft else None),
+                pull_request=wanted,
+                key=options.key,
+                by=by,
+            )
+        )
+
     def jobs(
         self,
         repo: str | None,
@@ -194,6 +221,11 @@ class RedisTransport:
         if "error" in reply:
             raise refusal(reply["error"], **arguments | reply)
         return reply
+
+    def _origin_of(self, draft_id: str) -> str | None:
+        with faults():
+            state = self.store.redis.hget(key("draft", draft_id), "state")
+        return DraftState.model_validate_json(state).origin if state else None
 
     def _record(self, job_id: str, *fields: bytes) -> Record:
         with faults():
@@ -231,7 +263,7 @@ class RedisTransport:
 
 def _use_of_checks_ahead(request: JobRequest) -> str | None:
     """A draft is checked ahead as by a `check` with no options. A `land` that cannot join that run makes it useless."""
-    step, is_plain = request.step, not (request.must_pass or request.require_approval)
+    step, is_plain = request.step, not (request.must_pass or request.all_pass or request.require_approval)
     if isinstance(step, steps.Land):
         return "join" if is_plain else "end"
     return "join" if is_plain and step == steps.RunChecks() else None

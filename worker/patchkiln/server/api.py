@@ -22,6 +22,7 @@ from patchkiln.client.asynchronous import AsyncJob
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, PatchkilnError, RequestTooLarge, StillOpen
 from patchkiln.intake import MAX_REQUEST_BYTES
+from patchkiln.jobs.request import PublishOptions
 from patchkiln.queue.tokens import Tokens
 from patchkiln.queue.transport import EVENT_ID
 from patchkiln.results import DraftInfo, Event, JobResult, Status
@@ -89,13 +90,13 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def takes(model: type[BaseModel]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, **_content("application/json", model)}}
+def takes(model: type[BaseModel], required: bool = True) -> dict[str, Any]:
+    return {"requestBody": {"required": required, **_content("application/json", model)}}
 
 
 def describe(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
-    models = (Submission, Opening, DraftStep, Decision, Problem)
+    models = (Submission, Opening, DraftStep, Decision, PublishOptions, Problem)
     _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     document["components"]["schemas"] |= schemas["$defs"]
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
@@ -175,6 +176,13 @@ async def cancel(job_id: str, caller: Who, wait: Wait = 0) -> Response:
 async def retry(job_id: str, caller: Who, wait: Wait = 0) -> Response:
     """Run a job that ended in an `error` again, as a new job. Asking twice gives the same one."""
     return await _answer(caller, await asyncio.to_thread(caller.retry, job_id), wait)
+
+
+@router.post("/jobs/{job_id}/publish", **_STARTS_A_JOB, openapi_extra=takes(PublishOptions, required=False))
+async def publish(job_id: str, request: Request, caller: Who, wait: Wait = 0) -> Response:
+    """Start the job that pushes a rejected job's candidate to `patchkiln/failed/<job id>`. A repeat does no harm."""
+    options = parse(PublishOptions, await read_body(request, SMALL_BODY) or b"{}")
+    return await _answer(caller, await asyncio.to_thread(caller.publish, job_id, options), wait)
 
 
 @router.post("/jobs/{job_id}/approve", status_code=204, openapi_extra=takes(Decision))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from patchkiln.errors import NotAllowed, UnknownJob
 from patchkiln.git.commit import TRAILER
 from patchkiln.jobs import steps
-from patchkiln.jobs.request import JobRequest
+from patchkiln.jobs.request import JobRequest, PublishOptions
 from patchkiln.queue.records import read_candidate
 from patchkiln.queue.tokens import Grant, add_writers, read_writers
 from patchkiln.queue.transport import RedisTransport, refusal
@@ -61,6 +61,13 @@ class Caller:
         again = self.transport.retry(job_id)
         add_writers(self.transport.store, again, self.grant.name, *self._writers(job))
         return self.look(again)
+
+    def publish(self, job_id: str, options: PublishOptions) -> JobResult:
+        job = self.look(job_id)
+        self.grant.need("submit", job.branch)
+        publishing = self.transport.publish(job_id, options, by=self.grant.name)
+        add_writers(self.transport.store, publishing, self.grant.name, *self._writers(job))
+        return self.look(publishing)
 
     def decide(self, job_id: str, candidate: str, approved: bool, note: str) -> None:
         self._sender(job_id)  # refuses a job of another repository

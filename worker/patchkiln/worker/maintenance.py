@@ -1,7 +1,8 @@
 """The process beside a worker's pool, for all that must not wait for a free slot.
 
-It runs drafts' short steps and the jobs that join checks started ahead, reaps expired leases, publishes the worker,
-sends webhooks and Celery replies, and cleans up. It is not a thread of the worker, because the worker forks.
+It runs drafts' short steps and the jobs that join checks started ahead, delivers to forges, reaps expired leases,
+publishes the worker, sends webhooks and Celery replies, and cleans up. It is not a thread of the worker,
+because the worker forks.
 """
 
 import sys
@@ -20,6 +21,7 @@ from patchkiln.logs import configure_logging
 from patchkiln.queue.feed import Notice, PendingReplies, take_notices
 from patchkiln.queue.lease import wait_for_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
+from patchkiln.queue.store import Lane
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.expiry import expire_branches
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from celery import Celery
 
 SHORT_THREADS = 4
+DELIVERY_THREADS = 4
 REAP_EVERY = 1.0
 SWEEP_LEASES = 3  # the janitor runs once in this many leases
 STOP_WAIT = 10.0
@@ -48,7 +51,7 @@ class Maintenance:
         self._transport = RedisTransport(self._start.redis_url)
         self._stopping, self._stop = threading.Event(), self._runner.stop
         self._joined: list[threading.Thread] = []
-        self._busy = threading.Semaphore(SHORT_THREADS)
+        self._busy = threading.Semaphore(SHORT_THREADS + DELIVERY_THREADS)
 
     def run(self) -> None:
         """Serve until standard input ends, which happens when the worker ends, even if it is killed.
@@ -66,6 +69,7 @@ class Maintenance:
             (self._sweep_repositories, sweep_every),
             (self._expire_branches, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
+            *[(self._deliver, 0)] * DELIVERY_THREADS,
         ]
         for duty in duties:
             threading.Thread(target=self._repeat, args=duty, daemon=True).start()
@@ -75,7 +79,7 @@ class Maintenance:
         self._stop.set()
         for thread in self._joined:
             thread.join(STOP_WAIT)
-        for _ in range(SHORT_THREADS):
+        for _ in range(SHORT_THREADS + DELIVERY_THREADS):
             self._busy.acquire(timeout=STOP_WAIT)
         self._runner.close()
 
@@ -106,9 +110,15 @@ class Maintenance:
         rehome(self._store)
 
     def _answer_short_step(self) -> None:
-        if wait_for_job(self._store, "short", self._settings.current().repos, REAP_EVERY):
+        self._serve("short")
+
+    def _deliver(self) -> None:
+        self._serve("deliver")
+
+    def _serve(self, lane: Lane) -> None:
+        if wait_for_job(self._store, lane, self._settings.current().repos, REAP_EVERY):
             with self._busy:
-                self._runner.run_one("short")
+                self._runner.run_one(lane)
 
     def _start_joined_job(self) -> None:
         """Each gets a thread of its own, since it may wait for as long as the checks take."""

@@ -59,6 +59,7 @@ class CheckRequest:
     extra_args: Sequence[str] = ()
     reuse_passes: bool = False
     require_approval: bool = False
+    all_pass: bool = False
     branch: str | None = None  # that the job reads or lands on
     background: bool = False  # nobody waits for it, so it yields the CPU to others
     other_slots: OtherSlots | None = None  # None: shards run in this process
@@ -75,7 +76,7 @@ class CheckRequest:
         diff = BatchDiff(
             repository.tree(self.parent), repository.tree(self.candidate), self.differences, repository.hunks
         )
-        return Gate(self.policy, diff, self.must_pass, self.require_approval)
+        return Gate(self.policy, diff, self.must_pass, self.require_approval, self.all_pass)
 
     @property
     def present(self) -> list[str]:
@@ -105,4 +106,4 @@ class CheckRequest:
 
     def of_parent(self) -> CheckRequest:
         """The same request for the parent, with no batch on top. Its output is not sent to the caller."""
-        return replace(self, candidate=self.parent, must_pass=(), emit=lambda _: None)
+        return replace(self, candidate=self.parent, must_pass=(), all_pass=False, emit=lambda _: None)

@@ -40,6 +40,7 @@ end
 -- so that of the first job in its merge queue is applied.
 function operations.tick()
   local job = load(args.id)
+  if job and job.state == 'undelivered' then wake_first_delivery(job.deliveries) end
   local id = job and job.state == 'parked' and redis.call('ZRANGE', job.merge_queue, 0, 0)[1] or args.id
   local due = redis.call('ZSCORE', key('timers'), id)
   if due and tonumber(due) <= now then on_timer(id) end
@@ -50,9 +51,9 @@ function operations.cancel()
   local job = load(args.id)
   if not job then return { error = 'unknown_job' } end
   if can(job, 'cancel') then
-    close(job, 'cancel', 'cancelled', 'cancelled')
+    close(job, 'cancel', job.outcome or 'cancelled', 'cancelled')
   elseif job.state ~= 'done' then
-    set(job, { cancel = 1 }) -- takes effect only if the commit turns out not to have landed
+    set(job, { cancel = 1 }) -- takes effect only if the commit turns out not to have landed, or the forge fails
   end
   return {}
 end

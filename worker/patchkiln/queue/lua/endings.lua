@@ -7,6 +7,7 @@ local function conclude(job, how, status, landed, figures)
   leave(job, landed)
   leave_checks_ahead(job)
   move(job, how)
+  leave_deliveries(job)
   set_status(job, status)
   announce(job, figures)
   redis.call('PEXPIRE', key('job', job.id), job.ttl)
@@ -20,8 +21,26 @@ local function close(job, how, status, cause, detail)
   conclude(job, how, status)
 end
 
--- `fault` is nil when the job is only handed back. `pause` is false when the fault was its worker's death.
+local function retry_later(job, failures, at_least)
+  set(job, { delayed = 1 })
+  set_timer(job, math.max(math.min(FIRST_BACKOFF * 4 ^ (failures - 1), MAX_BACKOFF), at_least))
+end
+
+-- A delivery is tried until its deadline, and its faults are not the job's.
+local function release_delivery(job, fault, lasting, pause)
+  if job.cancel then return close(job, 'give_up', job.outcome, 'cancelled') end
+  if fault and (lasting or now + (pause or 0) >= tonumber(job.deadline)) then
+    return close(job, 'give_up', job.outcome, 'fault', fault)
+  end
+  move(job, 'release')
+  set(job, { tries = job.tries + 1, ending = cjson.encode({ detail = fault }) })
+  if fault and pause then retry_later(job, job.tries, pause) else make_ready(job) end
+end
+
+-- `fault` is nil when the job is only handed back. `pause` is the fewest milliseconds to wait before the next attempt,
+-- or false when the fault was its worker's death.
 local function release(job, fault, lasting, pause)
+  if job.state == 'delivering' then return release_delivery(job, fault, lasting, pause) end
   local faults = job.faults + (fault and 1 or 0)
   if fault and can(job, 'give_up') and (lasting or faults >= MAX_ATTEMPTS) then
     return close(job, 'give_up', 'error', 'fault', fault)
@@ -33,12 +52,7 @@ local function release(job, fault, lasting, pause)
     set(job, { lane = 'checks', joined = false })
   end
   if not job.epoch and job.state == 'queued' then set_status(job, 'queued') end
-  if fault and pause then
-    set(job, { delayed = 1 })
-    set_timer(job, math.min(FIRST_BACKOFF * 4 ^ (faults - 1), MAX_BACKOFF))
-  else
-    make_ready(job)
-  end
+  if fault and pause then retry_later(job, faults, pause) else make_ready(job) end
 end
 
 local function on_timer(id)

@@ -11,7 +11,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local FIELDS = {
   'format', 'state', 'status', 'repo', 'entry', 'lane', 'rank', 'order', 'submitted', 'key', 'quiet',
   'ttl', 'patience', 'approval_ttl', 'token', 'faults', 'delayed', 'cancel', 'asked', 'draft',
-  'merge_queue', 'epoch', 'parent', 'offered', 'joined',
+  'merge_queue', 'epoch', 'parent', 'offered', 'joined', 'deliveries', 'outcome', 'deadline', 'tries',
 }
 -- The fields that format 1 stores under another name.
 local STORED_AS = { merge_queue = 'line', parent = 'basis', offered = 'top' }

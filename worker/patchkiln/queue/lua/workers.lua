@@ -29,6 +29,7 @@ function operations.reap()
   wake_workers('checks')
   wake_workers('short')
   wake_workers('joined')
+  wake_workers('deliver')
   wake_for_tasks()
   running_tasks() -- forgets those whose lease has run out
   for _, id in ipairs(redis.call('ZRANGE', key('index', 'final'), 0, REAP_BATCH)) do
@@ -90,7 +91,7 @@ operations.miss = as_holder(function(job)
 end)
 
 operations.release = as_holder(function(job)
-  release(job, args.fault, args.lasting, true)
+  release(job, args.fault, args.lasting, args.retry_after or 0)
 end)
 
 operations.ask = as_holder(function(job)
@@ -120,8 +121,23 @@ local function update_draft(job, draft)
   return true
 end
 
+-- The job gives up its slot and its place in the merge queue. Its draft goes on from the commit at once.
+operations.deliver = as_holder(function(job)
+  move(job, 'deliver')
+  if args.draft then update_draft(job, args.draft) end
+  leave(job, args.landed)
+  leave_checks_ahead(job)
+  set(job, {
+    lane = 'deliver', joined = false, merge_queue = false, ending = false,
+    deliveries = key('deliveries', job.repo, args.branch), outcome = args.status, deadline = now + args.timeout, tries = 0,
+  })
+  redis.call('ZADD', job.deliveries, redis.call('INCR', key('clock')), job.id)
+  wake_first_delivery(job.deliveries)
+end)
+
 operations.finish = as_holder(function(job)
-  if args.draft and not update_draft(job, args.draft) and not args.landed then return { error = 'stale_draft' } end
+  local moves_draft = args.draft and job.state ~= 'delivering'
+  if moves_draft and not update_draft(job, args.draft) and not args.landed then return { error = 'stale_draft' } end
   -- The result replaces the progress. The request is kept only after an error, since only then can it be retried.
   set(job, { result = ARGV[4], progress = false })
   if args.status ~= 'error' then set(job, { request = false, draft_state = false }) end

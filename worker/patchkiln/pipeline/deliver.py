@@ -1,0 +1,156 @@
+"""Deliver: tell the forge of a commit that is on its branch, with a status for each check and a pull request.
+
+Every step can be repeated. A status replaces the last one of its name, and a pull request is looked for before it is
+opened. `Unavailable` has the job try again later. What the forge refuses is noted in the result, and changes nothing
+else in it.
+"""
+
+from typing import TYPE_CHECKING
+
+from patchkiln import forges
+from patchkiln.errors import BadRequest
+from patchkiln.git.commit import TRAILER
+from patchkiln.git.repository import DETACHED
+from patchkiln.jobs import steps
+from patchkiln.jobs.job import Delivery, JobOutcome
+from patchkiln.pipeline.context import Context
+from patchkiln.results import PullRequestLink
+from patchkiln.tree import FAILED_BRANCHES
+
+if TYPE_CHECKING:
+    from patchkiln.forges.description import Checked
+    from patchkiln.forges.forge import Forge, PullRequest
+
+
+def check_request(context: Context) -> None:
+    """Refuse a pull request that cannot be opened, before anything is pushed."""
+    job, wanted = context.job, context.job.request.pull_request
+    if wanted is None:
+        return
+    if context.config.forge is None:
+        raise BadRequest(f"A pull request needs a forge, and the operator's file gives {context.config.name} none.")
+    into = target_branch(context)
+    if into == job.branch:
+        raise BadRequest(f"A pull request cannot go from {into} into itself. Name another branch to land on.")
+    if context.repository.tip(into) is None:
+        raise BadRequest(f"A pull request cannot go into {into}, since there is no such branch.")
+
+
+def target_branch(context: Context) -> str:
+    """Where a new pull request goes: the branch that was asked for, else the one that the change started from."""
+    job, request = context.job, context.job.request
+    if request.pull_request and request.pull_request.into:
+        return request.pull_request.into
+    meant_for = request.step.branch if isinstance(request.step, steps.Publish) and not request.replace else None
+    for start in filter(None, (meant_for, request.base, job.draft.origin if job.draft else None)):
+        name = context.repository.branch_named(start)
+        if name and name not in (job.branch, DETACHED) and not name.startswith(FAILED_BRANCHES):
+            return name
+    return context.repository.default_branch()
+
+
+def plan(context: Context, outcome: JobOutcome) -> Delivery | None:
+    """What is to be delivered, if the job has left its branch at a commit that it checked."""
+    job, progress = context.job, context.job.progress
+    if context.config.forge is None or outcome.status not in ("committed", "unchanged"):
+        return None
+    commit = outcome.commit or (context.tip() if job.request.lands else None)
+    if not (commit and progress.verdict and progress.judged and progress.judged[0] == commit):
+        return None
+    stored = context.repository.objects.read("commit", commit).decode(errors="replace").partition("\n\n")[2]
+    message = "\n".join(line for line in stored.split("\n") if not line.startswith(f"{TRAILER}: "))
+    return Delivery(outcome=outcome, commit=commit, message=job.request.message or message, into=target_branch(context))
+
+
+def deliver(context: Context, delivery: Delivery) -> JobOutcome:
+    """Raises Unavailable. `delivery` records each step, and is stored before the next."""
+    from patchkiln.forges.api import Refused  # not at the top, so that other jobs load no HTTP client
+    from patchkiln.forges.description import statuses
+
+    job, forge = context.job, forges.connect(context.config, context.store.throttle)
+    if forge is None:
+        return delivery.given_up("The operator's file no longer gives the repository a forge.")
+    assert job.branch
+    checked = _checked(context, delivery)
+
+    try:
+        for status in statuses(checked)[delivery.statuses_sent :]:
+            forge.set_status(delivery.commit, job.branch, status)
+            delivery.statuses_sent += 1
+            context.store.save_progress()
+    except Refused as refusal:  # the credential may still be good for a pull request
+        errors = [f"The statuses were not set: {refusal}"]
+    else:
+        errors = []
+
+    link = None
+    try:
+        if job.request.pull_request and (pull := _open_or_update(context, forge, delivery, checked)):
+            link = PullRequestLink(number=pull.number, url=pull.url, state=pull.state)
+    except Refused as refusal:
+        link = delivery.pull_request
+        errors.append(f"The pull request was not {'updated' if link else 'opened'}: {refusal}")
+    return delivery.ended(link, "\n".join(errors) or None)
+
+
+def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checked: "Checked") -> "PullRequest | None":
+    """The pull request that holds the commit, or that a person closed. None if there is nothing to merge."""
+    from patchkiln.forges import description
+    from patchkiln.forges.api import Refused
+
+    request, branch = context.job.request, context.job.branch
+    wanted = request.pull_request
+    assert wanted and branch
+    proposal = description.proposed(wanted.title, wanted.body, delivery.message)
+
+    def find_open() -> "PullRequest | None":
+        found = [pull for pull in forge.open_pull_requests(branch) if wanted.into in (None, pull.into)]
+        return min(found, key=lambda pull: pull.into != delivery.into, default=None)
+
+    pull = find_open()
+    if pull is None:
+        last = forge.last_closed(branch, delivery.into)
+        if last and last.state == "closed":
+            return last
+        context.repository.refresh()
+        if last and _holds(context, last.head, delivery.commit):
+            return last
+        tip = context.tip()
+        if tip is None or _holds(context, context.repository.tip(delivery.into), tip):
+            return None
+        delivery.is_opening = True
+        context.store.save_progress()
+        try:
+            pull = forge.create(branch, delivery.into, *description.opening(proposal, checked), draft=wanted.draft)
+        except Refused:
+            # Someone may have opened one just now, or an earlier request whose answer was lost.
+            if (pull := find_open()) is None:
+                raise
+
+    delivery.pull_request = PullRequestLink(number=pull.number, url=pull.url, state=pull.state)
+    context.store.save_progress()
+    # A further commit's message says nothing of the commits before it. That of a replacement covers the whole branch.
+    present = description.Wording(pull.title, pull.body)
+    title = proposal.title if wanted.title or request.replace else None
+    about = proposal.body if wanted.body is not None or request.replace else None
+    if (wording := description.updated(present, title, about, checked)) != present:
+        forge.update(pull, *wording)
+    if delivery.is_opening and wanted.labels:  # only then, so that a label that a person took off stays off
+        forge.add_labels(pull, wanted.labels)
+    return pull
+
+
+def _holds(context: Context, head: str | None, commit: str) -> bool:
+    repository = context.repository
+    return head == commit or bool(head and repository.has(head) and repository.is_ancestor(commit, head))
+
+
+def _checked(context: Context, delivery: Delivery) -> "Checked":
+    from patchkiln.forges.description import Checked
+
+    job, verdict, site = context.job, context.job.progress.verdict, context.config.public_url
+    assert verdict
+    job_id = job.request.step.job if isinstance(job.request.step, steps.Publish) else job.id
+    url = f"{site}/jobs/{job_id}" if site else None
+    tests = job.progress.touched_tests
+    return Checked(delivery.commit, verdict.passed, verdict.checks, verdict.summary, tests, job_id, url)
