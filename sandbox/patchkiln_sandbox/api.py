@@ -141,6 +141,9 @@ class Sandbox(Reader, Protocol):
     def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
         """Remove the `delete` paths with all below them, then unpack the seekable `tar` at ROOT, keeping its times."""
 
+    def write_beside(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
+        """`write`, from another thread while commands run. It takes longer."""
+
     def run(self, commands: Sequence[Command]) -> list[Outcome]:
         """Run the commands side by side. A time-out kills every process in the sandbox; its files stay."""
 

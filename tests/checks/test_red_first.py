@@ -2,10 +2,11 @@
 
 import pytest
 
-from patchkiln.checks.pytest.orders import PAUSE_FILE
+from patchkiln.checks.pytest.inbox import Inbox
 from tests.checked_projects import Project
 from tests.checks.suites import FILES, PYTEST, TESTS, failed, holding_the_check, shop
 
+PAUSE_FILE = Inbox("tests", None).path + "/pause"
 HANG = {"hang": ""}
 BREAK_TAX = shop("// 5", "// 4")
 
@@ -69,7 +70,7 @@ def pytest_runtest_protocol():  # where pytest-timeout sets its timer
     os.environ["TIMER"] = "set"
     yield
     del os.environ["TIMER"]
-    open("{PAUSE_FILE}", "w").close()
+    os.makedirs("{PAUSE_FILE}", exist_ok=True)
     return True
 
 def pytest_terminal_summary(terminalreporter):

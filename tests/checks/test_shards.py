@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from collections import Counter
+from importlib import metadata
 
 import pytest
 
@@ -78,19 +79,25 @@ def test_a_failure_a_removed_test_or_an_early_exit_in_any_shard_rejects(project)
     assert not run(made, {"tests/test_z.py": leaving}, gate="all_pass")[0].passed
 
 
-def test_a_required_level_of_coverage_keeps_the_suite_whole(project):
-    # As pytest-cov registers itself, and fails a run in which nothing was covered.
-    conftest = """\
-import types
-class Cov:
-    options = types.SimpleNamespace(cov_fail_under=90)
-    def pytest_runtestloop(self, session):
-        session.testsfailed += bool(self.options.cov_fail_under and not session.items)
-def pytest_configure(config):
-    config.pluginmanager.register(Cov(), "_cov")
-"""
-    verdict, report, _ = run(project(FILES | {"conftest.py": conftest}), {"README": ""})
-    assert (verdict.passed, set(report.passed), "5 passed" in verdict.checks[0].log) == (True, EVERY_TEST, True)
+def test_a_required_level_of_coverage_is_judged_over_all_the_shards(project):
+    plugin = {
+        f"vendor/{file}": file.locate().read_text()
+        for name in ("coverage", "pytest-cov")
+        for file in metadata.files(name)
+        if file.suffix == ".py"
+    }
+    env = {"PYTHONPATH": "/kiln/repo/vendor", "COVERAGE_CORE": "pytrace"}
+    made = project(INDEPENDENT | plugin, gate="no_new_failures", env=env)
+    slow_last = "import time\ndef test_last(): time.sleep(0.5)\n"
+    command = f"{PYTEST} -p pytest_cov.plugin --cov=shop --cov-fail-under=100"
+
+    verdict, report, served = run(made, {"tests/test_z.py": slow_last}, command=command)
+    assert (verdict.passed, served, len(report.passed)) == (True, 2, len(ALL) + 1), verdict.summary
+    assert verdict.checks[0].log.count("Total coverage: 100.00%") == 1
+
+    verdict, _, _ = run(made, shop("def user", "def unused():\n    return 1\n\n\ndef user"), command=command, lose=1)
+    assert not verdict.passed
+    assert "Required test coverage of 100% not reached" in verdict.checks[0].log
 
 
 def test_a_test_that_a_plugin_runs_again_counts_once(project):

@@ -56,19 +56,13 @@ class SupervisedSandbox:
         self._shell.expect_files()
 
     def write(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
-        for batch in batches(posixpath.join(ROOT, path) for path in delete):
-            if self._shell.call(f"remove {batch}", BULK_TIMEOUT)[0]:
-                raise SandboxError("Files could not be removed from the sandbox.")
-        size = tar.seek(0, io.SEEK_END)
-        if not size:
-            return
-        status, output = self._shell.unpack(tar, size)
-        message = output[-1000:].decode(errors="replace")
-        # The files are kept in memory, and no one file may be larger than the disk (SIGXFSZ).
-        if status in (KILLED, 128 + 25) or (status and re.search("No space left|Wrote only|short write", message)):
-            raise DiskFull("The files do not fit within the sandbox's limits on disk and memory.")
-        if status:
-            raise SandboxError(f"Files could not be written to the sandbox: {message}")
+        _write(self._shell, tar, delete)
+
+    def write_beside(self, tar: IO[bytes], delete: Iterable[str] = ()) -> None:
+        shell, _ = self.container.another_shell()
+        shell.call(f"cd {ROOT}")
+        _write(shell, tar, delete)
+        shell.hang_up()
 
     def run(self, commands: Sequence[Command]) -> list[Outcome]:
         return self._runner.run(commands)
@@ -122,6 +116,22 @@ class SupervisedSandbox:
             with suppress(SandboxError):
                 self._shell.send("kill -9 -1\n")
             self.on_close(self)
+
+
+def _write(shell: Shell, tar: IO[bytes], delete: Iterable[str]) -> None:
+    for batch in batches(posixpath.join(ROOT, path) for path in delete):
+        if shell.call(f"remove {batch}", BULK_TIMEOUT)[0]:
+            raise SandboxError("Files could not be removed from the sandbox.")
+    size = tar.seek(0, io.SEEK_END)
+    if not size:
+        return
+    status, output = shell.unpack(tar, size)
+    message = output[-1000:].decode(errors="replace")
+    # The files are kept in memory, and no one file may be larger than the disk (SIGXFSZ).
+    if status in (KILLED, 128 + 25) or (status and re.search("No space left|Wrote only|short write", message)):
+        raise DiskFull("The files do not fit within the sandbox's limits on disk and memory.")
+    if status:
+        raise SandboxError(f"Files could not be written to the sandbox: {message}")
 
 
 def _names(listing: bytes) -> list[str]:

@@ -8,6 +8,7 @@ more faults, and are then stopped. Nothing here can pass a batch: that takes eve
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,8 +18,9 @@ import structlog
 from patchkiln.checks.baseline import Baseline
 from patchkiln.checks.plan import Planned, files_of
 from patchkiln.checks.pytest.failures import Failures
+from patchkiln.checks.pytest.inbox import Inbox
 from patchkiln.checks.pytest.maps import SuiteMap, SuiteMaps, last_red
-from patchkiln.checks.pytest.orders import PAUSE_FILE, Message, Orders, Sample
+from patchkiln.checks.pytest.orders import Message, Orders, Sample
 from patchkiln.checks.pytest.selection import select
 from patchkiln.checks.pytest.shards import ShardRun, merge, most_shards, split
 from patchkiln.checks.runner import CheckRunner, Listener
@@ -35,7 +37,7 @@ from patchkiln.workspace.commands import recognise
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.provision import Provisioner
 from patchkiln.workspace.request import CheckRequest
-from patchkiln_sandbox.api import REPO, ROOT, Command, Sandbox
+from patchkiln_sandbox.api import REPO, ROOT, Sandbox
 
 SHORT_SUITE = 0.5  # seconds, below which a scout would be no sooner than the check
 LEAST_SCOUTING = 0.4  # seconds
@@ -50,31 +52,15 @@ log = structlog.get_logger()
 class _Check:
     planned: Planned
     shards: list[Planned]  # just itself, unless it is split
+    inbox: Inbox
     suite: SuiteMap | None = None
     failures: Failures | None = None  # for a pytest check whose failures are final
     scout: Interrupt | None = None
     parts: dict[int, CheckRun] = field(default_factory=dict)  # by shard
     counts: dict[int, Message] = field(default_factory=dict)
+    coverage: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # by shard, in pieces
     run: CheckRun | None = None  # once every shard has finished
     is_red: bool | None = None  # for certain; None until that has been looked into
-
-
-class _Pause:
-    """Has the pytest checks in one sandbox wait between their tests, so that the linters and the scout get the CPU."""
-
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
-        self._is_set = self._is_changing = False
-        self.sandbox: Sandbox | None = None
-
-    def set(self, wanted: bool) -> None:
-        if wanted != self._is_set and not self._is_changing and (sandbox := self.sandbox):
-            self._is_set, self._is_changing = wanted, True
-            command = Command(f": > {PAUSE_FILE}" if wanted else f"rm -f {PAUSE_FILE}")
-            self._tasks.start(lambda _: sandbox.start(command), self._changed)
-
-    def _changed(self, _error: Exception | None) -> None:
-        self._is_changing = False
 
 
 class Watch(Listener):
@@ -97,7 +83,6 @@ class Watch(Listener):
         self._free_slots: int | None = None
         self._checks = {one.name: self._prepare(one, maps) for one in planned}
         self._runner: CheckRunner | None = None
-        self._pause = _Pause(self._tasks)
         self._needed = 0  # sandboxes that are still running and whose results count
         self._announced: set[str] = set()
         self._began = time.monotonic()
@@ -117,7 +102,9 @@ class Watch(Listener):
             while self._needed or any(one.failures and one.failures.await_parent for one in self._checks.values()):
                 tasks.wait(deadline and deadline - time.monotonic())
                 self._start_samples()
-                self._pause.set(any(one.failures and one.failures.check_can_pause for one in self._unfinished))
+                for check in self._unfinished:
+                    check.inbox.set_paused(bool(check.failures and check.failures.check_can_pause))
+                    check.inbox.send()
                 if not (self._needed and self._rejection_is_certain()):
                     deadline = None
                     continue
@@ -134,7 +121,8 @@ class Watch(Listener):
     # Before anything runs.
 
     def _prepare(self, planned: Planned, maps: SuiteMaps) -> _Check:
-        check, command = _Check(planned, [planned]), recognise(planned.check.run)
+        check = _Check(planned, [planned], Inbox(planned.name, self._tasks))
+        command = recognise(planned.check.run)
         if not command or self._request.extra_args:
             return check
         check.suite = maps.get(self._request, planned)
@@ -143,7 +131,7 @@ class Watch(Listener):
             check.failures = Failures(self._gate.diff, parent, baseline_is_fresh=is_fresh)
         more = self._take_slots(most_shards(planned.check, check.suite) - 1) if command.can_split else 0
         shards = split(check.suite, more + 1) if more else [None]
-        check.shards = [planned._replace(orders=Orders(shard=shard, pause_file=PAUSE_FILE)) for shard in shards]
+        check.shards = [planned._replace(orders=Orders(shard=shard, inbox=check.inbox.path)) for shard in shards]
         return check
 
     def _take_slots(self, wanted: int) -> int:
@@ -163,8 +151,16 @@ class Watch(Listener):
         planned = [check.shards[0] for check in self._checks.values()]
         with self._provisioner.open(request, self._environment, files_of(planned)) as workspace:
             self.warm, self._runner = workspace.sandbox.warm, CheckRunner(workspace, self._parents, self)
-            self._pause.sandbox = workspace.sandbox
-            self._runner.run(planned)
+            self._connect_inboxes(workspace.sandbox)
+            try:
+                self._runner.run(planned)
+            finally:
+                self._connect_inboxes(None)
+
+    def _connect_inboxes(self, sandbox: Sandbox | None) -> None:
+        for check in self._checks.values():
+            check.inbox.sandbox = sandbox
+            self._tasks.post(check.inbox.send)
 
     def heard(self, name: str, message: Message) -> None:
         self._tasks.post(self._hear_check, self._checks[name], 0, message)
@@ -249,6 +245,10 @@ class Watch(Listener):
     def _hear_check(self, check: _Check, index: int, message: Message) -> None:
         if message.kind == "shard":
             check.counts[index] = message
+        elif message.kind == "coverage":
+            if message.id == "0":  # the shard may be on a further try
+                check.coverage[index] = []
+            check.coverage[index].append(message.text)
         # Another shard may hold the rest of the file.
         elif message.kind == "file_done" and len(check.shards) > 1:
             return
@@ -270,6 +270,8 @@ class Watch(Listener):
         if check.parts.get(index) is run:
             return
         check.parts[index], count = run, len(check.shards)
+        if index:
+            check.inbox.add_coverage(index, "".join(check.coverage.pop(index, ())).encode(errors="replace"))
         if len(check.parts) < count:
             return
         check.run = run if count == 1 else merge([ShardRun(check.parts[n], check.counts.get(n)) for n in range(count)])

@@ -13,7 +13,6 @@ from patchkiln_sandbox.storage import digest
 
 FOLDER = "pytest"  # under the sandbox's root
 MARK = "\x1epatchkiln "
-PAUSE_FILE = "/tmp/.patchkiln-pause"
 
 
 # For each test function, which is a test's id without its parameters: run every so many of its cases.
@@ -37,7 +36,7 @@ class Orders(Model):
     shard: Shard | None = None
     map_file: str | None = None  # write a TestMap there
     unhurried: bool = False  # and do so even if that slows the run
-    pause_file: str | None = None  # wait between tests while it exists
+    inbox: str | None = None  # a folder; see inbox.py
 
     @property
     def launcher(self) -> str:
@@ -51,12 +50,12 @@ class Orders(Model):
 
 
 class Message(Model):
-    """`failed` and `file_done` come from any run, `passed` and `done` from a sample, and `shard` ends a shard."""
+    """`failed` and `file_done` come from any run, `passed` and `done` from a sample, and the others end a shard."""
 
-    kind: Literal["failed", "file_done", "passed", "done", "shard"]
+    kind: Literal["failed", "file_done", "passed", "done", "coverage", "shard"]
     id: str = ""
     message: str = ""
-    text: str = ""  # the traceback and the test's output
+    text: str = ""  # the traceback and the test's output, or the piece of coverage data whose number is `id`
     collected: int = 0
     ran: int = 0
 

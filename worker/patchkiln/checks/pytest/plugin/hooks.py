@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ MOST_FAILURES = 200  # that are told one by one
 FIRST_FAILURES = 3  # after which a scout skips the other cases of a function that has failed; each costs a traceback
 LONGEST_PAUSE = 2.0  # seconds, in all
 LONGEST_TEXT = 4000
+PIECE = 3000  # characters, so that a pipe takes the message in one piece
+POLL = 0.01  # seconds
 
 
 def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
@@ -27,14 +30,15 @@ def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
         plugins.register(Sample(channel, orders["sample"]))
     if orders["shard"]:
         plugins.register(Shard(channel, **orders["shard"]))
+        plugins.register(ShardCoverage(channel, orders["shard"]["index"], orders["shard"]["count"], orders["inbox"]))
     if orders["map_file"]:
         from .mapping import Mapper
 
         plugins.register(Mapper(orders["map_file"], orders["unhurried"]))
         if orders["unhurried"]:
             plugins.register(InOneProcess())
-    if orders["pause_file"]:
-        plugins.register(Pausing(orders["pause_file"]))
+    if orders["inbox"]:
+        plugins.register(Pausing(orders["inbox"] + "/pause"))
     plugins.register(Failures(channel, plugins))
 
 
@@ -98,8 +102,8 @@ class Pausing:
 
     def pytest_collectstart(self) -> None:
         while self._left > 0 and self._access(self._path, os.F_OK):
-            self._sleep(0.01)
-            self._left -= 0.01
+            self._sleep(POLL)
+            self._left -= POLL
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Iterator[None]:
@@ -195,17 +199,9 @@ class Shard(Selection):
         self._channel, self._index, self._count = channel, index, count
         self._files, self._functions = files, functions
         self._ran: set[str] = set()
-        self._splits = True
-
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        # No shard could reach a required level of coverage, so the first then runs every test.
-        coverage = getattr(session.config.pluginmanager.get_plugin("_cov"), "options", None)
-        self._splits = not getattr(coverage, "cov_fail_under", None)
-        if coverage and self._index:
-            coverage.cov_fail_under = None
 
     def wants_file(self, file: str) -> bool:
-        return self._index in self._files.get(file, [self._index]) if self._splits else self._index == 0
+        return self._index in self._files.get(file, [self._index])
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
@@ -221,8 +217,40 @@ class Shard(Selection):
         self._channel.send(kind="shard", collected=len(tests), ran=sum(test in self._ran for test in tests))
 
     def _owner(self, test: str) -> int:
-        if not self._splits:
-            return 0
         file = file_of(test)
         of_file = self._files[file][0] if file in self._files else zlib.crc32(os.fsencode(file)) % self._count
         return self._functions.get(function_of(test), of_file)
+
+
+class ShardCoverage:
+    """No shard alone could reach a level of coverage that pytest-cov requires. So the first gets the others' data."""
+
+    def __init__(self, channel: Channel, index: int, count: int, inbox: str | None) -> None:
+        self._channel, self._index, self._count, self._inbox = channel, index, count, inbox
+        self._data_file: Path | None = None
+        self._sleep = time.sleep
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        plugin: Any = session.config.pluginmanager.get_plugin("_cov")
+        if plugin and plugin.cov_controller and plugin.options.cov_fail_under:
+            self._data_file = Path(plugin.cov_controller.cov.config.data_file).absolute()
+            if self._index:
+                plugin.options.cov_fail_under, plugin.options.cov_report = None, {}
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, None]:
+        """pytest-cov's own wrapper ends after this one, and combines the files beside its data file."""
+        outcome = yield
+        if self._data_file and not self._index and not outcome.excinfo:
+            for index in range(1, self._count):
+                while not Path(f"{self._inbox}/ended-{index}").exists():
+                    self._sleep(POLL)
+                if data := Path(f"{self._inbox}/coverage-{index}").read_bytes():
+                    self._data_file.parent.mkdir(parents=True, exist_ok=True)
+                    Path(f"{self._data_file}.shard{index}").write_bytes(zlib.decompress(base64.b64decode(data)))
+
+    def pytest_sessionfinish(self) -> None:
+        if self._data_file and self._index and self._data_file.exists():
+            text = base64.b64encode(zlib.compress(self._data_file.read_bytes())).decode()
+            for start in range(0, len(text), PIECE):
+                self._channel.send(kind="coverage", id=str(start // PIECE), text=text[start : start + PIECE])
