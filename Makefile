@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
+.PHONY: help demo test test-branches test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -26,6 +26,9 @@ chaos: system-test venv gitea engine-images ## Run the slow tests that kill work
 
 verdicts: system-test venv images ## Run the slow test that compares verdicts on real projects with a new machine's
 	$(RUN) pytest -m slow tests/verdicts $(PYTEST_ARGS)
+
+test-branches: system-test venv gitea images ## Run the slow tests of forks, expiring branches and `patchkiln shell`
+	$(RUN) pytest -m slow tests/pipeline tests/worker tests/cli $(PYTEST_ARGS)
 
 test-gvisor: system-test venv images ## Run the slow tests that need an engine with gVisor
 	$(RUN) pytest -m slow tests/sandbox/test_gvisor.py $(PYTEST_ARGS)

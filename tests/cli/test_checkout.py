@@ -13,7 +13,7 @@ from tests.git.helpers import contents, script
 from tests.keys import COMMITTER, make_key, signers
 from tests.queue.slots import slots
 from tests.rig import rig
-from tests.support import commit_files, git
+from tests.support import commit_files, git, until
 
 __all__ = ["rig", "slots"]
 
@@ -79,7 +79,7 @@ def test_a_signed_candidate_keeps_its_id_in_a_clone_that_is_behind(rig, clone):
     start, tip = rig.tip(), commit_files(rig.repo, {"later": "1"})
     job = red(rig)
     assert checkout(job.job_id)[0] == 0
-    assert git(clone, "branch", "--show-current") == f"patchkiln/{job.job_id}"
+    assert git(clone, "branch", "--show-current") == f"candidate/{job.job_id}"
     assert git(clone, "rev-parse", "HEAD", "HEAD~1", "main", "origin/main").split() == [
         job.candidate,
         tip,
@@ -116,7 +116,7 @@ def test_work_that_is_in_the_way_stays(rig, clone, work):
     status, output = checkout(job.job_id)
     assert (status, "Your work tree stays as it was." in output) == (1, True)
     assert (files(clone), git(clone, "status", "--porcelain=2", "--branch")) == before
-    assert git(clone, "rev-parse", f"patchkiln/{job.job_id}") == job.candidate
+    assert git(clone, "rev-parse", f"candidate/{job.job_id}") == job.candidate
 
 
 def test_other_edits_come_along_and_a_branch_is_never_moved(rig, clone):
@@ -156,3 +156,12 @@ def test_what_cannot_be_checked_out_is_refused_with_the_cause(rig, clone, monkey
     git(rig.folder, "init", "-q", "unrelated")
     monkeypatch.chdir(rig.folder / "unrelated")
     assert "Is it a clone of shop?" in refusal(job.job_id)
+
+
+def test_a_job_still_lands_after_a_review_in_the_clone_that_the_worker_serves(rig, clone):
+    rig.configure(url=clone)
+    job = rig.submit(create("x"), branch=None, require_approval=True)
+    candidate = until(lambda: job.status().approval).candidate
+    assert checkout(job.id)[0] == 0
+    job.approve(candidate)
+    assert job.result(30).commit == git(clone, "rev-parse", f"patchkiln/{job.id}") == candidate

@@ -127,6 +127,7 @@ def test_a_step_that_the_candidate_breaks_is_shown_and_the_shell_opens(shell, na
 
 
 @pytest.mark.docker
+@pytest.mark.slow
 def test_a_candidate_that_breaks_setup_gets_its_parents_environment(rig, shell):
     setup = 'setup = ["test ! -e bad", "echo installed >$PATCHKILN_ENV/made"]\nsetup_files = ["bad"]\n'
     commit_files(rig.repo, {"patchkiln.toml": setup + POLICY})

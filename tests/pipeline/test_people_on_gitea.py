@@ -2,14 +2,14 @@
 
 import base64
 
+import pytest
+
 from tests.cluster import create, update
-from tests.gitea import gitea
 from tests.rig import FILES
 from tests.support import git, until
 
-__all__ = ["gitea"]
 
-
+@pytest.mark.slow
 def test_an_updated_branch_is_replaced_and_a_fork_is_fixed(rig, gitea, tmp_path):
     def land(call, **options):
         job = rig.submit(call, **options)

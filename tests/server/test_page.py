@@ -10,7 +10,7 @@ from patchkiln.config.policy import Policy
 from patchkiln.queue.store import key
 from patchkiln.queue.tokens import LINK_TTL
 from patchkiln.server.views import split_diff
-from tests.server.support import unique
+from tests.server.support import batch, unique
 from tests.support import git
 
 
@@ -104,7 +104,7 @@ def test_the_page_offers_a_bundle_that_git_can_fetch(service, visitor, tmp_path)
     download = visitor.get(link)
     (tmp_path / re.search(r'filename="(.*)"', download.headers["content-disposition"])[1]).write_bytes(download.content)
     git(tmp_path, *re.search(r"<code>git (fetch .*?)</code>", page)[1].split())
-    assert git(tmp_path, "rev-parse", f"patchkiln/{job.id[:8]}") == candidate
+    assert git(tmp_path, "rev-parse", f"candidate/{job.id[:8]}") == candidate
 
     assert service.request("GET", link).status_code == 401
     assert service.request("GET", link, service.token(repos=["vault"])).status_code == 404
@@ -118,3 +118,19 @@ def test_a_shown_policy_holds_nothing_else_of_the_entry(service):
     shown = service.request("POST", "/v1/jobs?wait=30", service.token(rights=["read"]), json=body).json()["text"]
     assert json.loads(shown).keys() == Policy.model_fields.keys()
     job.cancel()
+
+
+def test_the_page_shows_what_was_delivered_and_offers_to_publish_red_work(service, visitor):
+    def page_with(**fields):
+        stored = result.model_dump(mode="json") | fields
+        service.store.redis.hset(key("job", result.job_id), "result", json.dumps(stored))
+        return visitor.get(f"/jobs/{result.job_id}").text
+
+    sign_in(visitor)
+    result = service.direct.submit("shop", batch()).result(60)
+    page = page_with(pull_request={"number": 7, "url": "https://git.example.com/pulls/7"}, delivery_error="No label")
+    assert '<a href="https://git.example.com/pulls/7" rel="noreferrer">#7</a>' in page
+    assert ('class="notice text warn" id="summary"' in page, "patchkiln publish" in page) == (True, False)
+    assert "javascript:" not in page_with(pull_request={"number": 7, "url": "javascript:alert(1)"})
+    assert f"patchkiln publish {result.job_id}" in page_with(status="rejected", reason="checks_failed")
+    assert "patchkiln publish" not in page_with(status="rejected", reason="denied")

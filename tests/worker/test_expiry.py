@@ -14,12 +14,11 @@ from patchkiln.worker.expiry import expire_branches
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from tests.cluster import Worker, create
-from tests.gitea import gitea
 from tests.keys import COMMITTER
 from tests.rig import FILES, rig
 from tests.support import commit_files, free_port, git, make_repo, until
 
-__all__ = ["gitea", "rig"]
+__all__ = ["rig"]
 
 TTL = 1000
 
@@ -73,6 +72,7 @@ def test_only_our_own_unused_branches_go(rig, repo):
     assert before - branches(repo.clone, "origin") == {"patchkiln/old", "patchkiln/proposed"}
 
 
+@pytest.mark.slow
 def test_a_push_or_a_pull_request_at_the_last_moment_saves_a_branch(rig, repo, monkeypatch):
     def disturb(repository, tip, *args):
         if not repo.pulls():
@@ -128,6 +128,7 @@ def test_it_is_off_by_default_and_a_remote_needs_a_forge(rig):
         rig.configure(url="https://127.0.0.1/shop.git", branch_ttl=TTL)
 
 
+@pytest.mark.slow
 def test_a_worker_sweeps_the_repositories_that_jobs_have_named_under_a_pattern(rig, tmp_path):
     shop = make_repo(tmp_path / "acme/shop.git", FILES)
     entry = {"url": f"{tmp_path}/acme/{{name}}.git", "branch_ttl": TTL}

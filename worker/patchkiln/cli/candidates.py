@@ -20,7 +20,7 @@ from patchkiln.text import printable
 
 @click.command()
 @click.argument("job_id", metavar="JOB")
-@click.option("--branch", metavar="B", help="The local branch.  [default: patchkiln/<job id>]")
+@click.option("--branch", metavar="B", help="The local branch.  [default: candidate/<job id>]")
 def checkout(job_id: str, branch: str | None) -> None:
     """Put a job's candidate on a branch of the clone that you are in, and switch to it.
 
@@ -28,7 +28,8 @@ def checkout(job_id: str, branch: str | None) -> None:
     """
     with Client() as kiln:
         job, commit = _find(kiln, job_id)
-        branch = str(Options.of(branch=f"patchkiln/{job.job_id}" if branch is None else branch).branch)
+        # Not patchkiln/<job id>: `patchkiln up` may serve this very clone, and the job may yet land on that branch.
+        branch = str(Options.of(branch=f"candidate/{job.job_id}" if branch is None else branch).branch)
         clone = Clone(job.repo)
         bundle = Bundle.parse(fetch_bundle(kiln.transport, job.repo, commit))
     clone.fetch(bundle.prerequisites)

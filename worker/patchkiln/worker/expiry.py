@@ -17,6 +17,7 @@ from patchkiln.errors import BadRequest, PatchkilnError
 from patchkiln.git.repository import Repository
 from patchkiln.pipeline.repositories import Repositories
 from patchkiln.queue.branch_ages import BranchAges
+from patchkiln.queue.throttle import RedisThrottle
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 
@@ -73,5 +74,5 @@ def _in_use(config: RepoConfig, transport: RedisTransport) -> set[str | None]:
     """The branches at either end of an open pull request, and those of open jobs. Raises if the forge cannot say."""
     # Jobs come first, since one that ends meanwhile has opened its pull request by then.
     names = {job.branch for status in OPEN for job in transport.jobs(config.name, status, sys.maxsize, None)}
-    forge = forges.connect(config)
+    forge = forges.connect(config, RedisThrottle(transport.store))
     return names | {name for pull in (forge.open_pull_requests() if forge else ()) for name in (pull.branch, pull.into)}
