@@ -22,7 +22,9 @@ if not diff:
 
 # `replace` rebuilds the branch on this base, unless a person has committed to it. Its pull request is updated.
 base = git("rev-parse", "HEAD").decode().strip()
-job = Client().submit(repo, diff, base=base, branch=branch, replace=True, message=message, pull_request=True)
+job = Client().submit(
+    repo, diff, base=base, branch=branch, replace=True, message=message, pull_request=True, priority="background"
+)
 result = job.result()
 print(result.summary)
 sys.exit(0 if result.ok and not result.delivery_error else 1)

@@ -73,6 +73,13 @@ def test_a_lost_answer_leaves_one_pull_request(rig, forge, meanwhile):
     assert (result.pull_request.number, result.pull_request.state, len(forge.pulls)) == (1, meanwhile, 1)
 
 
+def test_a_write_that_timed_out_gets_time_to_take_effect(rig, github):
+    github.fail_once(CREATE, Answer(504))
+    job = submit(rig)
+    drain(rig)
+    assert seconds_to_wait(rig, job) > 30
+
+
 def test_one_that_a_person_opens_at_the_same_moment_is_used(rig, forge):
     forge.before = lambda request: (
         request.endswith(("pulls", "requests")) and "POST" in request and forge.add_pull("bot/a")

@@ -9,12 +9,13 @@ from patchkiln.config.operator import OperatorConfig
 from patchkiln.forges.api import Refused
 from patchkiln.forges.forge import CommitStatus
 from patchkiln.pipeline.repositories import Repositories
+from tests.support import until
 
 
-def test_a_pull_requests_life(gitea, tmp_path):
+def test_a_pull_requests_life(gitea, tmp_path, monkeypatch):
+    monkeypatch.setattr("patchkiln.forges.gitea.PAGE", 1)
     repo = gitea.repo(tmp_path / "clone", {"a": "1"})
-    branch, into = "bot/é#1%", "release/1.x"
-    repo.api("POST", "/branches", new_branch_name=into, old_ref_name="main")
+    branch, into = "reviews/é#1%", "main"
     commit = repo.commit({"a": "2"}, branch)
     config = OperatorConfig(repos={"shop": repo.entry}).repo("shop")
     forge = forges.connect(config)
@@ -41,6 +42,10 @@ def test_a_pull_requests_life(gitea, tmp_path):
     repo.api("PATCH", f"/pulls/{pull.number}", state="closed")
     second = forge.create(branch, into, "Second", "", draft=False)
     repo.api("PATCH", f"/pulls/{second.number}", state="closed")
-    repo.push(f":{branch}")
+    repo.api("POST", "/branches", new_branch_name="release/1.x", old_ref_name="main")
+    third = forge.create(branch, "release/1.x", "Third", "", draft=False)
+    repo.push(f":{branch}")  # which closes it
+    until(lambda: not forge.open_pull_requests())
+    assert forge.last_closed(branch, "release/1.x").number == third.number
     closed = forge.last_closed(branch, into)
     assert (forge.open_pull_requests(), closed.number, closed.state) == ([], second.number, "closed")

@@ -11,6 +11,7 @@ from patchkiln.queue.tokens import Tokens
 from patchkiln.server.caller import Caller
 from tests.cluster import create, update
 from tests.forges.conftest import SITE, done
+from tests.rig import FILES
 from tests.support import commit_files, git
 
 WORKFLOW = ".github/workflows/ci.yml"
@@ -67,6 +68,13 @@ def test_path_rules_apply(rig):
     rig.configure(allowed_paths=["*.txt"])
     result = publish(rig, rejected(rig, create("secret")))
     assert (result.reason, failed_branches(rig)) == ("policy", [])
+
+
+def test_a_dry_run_cannot_choose_laxer_rules(rig):
+    git(rig.repo, "branch", "old", "main")
+    commit_files(rig.repo, {"patchkiln.toml": f'allowed_paths = ["*.txt"]\n{FILES["patchkiln.toml"]}'})
+    job = rejected(rig, create("bad"), branch="old", dry_run=True)
+    assert (job.status().reason, publish(rig, job).reason) == ("checks_failed", "policy")
 
 
 @pytest.mark.parametrize(("calls", "options"), [([create(WORKFLOW)], {}), ([], {"require_approval": True})])

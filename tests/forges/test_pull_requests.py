@@ -3,6 +3,7 @@
 import pytest
 
 from patchkiln import BadRequest
+from patchkiln.adapters.mcp import land_tool
 from patchkiln.jobs.request import JobRequest
 from tests.cluster import create, update
 from tests.forges.conftest import SITE, done
@@ -127,6 +128,13 @@ def test_a_rerun_that_changes_nothing_still_delivers(rig, github, replace):
     assert github.statuses[first.commit]["patchkiln/test"][0] and again.checks[0].status == "passed"
 
 
+def test_none_is_opened_for_a_branch_that_a_person_has_deleted_meanwhile(rig, github):
+    github.after = lambda request: "statuses" in request and git(rig.repo, "branch", "-D", "bot/a")
+    result = send(rig, create("x"))
+    assert (result.status, result.pull_request, result.delivery_error) == ("committed", None, None)
+    assert "No pull request was opened" in result.summary
+
+
 def test_a_rerun_does_not_pass_a_tip_that_is_red(rig, github):
     git(rig.repo, "branch", "bot/a", "main")
     red = commit_files(rig.repo, {"bad": "1"}, "bot/a")
@@ -142,3 +150,14 @@ def test_a_batchs_text_runs_no_quick_action(rig, gitlab):
     assert pull.title.replace("\u200b", "") == "Fix #2 for @ada" and result.delivery_error is None
     send(rig, create("fixes #4"), pull_request={"body": "/approve\nAs asked."})
     assert "As asked." in pull.body and git(rig.repo, "log", "-1", "--format=%s", "bot/a") == "Update 1 file"
+
+
+def test_a_models_land_tool_opens_the_pull_request_that_its_owner_chose(rig, github):
+    opening = rig.client.transport.submit(JobRequest.of(repo="shop", step={"action": "open"}))
+    rig.drain()
+    draft = rig.client.resume_draft(opening)
+    done(rig, draft.apply(create("x"), wait=False))
+    tool = land_tool("bot/a", lambda: draft.head, {"title": "Chosen"})
+    assert tool.model_fields.keys() == {"message"}
+    result = done(rig, tool(message="Add x").submit(draft, None))
+    assert (result.pull_request.number, github.pulls[0].title) == (1, "Chosen")

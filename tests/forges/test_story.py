@@ -105,6 +105,7 @@ def a_bot_opens_and_updates_its_pull_request(repo, kiln, tmp_path):
     printed = subprocess.run(bot, cwd=tmp_path / "checkout", capture_output=True, text=True, check=True).stdout
     [pull] = repo.pulls()
     assert pull["html_url"] in printed and (pull["title"], pull["user"]["login"]) == ("Draw the logo", "kiln")
+    assert repo.gitea.request("GET", f"/repos/{repo.name}/raw/logo.png?ref=bot/format").content == b"\x89PNG\0"
 
     repo.api("PATCH", f"/pulls/{pull['number']}", body=f"{pull['body']}\n\nLooks good to me.")
     exec(blocks("README.md", "python")[1], names := {"Client": Client, "diff": create("tests/test_closes #1.py")})
@@ -172,7 +173,7 @@ def red_work_is_published(repo, kiln):
 def test_run_delivers_with_no_server(rig, github, tmp_path):
     config = tmp_path / "run.toml"
     entry = github.entry | {"branches": ["bot/*"], "allow_no_checks": True}
-    config.write_text(toml({"data_dir": tmp_path / "run", "repos": {"shop": entry}}))
+    config.write_text(toml({"redis_url": rig.store.url, "data_dir": tmp_path / "run", "repos": {"shop": entry}}))
     commit_files(rig.repo, {"patchkiln.toml": None})
     github.fail_once("POST .*/pulls", Answer(502), when="after")
 
@@ -184,5 +185,6 @@ def test_run_delivers_with_no_server(rig, github, tmp_path):
     done = run("shop", "--branch", "bot/a", "--json")
     assert (done.returncode, json.loads(done.stdout)["pull_request"]["number"]) == (0, 1), done.stderr
     assert [pull.title for pull in github.pulls] == ["Hello"]
+    assert "ok    shop: forge" in patchkiln("doctor", "--config", config).stdout
     done = run(rig.repo)
     assert done.returncode == 2 and "needs a forge" in done.stderr

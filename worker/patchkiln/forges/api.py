@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 TIMEOUT = httpx.Timeout(30, connect=10)
 UNSTATED_WAIT = 60  # seconds; GitHub asks for this much when it names no time
+LONGEST_WAIT = 24 * 3600
+SETTLING = 60  # seconds; a write that timed out may still take effect, and Gitea would not notice a twin meanwhile
 
 
 class Refused(Fault):
@@ -62,7 +64,7 @@ class Api:
     ) -> httpx.Response:
         if wait := self.throttle.take(self.account, () if method == "GET" else self.write_limits):
             raise Unavailable(f"The rate limit of {self.url} has been reached.", wait)
-        token = self.token()
+        token, settling = self.token(), SETTLING if method == "POST" else 0
         headers = {"Authorization": f"Bearer {token}", "User-Agent": "patchkiln", **self.headers}
         try:
             response = _client(self.ca_file).request(method, self.url + path, json=body, params=query, headers=headers)
@@ -72,8 +74,8 @@ class Api:
             cause = f"{self.url} gave no answer: {str(error).replace(token, '***') or type(error).__name__}"
             if "CERTIFICATE_VERIFY_FAILED" in cause:
                 raise Fault(f"{cause}. Name its authority in the entry's ca_file.", lasting=True) from None
-            raise Unavailable(cause) from None
-        if wait := _wait_asked_for(response):
+            raise Unavailable(cause, settling if isinstance(error, httpx.ReadTimeout) else 0) from None
+        if wait := min(_wait_asked_for(response), LONGEST_WAIT):
             self.throttle.pause(self.account, wait)
         if response.is_success:
             return response
@@ -81,7 +83,7 @@ class Api:
         status, said = response.status_code, " ".join(plain(_explanation(response).replace(token, "***")).split())
         message = f"{self.url} answered {method} {path} with {status}: {clip(said, 500)}"
         if response.is_server_error or status == 408 or (wait and status in (403, 429)):
-            raise Unavailable(message, wait)
+            raise Unavailable(message, wait or (settling if status == 504 else 0))
         if status == 401 and self.drop_token():
             raise Unavailable(message)
         raise Refused(message, status)

@@ -8,6 +8,8 @@ from patchkiln.forges.api import Refused
 from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits, split_draft
 from patchkiln.results import Model
 
+PAGE = 50  # the most that Gitea gives by default
+
 
 class _End(Model):
     label: str  # the branch's name; `ref` becomes that of the pull request once the branch is deleted
@@ -46,14 +48,8 @@ class Gitea(Forge):
         return [pull for pull in self._list("open") if branch in (None, pull.branch)]
 
     def last_closed(self, branch: str, into: str) -> PullRequest | None:
-        # The list cannot be filtered by branch. This request finds only one of a branch's pull requests, and not the
-        # newest, but it saves reading them all for a branch that never had one.
-        try:
-            self._api.send("GET", f"{self._path}/pulls/{quote(into, safe='')}/{quote(branch)}")
-        except Refused as refusal:
-            if refusal.status == 404:
-                return None
-            raise
+        if not self._may_have_had_one(branch, into):
+            return None
         return next((pull for pull in self._list("closed") if (pull.branch, pull.into) == (branch, into)), None)
 
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
@@ -75,5 +71,18 @@ class Gitea(Forge):
     def _path(self) -> str:
         return f"/repos/{quote(self._repo)}"
 
+    def _may_have_had_one(self, branch: str, into: str) -> bool:
+        """The list cannot be filtered by branch, so this saves reading all of it for a branch that is new."""
+        if "/" in into:  # a proxy may decode it, and the answer would then be about another branch
+            return True
+        head = f"{self._repo.partition('/')[0]}:{branch}"  # with no owner, a branch called `files` names another route
+        try:
+            self._api.send("GET", f"{self._path}/pulls/{quote(into)}/{quote(head, safe='/:')}")
+        except Refused as refusal:
+            if refusal.status == 404:
+                return False
+            raise
+        return True
+
     def _list(self, state: str) -> Iterator[PullRequest]:
-        return map(_Pull.value, self._api.pages(list[_Pull], f"{self._path}/pulls", state=state, limit=50))
+        return map(_Pull.value, self._api.pages(list[_Pull], f"{self._path}/pulls", state=state, limit=PAGE))

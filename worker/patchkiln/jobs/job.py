@@ -102,19 +102,13 @@ class Delivery(Model):
         return self.outcome.model_copy(update={"status": "running", "summary": summary})
 
     def given_up(self, cause: str) -> JobOutcome:
-        return self.ended(self.pull_request, f"Delivery to the forge was given up. {cause}")
+        return self.ended(
+            self.pull_request.url if self.pull_request else None, f"Delivery to the forge was given up. {cause}"
+        )
 
-    def ended(self, link: PullRequestLink | None, error: str | None) -> JobOutcome:
-        news = _PULL_REQUEST_NEWS[link.state].format(link.url) if link else None
-        summary = _with_news(self.outcome.summary, news, error)
+    def ended(self, news: str | None, error: str | None) -> JobOutcome:
+        summary, link = _with_news(self.outcome.summary, news, error), self.pull_request
         return self.outcome.model_copy(update={"summary": summary, "pull_request": link, "delivery_error": error})
-
-
-_PULL_REQUEST_NEWS = {
-    "open": "Pull request: {}",
-    "merged": "Its pull request has been merged: {}",
-    "closed": "A person closed {}, so no pull request was opened. Reopen that one, or use another branch.",
-}
 
 
 def _with_news(summary: str, *news: str | None) -> str:

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from patchkiln.forges.description import Checked
     from patchkiln.forges.forge import Forge, PullRequest
 
+_NEWS = {
+    "open": "Pull request: {}",
+    "merged": "Its pull request has been merged: {}",
+    "closed": "A person closed {}, so no pull request was opened. Reopen that one, or use another branch.",
+}
+_NOTHING_TO_MERGE = "No pull request was opened, since {} is gone or has no commit that {} lacks."
+
 
 def check_request(context: Context) -> None:
     """Refuse a pull request that cannot be opened, before anything is pushed."""
@@ -83,14 +90,16 @@ def deliver(context: Context, delivery: Delivery) -> JobOutcome:
     else:
         errors = []
 
-    link = None
-    try:
-        if job.request.pull_request and (pull := _open_or_update(context, forge, delivery, checked)):
-            link = PullRequestLink(number=pull.number, url=pull.url, state=pull.state)
-    except Refused as refusal:
-        link = delivery.pull_request
-        errors.append(f"The pull request was not {'updated' if link else 'opened'}: {refusal}")
-    return delivery.ended(link, "\n".join(errors) or None)
+    news = None
+    if job.request.pull_request:
+        try:
+            pull = _open_or_update(context, forge, delivery, checked)
+        except Refused as refusal:
+            errors.append(f"The pull request was not {'updated' if delivery.pull_request else 'opened'}: {refusal}")
+        else:
+            delivery.pull_request = _link(pull) if pull else None
+            news = _NEWS[pull.state].format(pull.url) if pull else _NOTHING_TO_MERGE.format(job.branch, delivery.into)
+    return delivery.ended(news, "\n".join(errors) or None)
 
 
 def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checked: "Checked") -> "PullRequest | None":
@@ -127,7 +136,7 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
             if (pull := find_open()) is None:
                 raise
 
-    delivery.pull_request = PullRequestLink(number=pull.number, url=pull.url, state=pull.state)
+    delivery.pull_request = _link(pull)
     context.store.save_progress()
     # A further commit's message says nothing of the commits before it. That of a replacement covers the whole branch.
     present = description.Wording(pull.title, pull.body)
@@ -138,6 +147,10 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
     if delivery.is_opening and wanted.labels:  # only then, so that a label that a person took off stays off
         forge.add_labels(pull, wanted.labels)
     return pull
+
+
+def _link(pull: "PullRequest") -> PullRequestLink:
+    return PullRequestLink(number=pull.number, url=pull.url, state=pull.state)
 
 
 def _holds(context: Context, head: str | None, commit: str) -> bool:

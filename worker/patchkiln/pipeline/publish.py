@@ -27,3 +27,8 @@ def rejected_change(context: Context, step: steps.Publish) -> RejectedChange:
     checks = [check for check in job.checks if not (step.had_args and check.status == "passed")]
     verdict = Verdict(reason="checks_failed", summary=job.summary, checks=checks)
     return RejectedChange(Change(change.parent, candidates.put_on(change, change.parent)), job.base, verdict)
+
+
+def policy_commit(context: Context, step: steps.Publish) -> str | None:
+    """The tip that the job could have landed on. A dry run may name any branch, and must not choose its rules so."""
+    return context.repository.tip(step.branch) if step.branch and context.config.may_land(step.branch) else None

@@ -302,7 +302,7 @@ class Attempt:
         """Land a rejected candidate on a branch of its own. Only the gate is left out, as a push can start CI."""
         context = self._context
         change, base, verdict = publish.rejected_change(context, step)
-        subject = self._under_policy(change, policy_from=context.repository.tip(step.branch) if step.branch else None)
+        subject = self._under_policy(change, policy_from=publish.policy_commit(context, step))
         if isinstance(subject, JobOutcome):
             return subject
         commit = change.candidate
