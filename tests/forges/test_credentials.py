@@ -122,6 +122,12 @@ def test_an_app_gets_a_token_when_it_needs_one(rig, github, app_key):
     rig.run_out(job)
     assert (done(rig, job).delivery_error, tokens_made()) == (None, 3)
 
+    github.PASSWORD = "revoked"  # and this time git is the first to hear
+    job = submit("v")
+    drain(rig)
+    rig.run_out(job)
+    assert (done(rig, job).status, tokens_made()) == ("committed", 4)
+
 
 @pytest.mark.parametrize(
     ("text", "cause"), [(None, "App 1234 is not installed"), (b"nonsense", "not an RSA private key")]

@@ -6,7 +6,7 @@ import pytest
 
 from patchkiln import forges
 from patchkiln.config.operator import OperatorConfig
-from patchkiln.forges.api import Refused
+from patchkiln.forges.api import ForgeRefused
 from patchkiln.forges.forge import CommitStatus
 from patchkiln.pipeline.repositories import Repositories
 from tests.support import until
@@ -27,7 +27,7 @@ def test_a_pull_requests_life(gitea, tmp_path, monkeypatch):
     assert (pull.branch, pull.into, pull.head, pull.title, pull.state) == (branch, into, commit, "Title", "open")
     assert forge.open_pull_requests(branch) == forge.open_pull_requests() == [pull]
     assert forge.open_pull_requests("main") == []
-    with pytest.raises(Refused, match=r"409.*already exists"):
+    with pytest.raises(ForgeRefused, match=r"409.*already exists"):
         forge.create(branch, into, "Title", "Body", draft=False)
 
     repo.api("POST", "/labels", name="bot", color="#000000")

@@ -92,7 +92,8 @@ def test_the_story(gitea, repo, entry, redis_server, tmp_path, monkeypatch):
     assert "PATCHKILN_REPORT=" in str(results)  # the checks have printed all that they can see
     assert gitea.tokens["kiln"] not in f"{results} {worker.log.read_text()} {server.log.read_text()}"
     assert repo.api("GET", "/issues/1")["state"] == "open"
-    assert repo.api("GET", "/issues/1/timeline") in (None, [])  # nothing has referred to it
+    referring = [event["ref_issue"]["title"] for event in repo.api("GET", "/issues/1/timeline") if event["ref_issue"]]
+    assert referring == ["My feature"]
 
 
 def a_bot_opens_and_updates_its_pull_request(repo, kiln, tmp_path):
@@ -123,7 +124,9 @@ def a_bot_opens_and_updates_its_pull_request(repo, kiln, tmp_path):
 
 def a_fix_lands_on_a_persons_pull_request(repo, kiln, redis_url):
     repo.commit({"feature": "1"}, "feature")
-    number = repo.api("POST", "/pulls", head="feature", base="main", title="My feature", body="My words")["number"]
+    number = repo.api("POST", "/pulls", head="feature", base="main", title="My feature", body="My words on #1")[
+        "number"
+    ]
     options = {"branch": "feature", "base": f"refs/pull/{number}/head", "all_pass": True, "pull_request": True}
     assert kiln.submit("shop", create("no-fix"), **options).result(60).reason == "checks_failed"
 
@@ -147,7 +150,7 @@ def red_work_is_published(repo, kiln):
     exec(landing, names := {"kiln": kiln, "diff": create("later")})
     assert names["result"].pull_request.number == 4  # the branch's first one was merged
 
-    red = kiln.submit("shop", create("bad"), branch="bot/red", message="Try it").result(60)
+    red = kiln.submit("shop", create("bad"), branch="bot/red", message="Closes #1").result(60)
     exec(publishing, names := {"kiln": kiln, "result": red})
     pull = repo.api("GET", f"/pulls/{names['published'].pull_request.number}")
     assert (pull["draft"], pull["head"]["ref"], pull["head"]["sha"]) == (

@@ -17,7 +17,7 @@ from patchkiln.adapters.tools import OneEdit, Tool, ToolReply
 from patchkiln.apis import APIS, Item, ToolCall
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
-from patchkiln.client.job import Job, PullRequest
+from patchkiln.client.job import Job, PullRequestFields
 from patchkiln.edit_tools import EDIT_TOOLS
 from patchkiln.errors import PatchkilnError, StaleDraft
 from patchkiln.intake import read_edit
@@ -30,7 +30,7 @@ INSTRUCTIONS = (
 )
 
 
-def land_tool(branch: str, draft_head: Callable[[], str], pull_request: bool | PullRequest = False) -> type[Tool]:
+def land_tool(branch: str, draft_head: Callable[[], str], pull_request: bool | PullRequestFields = False) -> type[Tool]:
     class LandTool(Tool):
         """Run all the checks and, if they pass, commit the whole draft to the branch that the user chose.
 
@@ -63,7 +63,12 @@ def land_tool(branch: str, draft_head: Callable[[], str], pull_request: bool | P
 
 
 def make_server(
-    kiln: Client, draft_id: str, branch: str, *, offer_exec: bool = False, pull_request: bool | PullRequest = False
+    kiln: Client,
+    draft_id: str,
+    branch: str,
+    *,
+    offer_exec: bool = False,
+    pull_request: bool | PullRequestFields = False,
 ) -> Server[Any]:
     def resume() -> Draft:
         draft = kiln.resume_draft(draft_id)

@@ -8,7 +8,7 @@ from patchkiln.cli.display import finish, progress
 from patchkiln.cli.options import as_json, batch_options, pull_request_options, read_input, root_option
 from patchkiln.client.client import Client
 from patchkiln.client.draft import Draft
-from patchkiln.client.job import Job, PullRequest
+from patchkiln.client.job import Job, PullRequestFields
 from patchkiln.errors import BadRequest, WrongState
 from patchkiln.jobs.request import JobRequest, Options
 from patchkiln.text import printable
@@ -83,7 +83,7 @@ def retry(job: Job, wait: bool, as_json: bool) -> None:
 @job_argument
 @pull_request_options
 @as_json
-def publish(job: Job, pull_request: bool | PullRequest, as_json: bool) -> None:
+def publish(job: Job, pull_request: bool | PullRequestFields, as_json: bool) -> None:
     """Push a rejected job's candidate to patchkiln/failed/<job id>, for a person to finish.
 
     Its pull request is a draft.
@@ -156,7 +156,7 @@ def mcp(
     root: str | None,
     draft_id: str | None,
     offer_exec: bool,
-    pull_request: bool | PullRequest,
+    pull_request: bool | PullRequestFields,
 ) -> None:
     """Serve a draft of the repository NAME to an MCP client, over standard input and output."""
     import asyncio

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from patchkiln.apis import ApiName
 from patchkiln.client.client import Client
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
-from patchkiln.client.job import Job, JobOptions, LandOptions, Poller, PullRequest, SubmitOptions
+from patchkiln.client.job import Job, JobOptions, LandOptions, Poller, PullRequestFields, SubmitOptions
 from patchkiln.client.transport import Transport
 from patchkiln.errors import Fault
 from patchkiln.jobs.steps import DRAFT_TTL
@@ -67,7 +67,7 @@ class AsyncJob:
         return AsyncJob(self._transport, (await asyncio.to_thread(self.sync.retry)).id)
 
     async def publish(
-        self, *, pull_request: bool | PullRequest = False, timeout: float | None = None, wait: bool = True
+        self, *, pull_request: bool | PullRequestFields = False, timeout: float | None = None, wait: bool = True
     ) -> Any:
         """Gives a JobResult, or with `wait=False` an AsyncJob."""
         started = await asyncio.to_thread(lambda: self.sync.publish(pull_request=pull_request, wait=False))

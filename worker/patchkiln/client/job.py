@@ -25,7 +25,7 @@ class JobOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None  # returned as sent
 
 
-class PullRequest(TypedDict, total=False):
+class PullRequestFields(TypedDict, total=False):
     title: str  # default: the first line of the commit's message
     body: str  # Markdown, shown above the checks' results
     into: str  # default: the branch that the change started from, else the default branch
@@ -43,7 +43,7 @@ class LandOptions(JobOptions, total=False):
     must_pass: Sequence[str]  # ids of tests that must run and pass
     all_pass: bool  # run every check, and excuse no old failure
     require_approval: bool
-    pull_request: bool | PullRequest | None  # open one for the branch, or update the open one
+    pull_request: bool | PullRequestFields | None  # open one for the branch, or update the open one
 
 
 class SubmitOptions(LandOptions, total=False):
@@ -154,12 +154,12 @@ class Job:
 
     @overload
     def publish(
-        self, *, pull_request: bool | PullRequest = ..., timeout: float | None = ..., wait: Literal[True] = ...
+        self, *, pull_request: bool | PullRequestFields = ..., timeout: float | None = ..., wait: Literal[True] = ...
     ) -> JobResult: ...
     @overload
-    def publish(self, *, pull_request: bool | PullRequest = ..., wait: Literal[False]) -> "Job": ...
+    def publish(self, *, pull_request: bool | PullRequestFields = ..., wait: Literal[False]) -> "Job": ...
     def publish(
-        self, *, pull_request: bool | PullRequest = False, timeout: float | None = None, wait: bool = True
+        self, *, pull_request: bool | PullRequestFields = False, timeout: float | None = None, wait: bool = True
     ) -> "JobResult | Job":
         """Push a rejected job's candidate to patchkiln/failed/<job id>, with a draft pull request if asked.
 

@@ -1,6 +1,6 @@
 """Requests to a forge's REST API. The vendors agree on bearer tokens, JSON, `Link` pages and `Retry-After`.
 
-Nothing here sleeps or tries again. A failure is `Unavailable`, which the job retries, or `Refused`.
+Nothing here sleeps or tries again. A failure is `Unavailable`, which the job retries, or `ForgeRefused`.
 """
 
 import functools
@@ -28,7 +28,7 @@ LONGEST_WAIT = 24 * 3600
 SETTLING = 60  # seconds; a write that timed out may still take effect, and Gitea would not notice a twin meanwhile
 
 
-class Refused(Fault):
+class ForgeRefused(Fault):
     """The forge understood the request, and will not do it."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -86,14 +86,14 @@ class Api:
             raise Unavailable(message, wait or (settling if status == 504 else 0))
         if status == 401 and self.drop_token():
             raise Unavailable(message)
-        raise Refused(message, status)
+        raise ForgeRefused(message, status)
 
     def _parse(self, kind: type[T], response: httpx.Response) -> T:
         try:
             value: T = _adapter(kind).validate_json(response.content)
         except ValidationError:
             message = f"{self.url} does not answer as that kind of forge would. Check forge.kind and forge.api_url."
-            raise Refused(message, response.status_code) from None
+            raise ForgeRefused(message, response.status_code) from None
         return value
 
 

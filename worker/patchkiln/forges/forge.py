@@ -33,7 +33,7 @@ class CommitStatus(NamedTuple):
 
 
 class Forge(ABC):
-    """One repository on a forge. Every method may raise `Unavailable` or `Refused`. Safe across threads."""
+    """One repository on a forge. Every method may raise `Unavailable` or `ForgeRefused`. Safe across threads."""
 
     GIT_USER: ClassVar[str] = "x-access-token"  # the name that git gives with a token
     WRITE_LIMITS: ClassVar[Sequence[Limit]] = ()
@@ -45,7 +45,7 @@ class Forge(ABC):
         who = self.token() if settings.token else f"{settings.app_id} {location.repo.partition('/')[0]}"
         account = hashlib.sha256(f"{location.api_url} {who}".encode()).hexdigest()[:24]
         self._api = Api(
-            location.api_url, self.token, ca_file, throttle, account, self.WRITE_LIMITS, self.HEADERS, self._drop_token
+            location.api_url, self.token, ca_file, throttle, account, self.WRITE_LIMITS, self.HEADERS, self.drop_token
         )
 
     def token(self) -> str:
@@ -67,7 +67,7 @@ class Forge(ABC):
 
     @abstractmethod
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
-        """Refused, among other causes, if there is an open one already."""
+        """It is refused, among other causes, if there is an open one already."""
 
     @abstractmethod
     def update(self, pull: PullRequest, title: str, body: str) -> None:
@@ -80,7 +80,7 @@ class Forge(ABC):
     def set_status(self, commit: str, branch: str, status: CommitStatus) -> None:
         """It takes the place of an earlier status of the same name, so sending it twice does no harm."""
 
-    def _drop_token(self) -> bool:
+    def drop_token(self) -> bool:
         """The forge has refused the token. True if a new one can be had."""
         return False
 

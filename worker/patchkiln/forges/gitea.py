@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 from urllib.parse import quote
 
-from patchkiln.forges.api import Refused
+from patchkiln.forges.api import ForgeRefused
 from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits, split_draft
 from patchkiln.results import Model
 
@@ -78,7 +78,7 @@ class Gitea(Forge):
         head = f"{self._repo.partition('/')[0]}:{branch}"  # with no owner, a branch called `files` names another route
         try:
             self._api.send("GET", f"{self._path}/pulls/{quote(into)}/{quote(head, safe='/:')}")
-        except Refused as refusal:
+        except ForgeRefused as refusal:
             if refusal.status == 404:
                 return False
             raise

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from patchkiln.config.forge import PEM
 from patchkiln.errors import Fault
-from patchkiln.forges.api import Refused
+from patchkiln.forges.api import ForgeRefused
 from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits
 from patchkiln.forges.throttle import Limit
 from patchkiln.results import Model
@@ -104,16 +104,18 @@ class GitHub(Forge):
         pulls = map(_Pull.value, self._api.pages(list[_Pull], f"{self._path}/pulls", per_page=100, **query))
         return (pull for pull in pulls if branch in (None, pull.branch))
 
-    def _drop_token(self) -> bool:
+    def drop_token(self) -> bool:
         return _installation_tokens.pop(self._api.account, None) is not None
 
     def _installation_token(self) -> str:
         as_app = replace(self._api, token=self._app_token, write_limits=(), drop_token=lambda: False)
         try:
             installation = as_app.read(_Id, "GET", f"{self._path}/installation")
-        except Refused as refusal:
+        except ForgeRefused as refusal:
             if refusal.status == 404:
-                raise Refused(f"GitHub App {self._settings.app_id} is not installed on {self._repo}.", 404) from None
+                raise ForgeRefused(
+                    f"GitHub App {self._settings.app_id} is not installed on {self._repo}.", 404
+                ) from None
             raise
         return as_app.read(_Token, "POST", f"/app/installations/{installation.id}/access_tokens").token
 

@@ -6,7 +6,7 @@ from typing import Literal
 from urllib.parse import quote
 
 from patchkiln.errors import Unavailable
-from patchkiln.forges.api import Refused
+from patchkiln.forges.api import ForgeRefused
 from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits, split_draft
 from patchkiln.results import Model
 
@@ -56,7 +56,7 @@ class GitLab(Forge):
         path = f"{self._path}/merge_requests"
         try:
             return self._api.read(_MergeRequest, "POST", path, fields | {"description": body}).value()
-        except Refused as refusal:
+        except ForgeRefused as refusal:
             if re.search("source_branch.*does not exist", str(refusal)):  # its API can lag half a minute behind a push
                 raise Unavailable(str(refusal)) from None
             raise
@@ -73,7 +73,7 @@ class GitLab(Forge):
         link = {"target_url": status.url} if status.url else {}
         try:
             self._api.send("POST", f"{self._path}/statuses/{commit}", fields | link)
-        except Refused as refusal:
+        except ForgeRefused as refusal:
             if refusal.status == 409:  # another status of this commit is being written
                 raise Unavailable(str(refusal)) from None
             raise

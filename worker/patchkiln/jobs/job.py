@@ -102,9 +102,8 @@ class Delivery(Model):
         return self.outcome.model_copy(update={"status": "running", "summary": summary})
 
     def given_up(self, cause: str) -> JobOutcome:
-        return self.ended(
-            self.pull_request.url if self.pull_request else None, f"Delivery to the forge was given up. {cause}"
-        )
+        url = self.pull_request.url if self.pull_request else None
+        return self.ended(url, f"Delivery to the forge was given up. {cause}")
 
     def ended(self, news: str | None, error: str | None) -> JobOutcome:
         summary, link = _with_news(self.outcome.summary, news, error), self.pull_request

@@ -29,7 +29,7 @@ _NEWS = {
 _NOTHING_TO_MERGE = "No pull request was opened, since {} is gone or has no commit that {} lacks."
 
 
-def check_request(context: Context) -> None:
+def validate(context: Context) -> None:
     """Refuse a pull request that cannot be opened, before anything is pushed."""
     job, wanted = context.job, context.job.request.pull_request
     if wanted is None:
@@ -71,7 +71,7 @@ def plan(context: Context, outcome: JobOutcome) -> Delivery | None:
 
 def deliver(context: Context, delivery: Delivery) -> JobOutcome:
     """Raises Unavailable. `delivery` records each step, and is stored before the next."""
-    from patchkiln.forges.api import Refused  # not at the top, so that other jobs load no HTTP client
+    from patchkiln.forges.api import ForgeRefused  # not at the top, so that other jobs load no HTTP client
     from patchkiln.forges.description import statuses
 
     job, forge = context.job, forges.connect(context.config, context.store.throttle)
@@ -85,7 +85,7 @@ def deliver(context: Context, delivery: Delivery) -> JobOutcome:
             forge.set_status(delivery.commit, job.branch, status)
             delivery.statuses_sent += 1
             context.store.save_progress()
-    except Refused as refusal:  # the credential may still be good for a pull request
+    except ForgeRefused as refusal:  # the credential may still be good for a pull request
         errors = [f"The statuses were not set: {refusal}"]
     else:
         errors = []
@@ -94,7 +94,7 @@ def deliver(context: Context, delivery: Delivery) -> JobOutcome:
     if job.request.pull_request:
         try:
             pull = _open_or_update(context, forge, delivery, checked)
-        except Refused as refusal:
+        except ForgeRefused as refusal:
             errors.append(f"The pull request was not {'updated' if delivery.pull_request else 'opened'}: {refusal}")
         else:
             delivery.pull_request = _link(pull) if pull else None
@@ -105,7 +105,7 @@ def deliver(context: Context, delivery: Delivery) -> JobOutcome:
 def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checked: "Checked") -> "PullRequest | None":
     """The pull request that holds the commit, or that a person closed. None if there is nothing to merge."""
     from patchkiln.forges import description
-    from patchkiln.forges.api import Refused
+    from patchkiln.forges.api import ForgeRefused
 
     request, branch = context.job.request, context.job.branch
     wanted = request.pull_request
@@ -131,7 +131,7 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
         context.store.save_progress()
         try:
             pull = forge.create(branch, delivery.into, *description.opening(proposal, checked), draft=wanted.draft)
-        except Refused:
+        except ForgeRefused:
             # Someone may have opened one just now, or an earlier request whose answer was lost.
             if (pull := find_open()) is None:
                 raise

@@ -24,7 +24,7 @@ class Repositories:
     @contextmanager
     def open(self, config: RepoConfig) -> Iterator[Repository]:
         forge = forges.connect(config)
-        login = TokenLogin(forge.GIT_USER, forge.token, config.forge) if forge else None
+        login = TokenLogin(forge.GIT_USER, forge.token, forge.drop_token, config.forge) if forge else None
         source = Source(config.url, config.credential_helper, config.ssh_key, config.known_hosts, config.ca_file, login)
         with self._lock:
             repository = next((idle for idle in reversed(self._idle) if idle.source == source), None)

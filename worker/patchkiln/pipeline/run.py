@@ -114,7 +114,7 @@ class Attempt:
             return outcome
         if refusal := rules.closed_branch(context):
             return refusal
-        deliver.check_request(context)
+        deliver.validate(context)
         if isinstance(step, steps.Publish):
             return self._publish(step)
 
