@@ -73,9 +73,7 @@ def test_a_draft_arrives_whole(rig, clone):
     git(clone, "fsck", "--strict")
 
 
-def test_a_signed_candidate_keeps_its_id_in_a_clone_that_is_behind(rig, clone):
-    signing_key = make_key(rig.folder / "key")
-    rig.configure(committer=COMMITTER, signing_key=signing_key)
+def test_a_candidate_keeps_its_id_in_a_clone_that_is_behind(rig, clone):
     start, tip = rig.tip(), commit_files(rig.repo, {"later": "1"})
     job = red(rig)
     assert checkout(job.job_id)[0] == 0
@@ -86,7 +84,24 @@ def test_a_signed_candidate_keeps_its_id_in_a_clone_that_is_behind(rig, clone):
         start,
         start,
     ]
-    assert signers(clone, signing_key, "HEAD^!") == [f"G {COMMITTER}"]
+
+
+def test_only_a_commit_that_is_on_a_branch_comes_with_its_signature(rig, clone):
+    signing_key = make_key(rig.folder / "key")
+    rig.configure(url=f"file://{rig.repo}", committer=COMMITTER, signing_key=signing_key)
+    landed = rig.submit(create("x")).result(30)
+    assert checkout(landed.job_id)[0] == 0
+    assert (git(clone, "rev-parse", "HEAD"), signers(clone, signing_key, "HEAD^!")) == (rig.tip(), [f"G {COMMITTER}"])
+
+    rejected, draft = red(rig), rig.client.draft("shop")
+    assert draft.apply([create("bad")]).ok and draft.apply([create("worse")]).ok
+    for job_id, last in ((rejected.job_id, "bad"), (draft.id, "worse"), (draft.id, "worse")):
+        status, output = checkout(job_id)
+        assert (status, "without its signature" in output, (clone / last).exists()) == (0, True, True)
+        assert set(signers(clone, signing_key, f"{landed.commit}..HEAD")) == {f"N {COMMITTER}"}
+    stored = git(clone, "cat-file", "--batch-all-objects", "--batch-check=%(objectname)").split()
+    assert not {rejected.candidate, draft.head} & set(stored)
+    git(clone, "fsck", "--strict")
 
 
 def test_a_landed_job_in_a_shallow_clone_of_a_shallow_repository(rig, clone, monkeypatch):

@@ -14,6 +14,7 @@ from tests.cluster import PATCHKILN, create, toml
 from tests.git.helpers import contents
 from tests.queue.slots import slots
 from tests.rig import rig
+from tests.server.support import Server
 from tests.support import commit_files, git
 
 __all__ = ["rig", "slots"]
@@ -75,7 +76,7 @@ def shell(rig, slots):
     slots.add()
     with ExitStack() as stack:
 
-        def shell(*calls, sandbox="bubblewrap", cwd=rig.folder / "clone", **settings):
+        def shell(*calls, sandbox="bubblewrap", cwd=rig.folder / "clone", rights=None, **settings):
             job = rig.submit(create("bad", "red\n"), *calls).result(30)
             config = rig.folder / "laptop.toml"
             config.write_text(toml({"data_dir": "laptop", "sandbox": sandbox, **settings}))
@@ -84,6 +85,10 @@ def shell(rig, slots):
             stack.callback(backend.sweep, 0)
             env = {name: value for name, value in os.environ.items() if name != "PATCHKILN_URL"}
             env |= {"PATCHKILN_REDIS_URL": rig.store.url, "PERSONS_SECRET": "hunter2"}
+            if rights:
+                server = Server(rig.folder, rig.store.url).start()
+                stack.callback(server.stop)
+                env |= {"PATCHKILN_URL": server.url, "PATCHKILN_TOKEN": server.token(rights=rights)}
             person = Person([job.job_id, "--config", config], cwd=cwd, env=env)
             stack.callback(person.close)
             return person
@@ -144,6 +149,12 @@ def test_an_entry_stands_in_for_the_clone(rig, shell):
     person.sees(PROMPT)
     assert "red" in person.runs("cat bad")
     assert contents(rig.repo) == before
+
+
+def test_a_token_that_may_only_read_gets_a_shell_without_the_operators_variables(shell):
+    person = shell(rights=["read"], defaults={"env": {"LAPTOPS": "mine"}})
+    assert "lacks the right to submit" in person.sees(PROMPT)
+    assert "red\r\n:mine\r\nin /kiln/repo/docs" in person.runs("cat bad; echo $OPERATORS:$LAPTOPS; check test")
 
 
 def test_a_changed_setup_file_does_not_get_the_secrets(rig, shell):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from patchkiln import BadRequest, Client, Fault, NotAllowed
+from patchkiln.client.candidates import fetch_bundle, fetch_policy
 from patchkiln.queue.store import key
 from patchkiln.server import api, page
 from tests.server.support import batch, patchkiln, problem, reach, unique
@@ -200,3 +201,12 @@ def test_the_token_commands(service):
     assert patchkiln("token", "revoke", name, **env).returncode == 0
     with pytest.raises(NotAllowed, match="revoked"):
         kiln.jobs()
+
+
+def test_only_a_token_that_may_submit_gets_the_operators_rules(service, things):
+    wanted = "shop", things["candidate"]
+    reviewer = service.client(rights=["read", "approve"]).transport
+    assert fetch_bundle(reviewer, *wanted)
+    with pytest.raises(NotAllowed, match="lacks the right to submit"):
+        fetch_policy(reviewer, *wanted, None)
+    assert fetch_policy(service.client(rights=["read", "submit"]).transport, *wanted, None).allow_no_checks

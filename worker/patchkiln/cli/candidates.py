@@ -12,7 +12,7 @@ from patchkiln.cli.options import operator_config, operator_file
 from patchkiln.client.candidates import candidate_of, fetch_bundle, fetch_policy
 from patchkiln.client.client import Client
 from patchkiln.config.operator import local_repo, match_entry
-from patchkiln.errors import BadRequest
+from patchkiln.errors import BadRequest, NotAllowed
 from patchkiln.jobs.request import Options
 from patchkiln.results import JobResult
 from patchkiln.text import printable
@@ -34,8 +34,10 @@ def checkout(job_id: str, branch: str | None) -> None:
         bundle = Bundle.parse(fetch_bundle(kiln.transport, job.repo, commit))
     clone.fetch(bundle.prerequisites)
     clone.unpack(bundle)
-    where = "is at" if clone.make_branch(branch, commit) else "has later commits on top of"
+    where = "is at" if clone.make_branch(branch, bundle.head) else "has later commits on top of"
     click.echo(printable(f"The branch {branch} {where} the candidate, {commit[:12]}."))
+    if bundle.head != commit:
+        click.echo(f"It has not landed, so it comes without its signature, as {bundle.head[:12]}.")
     if obstacle := clone.switch(branch):
         click.echo(printable(f"Your work tree stays as it was.\n{obstacle}"), err=True)
         sys.exit(EXIT_REJECTED)
@@ -62,12 +64,15 @@ def shell(job_id: str, image: str | None, config_path: Path | None) -> None:
         job, commit = _find(kiln, job_id)
         clone = None if match_entry(job.repo, operator.repos) else Clone(job.repo)
         bundle = Bundle.parse(fetch_bundle(kiln.transport, job.repo, commit))
-        policy = fetch_policy(kiln.transport, job.repo, commit, job.branch)
+        try:
+            policy = fetch_policy(kiln.transport, job.repo, commit, job.branch)
+        except NotAllowed as refusal:
+            click.echo(printable(f"The worker's own variables and checks are left out, since {refusal}."), err=True)
+            policy = None
     if clone:
         clone.fetch(bundle.prerequisites)
     config = local_repo(clone.top, {}, operator) if clone else operator.repo(job.repo)
-    policy = policy.model_copy(update={"image": image}) if image else policy
-    sys.exit(open_shell(operator, config, policy, bundle, commit))
+    sys.exit(open_shell(operator, config, policy, image, bundle))
 
 
 def _find(kiln: Client, job_id: str) -> tuple[JobResult, str]:

@@ -17,13 +17,15 @@ _NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
 class Bundle(NamedTuple):
     """The parts of a git bundle. Before 2.40, git's own commands refuse one whose prerequisites no ref reaches."""
 
+    head: str
     prerequisites: list[str]  # the commits that it builds on
     pack: bytes
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
         header, _, pack = data.partition(b"\n\n")
-        return cls([line.split()[0][1:].decode() for line in header.split(b"\n") if line.startswith(b"-")], pack)
+        *others, head = (line.split()[0].decode() for line in header.split(b"\n"))
+        return cls(head, [word[1:] for word in others if word.startswith("-")], pack)
 
 
 class Clone:

@@ -43,9 +43,14 @@ exec sh -i"""
 _TERM = "xterm-256color"  # the image may not know the person's own
 
 
-def open_shell(operator: OperatorConfig, config: RepoConfig, policy: Policy, bundle: Bundle, commit: str) -> int:
-    """Returns the shell's exit status. The candidate goes only into our own cache, and not into the person's clone."""
-    data_dir, finder = operator.data_dir, Finder(operator.data_dir)
+def open_shell(
+    operator: OperatorConfig, config: RepoConfig, policy: Policy | None, image: str | None, bundle: Bundle
+) -> int:
+    """Returns the shell's exit status. The candidate goes only into our own cache, and not into the person's clone.
+
+    Without the worker's `policy`, it is made of this machine's rules and the file that the candidate's parent has.
+    """
+    data_dir, finder, commit = operator.data_dir, Finder(operator.data_dir), bundle.head
     with ExitStack() as stack, _sandbox_errors_as_faults():
         for number in (signal.SIGTERM, signal.SIGHUP):  # so that the sandbox is removed and the terminal restored
             signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -53,6 +58,8 @@ def open_shell(operator: OperatorConfig, config: RepoConfig, policy: Policy, bun
         repository.refresh()
         repository.git("unpack-objects", "-q", input=bundle.pack)
         parent = next(iter(bundle.prerequisites), commit)
+        policy = policy or config.policy_in(repository.tree(parent))
+        policy = policy.model_copy(update={"image": image}) if image else policy
         with progress() as on_event:
             request = CheckRequest(config, policy, repository, parent, commit, parent, Interrupt(), on_event)
             if config.setup_secrets and (changed := finder.changed_setup_files(request)):
@@ -83,7 +90,6 @@ def _set_up(stack: ExitStack, provisioner: Provisioner, request: CheckRequest) -
         if any(step.name == "setup" for step in failure.verdict.checks):
             problems.append("So this sandbox has the environment of the candidate's parent, and is not prepared.")
             environment = provisioner.environments.describe(request.of_parent())
-            provisioner.environments.build(request.of_parent(), environment)  # `open` would use the candidate's files
         else:
             problems.append("So this sandbox is not prepared.")
             environment = provisioner.environments.describe(request)

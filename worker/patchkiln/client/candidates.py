@@ -22,7 +22,7 @@ def candidate_of(job: JobResult) -> str:
 
 
 def fetch_bundle(transport: Transport, repo: str, commit: str) -> bytes:
-    """A git bundle whose HEAD is the commit. It leaves out the history that a clone can fetch."""
+    """A git bundle whose HEAD is the commit, unsigned if it is on no branch. It lacks what a clone can fetch."""
     return base64.b64decode(_show(transport, repo, commit, "bundle"))
 
 

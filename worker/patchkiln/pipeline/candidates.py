@@ -15,7 +15,7 @@ from patchkiln.git.commit import (
     with_trailer,
     without_signature,
 )
-from patchkiln.git.formats import object_format
+from patchkiln.git.formats import new_object, object_format
 from patchkiln.git.repository import Repository
 from patchkiln.intake import MAX_REQUEST_BYTES
 from patchkiln.jobs.job import Change, JobRecord
@@ -89,11 +89,26 @@ class Candidates:
         return Change(parent, named)
 
     def bundle(self, commit: str) -> bytes:
-        """The commit as a git bundle, with the candidates below it that a clone cannot fetch."""
-        below = self._repository.objects.parents(commit)
-        while len(below) == 1 and not self._repository.is_published(below[0]) and self._store.candidate(below[0]):
-            below = self._repository.objects.parents(below[0])
-        return self._repository.bundle(commit, below, MAX_BUNDLE_BYTES)
+        """The commit as a git bundle, with the candidates below it that a clone cannot fetch.
+
+        Those that are on no branch lose their signatures, and so their ids. Otherwise any caller could have any change
+        signed, and push it to a branch that trusts the key.
+        """
+        repository, objects = self._repository, self._repository.objects
+        if (data := objects.read("commit", commit)) != without_signature(data):
+            repository.refresh()  # another worker may have landed it
+        sent, below = [commit], objects.parents(commit)
+        while len(below) == 1 and not repository.is_published(below[0]) and self._store.candidate(below[0]):
+            sent, below = [below[0], *sent], objects.parents(below[0])
+        old = new = ""
+        for one in sent:
+            data = objects.read("commit", one)
+            if not (repository.is_published(one) or repository.is_on_failed_branch(one)):
+                data = without_signature(data).replace(f"\nparent {old}\n".encode(), f"\nparent {new}\n".encode(), 1)
+            copy = new_object("commit", data, like=one)
+            objects.write([copy])
+            old, new = one, copy.oid
+        return repository.bundle(new, below, MAX_BUNDLE_BYTES)
 
     def _locate_pull_request(self, ref: str, *, wants_merge: bool) -> Change:
         """Anyone may open a pull request from a fork, so its commits are judged as part of this job's change.

@@ -23,6 +23,9 @@ class Caller:
         self._need_repo(request.repo)
         if isinstance(request.step, steps.View):
             grant.need("read")
+            if isinstance(request.step, steps.Show) and request.step.form == "policy":
+                # The operator's variables and commands may hold secrets. A token that may submit can print them anyway.
+                grant.need("submit")
             # Drop the idempotency key. A repeated read does no harm, and a reader must not use up a writer's keys.
             request = request.model_copy(update={"key": None})
         else:
