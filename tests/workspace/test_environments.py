@@ -4,6 +4,8 @@ import pytest
 
 from patchkiln.errors import Fault
 from patchkiln.workspace.environment import ends_unanswered
+from patchkiln.workspace.finder import Finder
+from patchkiln.workspace.provision import Provisioner
 
 FILES = {"deps.txt": "1\n", "source.txt": "source\n"}
 INSTALL = "cp deps.txt $PATCHKILN_ENV/installed"
@@ -38,6 +40,17 @@ def test_a_bump_gets_its_own_environment_and_its_prepare_serves_no_other_job(pro
     assert shop.shows({"other.txt": ""}, look) == "2\nsource\nother.txt\n"
     assert shop.backend.built.count(environment) == 1
     assert shop.backend.opened[-1].layers[0] == environment
+
+
+@pytest.mark.docker
+def test_a_candidate_on_its_parents_environment_leaves_nothing_in_that_ones_layers(project):
+    shop = project(FILES, setup_files=["deps.txt"], setup=[INSTALL], warm=["cp deps.txt warmed"])
+    provisioner = Provisioner(shop.backend, Finder(shop.data_dir), shop.data_dir, background=False)
+    request = shop.request({"deps.txt": "2\n"})
+    with provisioner.open(request, provisioner.environments.describe(request.of_parent())) as workspace:
+        assert workspace.sandbox.run([workspace.command(None, "cat deps.txt")])[0].log == "2\n"
+
+    assert shop.shows(EDIT, "cat $PATCHKILN_ENV/installed warmed") == "1\n1\n"
 
 
 @pytest.mark.docker

@@ -49,6 +49,7 @@ class Environment(NamedTuple):
     key: str  # a digest of the image and all that `setup` sees, even when there is no `setup`
     spec: Spec  # with its layer, if it has one
     files: list[str]  # the setup files
+    commit: str  # that they are taken from
 
 
 class Environments:
@@ -76,7 +77,9 @@ class Environments:
         key = digest(self._backend.name, config.name, config.url, image, inputs)
         given = policy.limits
         limits = Limits(given.memory, given.cpus, given.processes, given.disk, given.output)
-        return Environment(key, Spec(image, (key,) if has_layer else (), limits, policy.runtime), files)
+        return Environment(
+            key, Spec(image, (key,) if has_layer else (), limits, policy.runtime), files, request.candidate
+        )
 
     def build(self, request: CheckRequest, environment: Environment) -> None:
         """Build it unless it is there. Its key covers all that `setup` sees, so any job with that key may share it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from patchkiln.errors import Fault
@@ -44,7 +45,7 @@ class Provisioner:
         self, request: CheckRequest, environment: Environment, extra: Iterable[tuple[str, File]] = ()
     ) -> Iterator[Workspace]:
         """The candidate's copy, with `extra` files beside it. Raises StepFailed if the batch broke setup or prepare."""
-        basis = basis_of(request, environment, self._finder)
+        basis = basis_of(_owner(request, environment), environment, self._finder)
         try:
             sandbox, snapshot = self._start(request, basis)
         except _Evicted:
@@ -81,7 +82,7 @@ class Provisioner:
     def _set_up(self, request: CheckRequest, environment: Environment) -> None:
         """Build the environment. A failure counts against the batch only if setup works without it."""
         try:
-            self.environments.build(request, environment)
+            self.environments.build(_owner(request, environment), environment)
         except StepFailed as failure:
             parent = request.of_parent()
             before = self.environments.describe(parent)
@@ -108,6 +109,11 @@ class Provisioner:
             with self.open(parent, self.environments.describe(parent)):  # raises a Fault if it is broken too
                 pass
             raise
+
+
+def _owner(request: CheckRequest, environment: Environment) -> CheckRequest:
+    """The request for the environment's own commit. Layers under its key must be made of that commit's setup files."""
+    return request if request.candidate == environment.commit else replace(request, candidate=environment.commit)
 
 
 def _not_the_batch(failure: StepFailed) -> Fault:
