@@ -146,7 +146,7 @@ INSTALL = (
 
 
 def test_of_a_module_that_an_installer_searched_for_its_version_only_the_declarations_matter(project):
-    shop = project({"shop/__init__.py": VERSIONED}, prepare=[INSTALL.format(source="grep ^__v shop/__init__.py")])
+    shop = project({"shop/__init__.py": VERSIONED}, prepare=[INSTALL.format(source="grep ^__v shop/*.py")])
     shop.run({"other": ""})
 
     def prepares_after(old, new):
@@ -160,12 +160,24 @@ def test_of_a_module_that_an_installer_searched_for_its_version_only_the_declara
     assert prepares_after("return 1", "return (") == (True, "1.0")
 
 
-@pytest.mark.parametrize(
-    ("path", "source"),
-    [("shop.py", "python3 -c 'import shop; print(shop.walk())'"), ("setup.py", "grep -o '[12]$' setup.py")],
-)
-def test_the_functions_of_a_module_that_an_installer_may_have_run_matter(project, path, source):
-    shop = project({path: VERSIONED}, prepare=[INSTALL.format(source=source)])
-    shop.run({"other": ""})
+NUMBERED = '__version__ = "1.0"\n\n\ndef number():\n    return 1\n'
+PRINTING = f"{NUMBERED}\n\nprint(number())\n"
 
-    assert shop.shows({path: VERSIONED.replace("return 1", "return 2")}, "cat $PATCHKILN_ENV/*/METADATA") == "2\n"
+
+@pytest.mark.parametrize(
+    ("files", "source"),
+    [
+        pytest.param({"shop.py": PRINTING}, "python3 -c 'import shop'", id="imported"),
+        pytest.param({"setup.py": PRINTING}, "python3 *.py", id="build script"),
+        pytest.param({"shop.py": PRINTING, "setup.py": "exec(open('shop.py').read())"}, "python3 setup.py", id="exec"),
+        pytest.param({"stamp.py": PRINTING}, "python3 stamp.py", id="named"),
+        pytest.param({"stamp.py": f"#!/bin/python3\n{PRINTING}", "make": "python3 stamp.py"}, "sh make", id="script"),
+        pytest.param({"bin/till.py": PRINTING}, "cp -r bin $PATCHKILN_ENV; python3 ../env/bin/*.py", id="copied"),
+    ],
+)
+def test_the_functions_of_a_module_that_an_installer_may_have_run_or_copied_matter(project, files, source):
+    shop = project(files, prepare=[INSTALL.format(source=source)])
+    shop.run({"other": ""})
+    path, text = next(iter(files.items()))
+
+    assert shop.shows({path: text.replace("return 1", "return 2")}, "cat $PATCHKILN_ENV/*/METADATA") == "2\n"

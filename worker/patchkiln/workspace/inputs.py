@@ -49,7 +49,9 @@ _EDITABLE_INSTALL = re.compile(
 _LOOKS_AROUND = re.compile(rb"glob|listdir|scandir|iterdir|walk|subprocess|\bl?stat\(|getsize|getmtime")
 _MODULES = (".py", ".pyi")
 _BUILD_SCRIPTS = ("setup.py", "build.py")  # are run, and not imported
+_RUNS_A_FILE = re.compile(rb"\bexec(?!ut)|\beval\(|runpy|popen|\bsystem\(")
 _STATES_A_VERSION = re.compile(rb"""^\w*version\w*[^=\n]*= *[("']""", re.I | re.M)
+_IS_A_SCRIPT = re.compile(rb"\A#!|__main__")
 _BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+\.pyc")
 _TOP_FOLDERS = ("", "src", "lib")  # where an installer finds the names that a project is imported by
 _COPY = f"{ROOT}/{REPO}"
@@ -119,11 +121,13 @@ class Tracer:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
+        self._scripts: list[str] = []
         self._file = f"/tmp/trace-{uuid.uuid4().hex}"
         [probe] = sandbox.run([Command(f"{self._traced('true')} && grep -q execve {self._file}")])
         self.works = probe.ok  # the image has strace, and the kernel allows it
 
     def wrap(self, script: str) -> str:
+        self._scripts.append(script)
         return self._traced(script) if self.works else script
 
     def inputs(self, tree: Tree, written: list[str]) -> Inputs:
@@ -145,7 +149,7 @@ class Tracer:
             listed=frozenset(path for path in _in_copy(map(_decode, _LISTED.findall(trace))) if tree.entry(path)),
             relative=frozenset(re.sub(r"^(\.\./)+", "", step) for path in _named(trace)[1] for step in _steps(path)),
         )
-        return _relaxed(inputs, tree, used, written)
+        return _relaxed(inputs, tree, used, written, self._scripts)
 
     def _reached(self, trace: bytes) -> set[str] | None:
         """The paths of the copy that these calls name or pass through."""
@@ -172,25 +176,18 @@ class Tracer:
         return set(os.fsdecode(resolved).split("\0")) if outcome.ok and len(resolved) <= MAX_TRACE_BYTES else None
 
 
-def _relaxed(inputs: Inputs, tree: Tree, used: set[str], written: list[str]) -> Inputs:
+def _relaxed(inputs: Inputs, tree: Tree, used: set[str], written: list[str], scripts: list[str]) -> Inputs:
     """Leave out what a Python installer looks at only to list the files of an sdist.
 
     Of a module that was never opened, neither the size nor the date matters. If the step made an editable install and
     nothing else, and no script of the project can have looked around, that goes for every file. Nor does a new file
     below the top folders matter then, unless it joins others that were read, such as licences. Nor do the functions
-    of a module that was read for its version, and was not imported.
+    of a module that was read for its version, and was neither run nor copied.
     """
     files = {path for path in inputs.paths if (entry := tree.entry(path)) and not is_folder(entry)}
     opened = {path for path in files if path in used or inputs.is_relative(path)}
     modules = {path for path in opened if path.endswith(_MODULES)}
-    imported = {_BYTECODE.sub(r"\1.py", path) for path in used | inputs.relative if path.endswith(".pyc")}
-    version_modules = {
-        path
-        for path in modules
-        if posixpath.basename(path) not in _BUILD_SCRIPTS
-        and not any(f"/{path}".endswith(f"/{name}") for name in imported)
-        and _STATES_A_VERSION.search(tree.read(path))
-    }
+    version_modules = _version_modules(modules, tree, used | inputs.relative, written, scripts)
     is_editable_install = (
         any(path.endswith(".dist-info/direct_url.json") for path in written)
         and all(map(_EDITABLE_INSTALL.fullmatch, written))
@@ -206,6 +203,23 @@ def _relaxed(inputs: Inputs, tree: Tree, used: set[str], written: list[str]) -> 
             "version_modules": frozenset(version_modules),
         }
     )
+
+
+def _version_modules(modules: set[str], tree: Tree, used: set[str], written: list[str], scripts: list[str]) -> set[str]:
+    """Those of the opened modules that state a version, unless there is a sign that more was done than reading it."""
+    imported = {_BYTECODE.sub(r"\1.py", path) for path in used if path.endswith(".pyc")}
+    copied = set(map(posixpath.basename, written))  # as setuptools does with `scripts`
+    found = {
+        path
+        for path in modules
+        if (name := posixpath.basename(path)) not in (*_BUILD_SCRIPTS, *copied)
+        and not any(name in script for script in scripts)
+        and not any(f"/{path}".endswith(f"/{other}") for other in imported)
+        and _STATES_A_VERSION.search(tree.read(path))
+        and (name == "__init__.py" or not _IS_A_SCRIPT.search(tree.read(path)))
+    }
+    # Many a setup.py runs the version module with `exec`, which looks for no bytecode.
+    return set() if any(_RUNS_A_FILE.search(tree.read(path)) for path in modules - found) else found
 
 
 def _declare_the_same(old: bytes, new: bytes) -> bool:
