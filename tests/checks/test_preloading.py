@@ -12,7 +12,7 @@ pytestmark = pytest.mark.docker
 
 # The process that waited shows in its command line alone.
 PROBE = """\
-import json, os, signal, sys
+import gc, json, os, signal, sys
 
 def test_probe():
     seen = {
@@ -20,6 +20,7 @@ def test_probe():
         "main": [getattr(sys.modules["__main__"], name, None) for name in ("__file__", "__package__")],
         "env": dict(os.environ, PATCHKILN_REPORT=""), "interrupt": str(signal.getsignal(signal.SIGINT)),
         "finders": [getattr(finder, "__name__", type(finder).__name__) for finder in sys.meta_path],
+        "gc": [any(one is sys.modules for one in gc.get_referrers(json)), gc.get_freeze_count() > 1000],
         "ran": os.path.exists("/tmp/ran-early"),
     }
     print("SEEN", json.dumps(seen))

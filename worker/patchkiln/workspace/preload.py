@@ -69,6 +69,27 @@ def is_run_by_this_python(script: str) -> bool:
     return os.path.dirname(python) == os.path.dirname(sys.executable) and os.path.samefile(python, sys.executable)
 
 
+def freeze() -> None:
+    """pytest ends with several full collections, which need not go through the tool's own objects.
+
+    Freezing also hides them from these functions, with which gevent finds locks, so asking for one undoes it.
+    """
+    import gc
+
+    functions = {name: vars(gc).pop(name) for name in ("get_objects", "get_referrers", "get_freeze_count")}
+
+    def unfreeze(name: str) -> object:
+        if name not in functions:
+            raise AttributeError(f"module 'gc' has no attribute {name!r}")
+        gc.unfreeze()
+        vars(gc).update(functions)
+        return functions[name]
+
+    vars(gc)["__getattr__"] = unfreeze
+    gc.collect()
+    gc.freeze()
+
+
 def main() -> None:
     adds_folder = not getattr(sys.flags, "safe_path", False)
     del sys.path[:adds_folder]
@@ -78,7 +99,6 @@ def main() -> None:
 
         return site.main()
 
-    import gc
     import runpy
     import shutil
 
@@ -89,9 +109,7 @@ def main() -> None:
     else:
         __import__(f"{TOOL}.main")
     sys.meta_path.remove(Guard)
-    # pytest ends with several full collections, which need not go through the tool's own objects.
-    gc.collect()
-    gc.freeze()
+    freeze()
     before, cwd = folders_present(), os.getcwd()
 
     with open(f"{FOLDER}/request") as request:
