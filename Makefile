@@ -22,7 +22,7 @@ test: system-test venv gitea engine-images ## Run the tests; PYTEST_ARGS adds op
 	$(RUN) pytest -n 2 -m "not slow" $(PYTEST_ARGS)
 
 chaos: system-test venv gitea engine-images ## Run the slow tests that kill workers, Redis and Gitea
-	$(RUN) pytest -m slow tests/chaos tests/forges $(PYTEST_ARGS)
+	$(RUN) pytest -m slow tests/chaos tests/checks tests/forges $(PYTEST_ARGS)
 
 verdicts: system-test venv images ## Run the slow test that compares verdicts on real projects with a new machine's
 	$(RUN) pytest -m slow tests/verdicts $(PYTEST_ARGS)

@@ -2,14 +2,21 @@
 
 import dataclasses
 import random
+import threading
 from collections import Counter
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 
+from patchkiln.checks.pytest.inbox import Inbox
 from patchkiln.checks.pytest.maps import SuiteMap
 from patchkiln.checks.pytest.orders import file_of
 from patchkiln.checks.pytest.shards import split
+from patchkiln.checks.tasks import Tasks
+from patchkiln.checks.watch import Watch
+from patchkiln.errors import Fault
+from patchkiln_sandbox.api import DiskFull
 from tests.checks.suites import EVERY_TEST, FILES, PYTEST, failed, shop
 
 INDEPENDENT = FILES | {
@@ -79,7 +86,10 @@ def test_a_failure_a_removed_test_or_an_early_exit_in_any_shard_rejects(project)
     assert not run(made, {"tests/test_z.py": leaving}, gate="all_pass")[0].passed
 
 
-def test_a_required_level_of_coverage_is_judged_over_all_the_shards(project):
+COVERED = f"{PYTEST} -p pytest_cov.plugin --cov=shop --cov-fail-under=100"
+
+
+def with_pytest_cov(project):
     plugin = {
         f"vendor/{file}": file.locate().read_text()
         for name in ("coverage", "pytest-cov")
@@ -87,17 +97,56 @@ def test_a_required_level_of_coverage_is_judged_over_all_the_shards(project):
         if file.suffix == ".py"
     }
     env = {"PYTHONPATH": "/kiln/repo/vendor", "COVERAGE_CORE": "pytrace"}
-    made = project(INDEPENDENT | plugin, gate="no_new_failures", env=env)
-    slow_last = "import time\ndef test_last(): time.sleep(0.5)\n"
-    command = f"{PYTEST} -p pytest_cov.plugin --cov=shop --cov-fail-under=100"
+    return project(INDEPENDENT | plugin, gate="no_new_failures", env=env)
 
-    verdict, report, served = run(made, {"tests/test_z.py": slow_last}, command=command)
+
+def test_a_required_level_of_coverage_is_judged_over_all_the_shards(project):
+    made = with_pytest_cov(project)
+    slow_last = "import time\ndef test_last(): time.sleep(0.5)\n"
+
+    verdict, report, served = run(made, {"tests/test_z.py": slow_last}, command=COVERED)
     assert (verdict.passed, served, len(report.passed)) == (True, 2, len(ALL) + 1), verdict.summary
     assert verdict.checks[0].log.count("Total coverage: 100.00%") == 1
 
-    verdict, _, _ = run(made, shop("def user", "def unused():\n    return 1\n\n\ndef user"), command=command, lose=1)
+    verdict, _, _ = run(made, shop("def user", "def unused():\n    return 1\n\n\ndef user"), command=COVERED, lose=1)
     assert not verdict.passed
     assert "Required test coverage of 100% not reached" in verdict.checks[0].log
+
+
+@pytest.mark.slow
+def test_a_shard_that_is_late_does_not_time_the_batch_out(project):
+    made, first_has_ended = with_pytest_cov(project), threading.Event()
+    slots, finished = Slots(made, idle=1), Watch.finished
+    slots.run = lambda *order: first_has_ended.wait(120) and Slots.run(slots, *order)
+    checks = {"tests": {"run": COVERED, "report": "junit", "shards": 2, "timeout": 20}}
+    slots.request = made.request({"README": ""}, checks=checks, other_slots=slots, gate="all_pass")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Fault, match="waited for the others") as raised:
+        patch.setattr(Watch, "finished", lambda *args: (finished(*args), first_has_ended.set()))
+        made.service.check(slots.request)
+    assert not raised.value.lasting
+
+
+def test_a_write_to_the_first_shard_that_fails_is_no_fault_until_that_shard_waits():
+    written = []
+
+    def write_beside(tar, removed):
+        written.append(tar.getvalue())
+        raise DiskFull("The tests have filled the disk.")
+
+    with Tasks() as tasks:
+        inbox = Inbox("tests", tasks)
+        inbox.sandbox = SimpleNamespace(write_beside=write_beside)
+        inbox.set_paused(True)
+        inbox.add_coverage(1, b"data")
+        inbox.send()
+        tasks.wait(60)
+
+        inbox.is_awaited = True
+        inbox.send()
+        with pytest.raises(DiskFull):
+            tasks.wait(60)
+    assert [name in written[1] for name in (b"coverage-1", b"ended-1", b"pause")] == [True, True, False]
 
 
 def test_a_test_that_a_plugin_runs_again_counts_once(project):

@@ -26,6 +26,7 @@ from patchkiln.checks.pytest.shards import ShardRun, merge, most_shards, split
 from patchkiln.checks.runner import CheckRunner, Listener
 from patchkiln.checks.sharing import run_apart, run_shard
 from patchkiln.checks.tasks import Tasks
+from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.formats.junit import pytest_failure
 from patchkiln.gate.report import Report, WorkingFolder
@@ -245,6 +246,8 @@ class Watch(Listener):
     def _hear_check(self, check: _Check, index: int, message: Message) -> None:
         if message.kind == "shard":
             check.counts[index] = message
+        elif message.kind in ("waiting", "waited"):
+            check.inbox.is_awaited = message.kind == "waiting"
         elif message.kind == "coverage":
             if message.id == "0":  # the shard may be on a further try
                 check.coverage[index] = []
@@ -274,6 +277,9 @@ class Watch(Listener):
             check.inbox.add_coverage(index, "".join(check.coverage.pop(index, ())).encode(errors="replace"))
         if len(check.parts) < count:
             return
+        timed_out = [number for number, part in check.parts.items() if part.result.status == "timed_out"]
+        if timed_out == [0] and check.inbox.is_awaited:  # another shard started late, or was lost and ran again
+            raise Fault(f"check {check.planned.name} ran out of time while its first shard waited for the others")
         check.run = run if count == 1 else merge([ShardRun(check.parts[n], check.counts.get(n)) for n in range(count)])
         check.is_red = None
         if check.scout:

@@ -1,5 +1,7 @@
 """Files that reach our pytest plugin while its check is running."""
 
+from functools import partial
+
 from patchkiln.checks.pytest.orders import FOLDER
 from patchkiln.checks.tasks import Tasks
 from patchkiln.tree import REGULAR, File
@@ -14,7 +16,9 @@ class Inbox:
     def __init__(self, check: str, tasks: Tasks) -> None:
         self._folder, self._tasks = f"{FOLDER}/inbox-{digest(check)}", tasks
         self._unsent: dict[str, bytes | None] = {}  # None: to be removed
+        self._lost: dict[str, bytes | None] = {}
         self._is_paused = self._is_sending = False
+        self.is_awaited = False  # the check has run its tests, and waits for another shard's coverage
         self.path = f"{ROOT}/{self._folder}"
         self.sandbox: Sandbox | None = None  # while its checks run
 
@@ -27,14 +31,20 @@ class Inbox:
         self._unsent |= {f"coverage-{shard}": data, f"ended-{shard}": b""}
 
     def send(self) -> None:
+        if self.is_awaited:
+            self._unsent, self._lost = self._lost | self._unsent, {}
         if self._unsent and not self._is_sending and (sandbox := self.sandbox):
             files = {f"{self._folder}/{name}": data for name, data in self._unsent.items()}
+            sent = partial(self._sent, self._unsent)
             self._unsent, self._is_sending = {}, True
             tar = archive({path: File(REGULAR, data) for path, data in files.items() if data is not None})
             removed = [path for path, data in files.items() if data is None]
-            self._tasks.start(lambda _: sandbox.write_beside(tar, removed), self._sent)
+            self._tasks.start(lambda _: sandbox.write_beside(tar, removed), sent)
 
-    def _sent(self, error: Exception | None) -> None:
+    def _sent(self, files: dict[str, bytes | None], error: Exception | None) -> None:
+        """Tests can make a write fail, by filling the disk or timing out. That is a fault only if the check waits."""
         self._is_sending = False
-        if error and self.sandbox:  # the check might wait for ever
-            raise error
+        if error and self.sandbox:
+            self._lost |= {name: data for name, data in files.items() if name != "pause"}
+            if self._lost and self.is_awaited:
+                raise error

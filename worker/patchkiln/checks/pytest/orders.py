@@ -50,9 +50,12 @@ class Orders(Model):
 
 
 class Message(Model):
-    """`failed` and `file_done` come from any run, `passed` and `done` from a sample, and the others end a shard."""
+    """`failed` and `file_done` come from any run, `passed` and `done` from a sample, and the others end a shard.
 
-    kind: Literal["failed", "file_done", "passed", "done", "coverage", "shard"]
+    The first shard sends `waiting` and `waited` around its wait for the others' coverage.
+    """
+
+    kind: Literal["failed", "file_done", "passed", "done", "coverage", "waiting", "waited", "shard"]
     id: str = ""
     message: str = ""
     text: str = ""  # the traceback and the test's output, or the piece of coverage data whose number is `id`

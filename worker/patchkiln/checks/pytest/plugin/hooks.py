@@ -242,12 +242,14 @@ class ShardCoverage:
         """pytest-cov's own wrapper ends after this one, and combines the files beside its data file."""
         outcome = yield
         if self._data_file and not self._index and not outcome.excinfo:
+            self._channel.send(kind="waiting")
             for index in range(1, self._count):
                 while not Path(f"{self._inbox}/ended-{index}").exists():
                     self._sleep(POLL)
                 if data := Path(f"{self._inbox}/coverage-{index}").read_bytes():
                     self._data_file.parent.mkdir(parents=True, exist_ok=True)
                     Path(f"{self._data_file}.shard{index}").write_bytes(zlib.decompress(base64.b64decode(data)))
+            self._channel.send(kind="waited")
 
     def pytest_sessionfinish(self) -> None:
         if self._data_file and self._index and self._data_file.exists():
