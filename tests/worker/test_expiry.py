@@ -15,6 +15,7 @@ from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from tests.cluster import Worker, create
 from tests.keys import COMMITTER
+from tests.pipeline.test_bases import step
 from tests.rig import FILES, rig
 from tests.support import commit_files, free_port, git, make_repo, until
 
@@ -118,6 +119,19 @@ def test_what_counts_as_ours_and_as_unused(rig):
     before = branches(rig.repo)
     sweep(rig, TTL + 1)
     assert before - branches(rig.repo) == {"patchkiln/old", "patchkiln/on-release"}
+
+
+def test_a_branch_that_a_draft_or_an_open_job_builds_on_stays(rig):
+    rig.configure(branch_ttl=TTL)
+    for name in ("old", "below-a-job", "below-a-draft", "opened-by-id"):
+        land(rig, f"patchkiln/{name}")
+    sweep(rig)
+
+    rig.submit(create("more"), branch="bot/other", base="patchkiln/below-a-job", require_approval=True)
+    for base in ("patchkiln/below-a-draft", rig.tip("patchkiln/opened-by-id")):
+        step(rig, base=base, step={"action": "open"})
+    rig.drain()
+    assert sweep(rig, TTL + 1) == [("branch expired", "patchkiln/old")]
 
 
 def test_it_is_off_by_default_and_a_remote_needs_a_forge(rig):

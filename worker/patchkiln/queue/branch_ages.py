@@ -1,8 +1,9 @@
-"""What the expiry of branches remembers: the repositories to look at, and how long each branch has been unused."""
+"""What the expiry of branches needs of Redis: the repositories to look at, and how long each branch has been unused."""
 
 import json
 from collections.abc import Mapping
 
+from patchkiln.jobs.job import DraftState
 from patchkiln.queue.store import Store, faults, key
 
 KEPT_FOR = 30 * 24 * 3600  # seconds after the last sweep; forgetting only delays an expiry
@@ -24,6 +25,13 @@ class BranchAges:
     def repos(self) -> set[str]:
         with faults():
             return {name.decode() for name in self._redis.smembers(key("expiring"))}
+
+    def drafts(self, repo: str) -> list[DraftState]:
+        """This goes through every key, so it is asked only just before a removal."""
+        with faults():
+            names = self._redis.scan_iter(key("draft", "*"), count=5000)
+            records = [self._redis.hmget(name, "repo", "state") for name in names]
+        return [DraftState.model_validate_json(state) for name, state in records if name == repo.encode()]
 
     def take_turn(self, repo: str, seconds: float) -> bool:
         """True for only one worker in that time."""

@@ -52,7 +52,8 @@ def _sweep(config: RepoConfig, repository: Repository, transport: RedisTransport
     default, branches = repository.default_branch(), repository.branches()
     own = {name: tip for name, tip in branches.items() if fnmatchcase(name, OWN_BRANCHES) and name != default}
     in_use = _in_use(config, transport) if own else set()
-    ages = BranchAges(transport.store).update(config.name, {name: own[name] for name in own.keys() - in_use})
+    store = BranchAges(transport.store)
+    ages = store.update(config.name, {name: tip for name, tip in own.items() if not {name, tip} & in_use})
     kept = {tip for name, tip in branches.items() if name not in own}
     due = [
         name
@@ -60,8 +61,10 @@ def _sweep(config: RepoConfig, repository: Repository, transport: RedisTransport
         if age > config.branch_ttl and repository.holds_only_our_work(own[name], kept, config.committer)
     ]
     for start in range(0, len(due), AT_ONCE):
-        in_use = _in_use(config, transport)  # again, since a pull request may have been opened meanwhile
-        tips = {name: own[name] for name in due[start : start + AT_ONCE] if name not in in_use}
+        # A draft holds only its own changes, and cannot be rebuilt once the commit below them is gone.
+        in_use = {name for draft in store.drafts(config.name) for name in (draft.origin, draft.base)}
+        in_use |= _in_use(config, transport)  # again, since a pull request may have been opened meanwhile
+        tips = {name: own[name] for name in due[start : start + AT_ONCE] if not {name, own[name]} & in_use}
         refusals = repository.remove_branches(tips) if tips else {}
         for name, tip in tips.items():
             if name in refusals:
@@ -71,8 +74,12 @@ def _sweep(config: RepoConfig, repository: Repository, transport: RedisTransport
 
 
 def _in_use(config: RepoConfig, transport: RedisTransport) -> set[str | None]:
-    """The branches at either end of an open pull request, and those of open jobs. Raises if the forge cannot say."""
+    """The branches at either end of an open pull request, and each open job's branch and base commit.
+
+    Raises if the forge cannot say.
+    """
     # Jobs come first, since one that ends meanwhile has opened its pull request by then.
-    names = {job.branch for status in OPEN for job in transport.jobs(config.name, status, sys.maxsize, None)}
+    jobs = [job for status in OPEN for job in transport.jobs(config.name, status, sys.maxsize, None)]
+    names = {name for job in jobs for name in (job.branch, job.base)}
     forge = forges.connect(config, RedisThrottle(transport.store))
     return names | {name for pull in (forge.open_pull_requests() if forge else ()) for name in (pull.branch, pull.into)}
