@@ -174,3 +174,17 @@ def test_in_a_clone_origin_means_what_it_means_to_git(bare, tmp_path, open_repos
     clone = open_repository(tmp_path / "clone", owns_work_tree=True)
     assert (clone.resolve("origin/main"), clone.is_published(ahead)) == (ahead, True)
     assert (clone.branch_named("origin/main"), clone.resolve("origin/mine")) == ("origin/main", None)
+
+
+@pytest.mark.parametrize(
+    "refspec", ["+refs/pull/*/head:refs/remotes/origin/pr/*", "refs/pull/7/head:refs/remotes/origin/PR-7"]
+)
+def test_a_pull_request_that_a_clone_fetches_like_a_branch_is_not_published(bare, tmp_path, open_repository, refspec):
+    git(bare, "branch", "fork", "main")
+    head = commit_files(bare, {"x": "1"}, "fork")
+    git(bare, "update-ref", "refs/pull/7/head", head)
+    git(bare, "branch", "-D", "fork")
+    git(tmp_path, "clone", "-q", "-c", f"remote.origin.fetch={refspec}", bare, "clone")
+    clone = open_repository(tmp_path / "clone", owns_work_tree=True)
+    assert head in git(tmp_path / "clone", "for-each-ref", "refs/remotes/origin")
+    assert (clone.is_published(head), clone.fork_point(head)) == (False, clone.tip("main"))

@@ -29,13 +29,7 @@ from patchkiln.tree import FAILED_BRANCHES, OBJECT_ID, SUBMODULE, ChangedLines, 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
 _ON_ORIGIN = re.compile(r"(?:(?:refs/)?remotes/)?origin/(.+)")
-# All refs but these hold work that nobody with the right to push has accepted, such as a fork's pull request.
-# The failed branches are left out because the gate has rejected what is on them.
-_PUBLISHED = (
-    *(f"--exclude={FAILED_BRANCHES}*", "--branches"),
-    "--tags",
-    *(f"--exclude=origin/{FAILED_BRANCHES}*", "--remotes=origin"),
-)
+_PULL_REQUESTS_ON_ORIGIN = re.compile(r"^\+?refs/(?:pull|merge-requests)/\S*:refs/remotes/(origin/\S+)$", re.M)
 _FAILED = (f"--branches={FAILED_BRANCHES}", f"--remotes=origin/{FAILED_BRANCHES}")
 
 
@@ -135,7 +129,7 @@ class Repository:
 
     def fork_point(self, commit: str) -> str | None:
         """The newest published commit below one that is not published. None if they share no history."""
-        listing = self._origin.git("rev-list", "--boundary", commit, "--not", *_PUBLISHED, "--").decode().split()
+        listing = self._origin.git("rev-list", "--boundary", commit, "--not", *self._published(), "--").decode().split()
         below = [line.removeprefix("-") for line in listing if line.startswith("-")]
         return self.git("merge-base", "--independent", *below).decode().split()[0] if below else None
 
@@ -158,7 +152,7 @@ class Repository:
         tips = {self._tip(self._last_branch), self._tip(self.default_branch())}
         if commit in tips or any(self.objects.is_ancestor(commit, tip) for tip in tips if tip):
             return True
-        return self._is_reached(commit, _PUBLISHED)
+        return self._is_reached(commit, self._published())
 
     def is_on_failed_branch(self, commit: str) -> bool:
         return self._is_reached(commit, _FAILED)
@@ -300,6 +294,19 @@ class Repository:
 
     def close(self) -> None:
         self._origin.close()
+
+    def _published(self) -> list[str]:
+        """All refs but these hold work that nobody with the right to push has accepted, such as a fork's pull request.
+
+        The failed branches are left out because the gate has rejected what is on them. A clone may be set up to fetch
+        pull requests as if they were branches, such as `origin/pr/7`.
+        """
+        unaccepted = [f"origin/{FAILED_BRANCHES}*"]
+        if self.source.path:
+            refspecs = self._origin.git.run("config", "--get-all", "remote.origin.fetch").stdout
+            unaccepted += _PULL_REQUESTS_ON_ORIGIN.findall(os.fsdecode(refspecs))
+        on_origin = [*(f"--exclude={names}" for names in unaccepted), "--remotes=origin"]
+        return [f"--exclude={FAILED_BRANCHES}*", "--branches", "--tags", *on_origin]
 
     def _is_reached(self, commit: str, refs: Sequence[str]) -> bool:
         # This fails when only the cache has the commit.
