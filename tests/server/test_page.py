@@ -115,9 +115,7 @@ def test_the_page_offers_a_bundle_that_git_can_fetch(service, visitor, tmp_path)
 def test_a_shown_policy_holds_nothing_else_of_the_entry(service):
     job, candidate = service.waiting_job()
     body = {"repo": "shop", "step": {"action": "show", "commit": candidate, "form": "policy"}}
-    shown = service.request("POST", "/v1/jobs?wait=30", service.token(rights=["read", "submit"]), json=body).json()[
-        "text"
-    ]
+    shown = service.request("POST", "/v1/jobs?wait=30", service.token(), json=body).json()["text"]
     assert json.loads(shown).keys() == Policy.model_fields.keys()
     job.cancel()
 
