@@ -1,6 +1,7 @@
 """The edits. They are drawn with a fixed seed, tried in a plain container, and kept between invocations.
 
 A change takes back one hunk of what the authors changed since an earlier version, and leaves every check as it was.
+The version number itself is left alone.
 A break turns one line's condition or value around, gets past the linters, and fails a test.
 """
 
@@ -59,7 +60,8 @@ def find(installed: Installed, changes: int, breaks: int) -> tuple[list[Hunk], l
     with ExitStack() as stack:
         search = _Search(installed, stack)
         project = installed.project
-        good = search.first(changes, "change", _changes(project), search.is_harmless)
+        code = (hunk for hunk in _changes(project) if "__version__ =" not in hunk.text)
+        good = search.first(changes, "change", code, search.is_harmless)
         apart = (hunk for hunk in _breaks(project) if not any(hunk.is_near(change) for change in good))
         return good, search.first(breaks, "break", apart, search.is_caught)
 

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import perf_counter
 from types import CodeType
@@ -64,6 +64,23 @@ class Profiler:
         return [code for code in entered if getattr(code, "co_filename", "").startswith(COPY)]
 
 
+def busy_clock() -> Callable[[], float]:
+    """A clock that stands still while this thread waits for a CPU. Other work often runs beside a part of the suite."""
+    read = os.pread  # a test may replace it
+    try:
+        statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return perf_counter
+
+    def now() -> float:
+        try:
+            return perf_counter() - int(read(statistics, 100, 0).split()[1]) / 1e9
+        except (OSError, ValueError, IndexError):  # a test has closed the descriptor
+            return perf_counter()
+
+    return now
+
+
 class Mapper:
     def __init__(self, path: str, may_profile: bool) -> None:
         self._path, self._may_profile = Path(path), may_profile
@@ -72,13 +89,13 @@ class Mapper:
         self._collecting: dict[str, float] = defaultdict(float)
         self._entered_by: dict[tuple[str, str], int] = defaultdict(int)  # a bit for each test function
         self._current: str | None = None
-        self._since = 0.0
+        self._now, self._since = busy_clock(), 0.0
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
-        started = perf_counter()
+        started = self._now()
         yield
-        self._collecting[file_of(collector.nodeid)] += perf_counter() - started
+        self._collecting[file_of(collector.nodeid)] += max(self._now() - started, 0)
 
     def pytest_collection_finish(self) -> None:
         if monitoring := getattr(sys, "monitoring", None):
@@ -111,7 +128,7 @@ class Mapper:
         self._path.write_bytes(json.dumps(found).encode())
 
     def _turn_to(self, function: str | None) -> None:
-        spent = perf_counter() - self._since
+        spent = max(self._now() - self._since, 0)
         entered = self._recorder.take() if self._recorder else []
         if self._current:
             test = self._tests[self._current]
@@ -122,4 +139,4 @@ class Mapper:
                 self._entered_by[code.co_filename[len(COPY) :], name] |= 1 << test[0]
         if function:
             self._tests.setdefault(function, [len(self._tests), 0.0, 0])
-        self._current, self._since = function, perf_counter()
+        self._current, self._since = function, self._now()
