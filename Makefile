@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-branches test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
+.PHONY: help demo test test-branches test-forges test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -21,8 +21,11 @@ demo: system-demo venv engine-images ## Land one batch and roll back another, th
 test: system-test venv gitea engine-images ## Run the tests; PYTEST_ARGS adds options
 	$(RUN) pytest -n 2 -m "not slow" $(PYTEST_ARGS)
 
-chaos: system-test venv gitea engine-images ## Run the slow tests that kill workers, Redis and Gitea
-	$(RUN) pytest -m slow tests/chaos tests/checks tests/forges $(PYTEST_ARGS)
+chaos: system-test venv engine-images ## Run the slow tests that kill workers and Redis
+	$(RUN) pytest -m slow tests/chaos tests/checks $(PYTEST_ARGS)
+
+test-forges: system-test venv gitea engine-images ## Run the slow tests of delivery to a real Gitea, some of which kill it
+	$(RUN) pytest -m slow tests/forges $(PYTEST_ARGS)
 
 verdicts: system-test venv images ## Run the slow test that compares verdicts on real projects with a new machine's
 	$(RUN) pytest -m slow tests/verdicts $(PYTEST_ARGS)

@@ -11,14 +11,14 @@ SITE = "https://kiln.example.com"
 
 def serving(kind, rig, tmp_path):
     with kind(tmp_path / "forge", rig.repo) as stand_in:
-        rig.configure(settings={"public_url": SITE}, **stand_in.entry)
+        rig.configure(settings={"public_url": SITE}, **stand_in.entry_of_folder)
         yield stand_in
     assert stand_in.violations == []
 
 
 @pytest.fixture(params=[GitHub, GitLab])
 def forge(request, rig, tmp_path):
-    """A stand-in that serves the rig's repository."""
+    """A stand-in for the rig's repository. Git uses the folder, which is quicker, unless a test calls `over_https`."""
     yield from serving(request.param, rig, tmp_path)
 
 
@@ -30,6 +30,10 @@ def github(rig, tmp_path):
 @pytest.fixture
 def gitlab(rig, tmp_path):
     yield from serving(GitLab, rig, tmp_path)
+
+
+def over_https(rig, stand_in):
+    rig.configure(settings={"public_url": SITE}, **stand_in.entry)
 
 
 def drain(rig):

@@ -61,6 +61,11 @@ class StandIn(HttpsRemote):
         return {"url": self.url(f"{self.NAME}.git"), "ca_file": self.ca_file, "forge": forge}
 
     @property
+    def entry_of_folder(self):
+        forge = self.entry["forge"] | {"api_url": self.url(self.API.lstrip("/"))}
+        return self.entry | {"url": self.root / f"{self.NAME}.git", "forge": forge}
+
+    @property
     def writes(self):
         return [request for request in self.requests if not request.startswith("GET")]
 
@@ -281,7 +286,7 @@ class GitHub(StandIn):
 
 
 class GitLab(StandIn):
-    KIND, API, NAME, USER, INVALID = "gitlab", "/api/v4", "acme/team/shop", "oauth2", 400
+    KIND, API, NAME, USER, INVALID = "gitlab", "/api/v4", "team/shop", "oauth2", 400
     NOT_FOUND = Answer(404, {"message": "404 Project Not Found"})
     FORBIDDEN = Answer(403, {"message": "403 Forbidden"})
     # From the pages on merge requests and commits: the parameters that matter here, with their values or their length.

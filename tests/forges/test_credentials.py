@@ -116,17 +116,20 @@ def test_an_app_gets_a_token_when_it_needs_one(rig, github, app_key):
     tokens.update({account: (token, time.time() - 3000) for account, (token, _) in tokens.items()})
     assert done(rig, submit("z")).pull_request and tokens_made() == 2  # which git, too, had to use
 
-    github.fail_once("statuses", Answer(401, {"message": "Bad credentials"}))  # it has been revoked
+    def revoked(request):
+        if "statuses" in request:
+            github.before = lambda request: None
+            tokens.clear()  # by another thread, which was refused a moment sooner
+            raise Answer(401, {"message": "Bad credentials"})
+
+    github.before = revoked
     job = submit("w")
     drain(rig)
     rig.run_out(job)
     assert (done(rig, job).delivery_error, tokens_made()) == (None, 3)
 
-    github.PASSWORD = "revoked"  # and this time git is the first to hear
-    job = submit("v")
-    drain(rig)
-    rig.run_out(job)
-    assert (done(rig, job).status, tokens_made()) == ("committed", 4)
+    rig.checks.during.append(lambda: setattr(github, "PASSWORD", "revoked"))  # so the push is the first to hear
+    assert (done(rig, submit("v")).status, tokens_made()) == ("committed", 4)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +142,7 @@ def test_an_app_that_cannot_log_in_says_why(rig, github, app_key, text, cause):
 
 
 def test_a_forge_that_is_not_trusted_or_has_moved_gets_no_further_request(rig, github):
+    rig.configure(**github.entry)
     github.fail_once("", Answer(301, headers={"Location": "https://127.0.0.1/elsewhere"}))
     with pytest.raises(Fault, match="has moved"):
         forges.connect(rig.config.repo("shop")).check_access()

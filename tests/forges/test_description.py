@@ -29,7 +29,7 @@ hostile = st.lists(st.sampled_from(PIECES + MARKERS), max_size=12).map("".join)
 
 def checked(text="", passed=True, job_id="1", **check):
     result = CheckResult(**{"name": "t", "status": "passed", "already_failing": [text], "vanished": [text], **check})
-    return Checked("a" * 40, passed, [result], text, [text], job_id, None)
+    return Checked("a" * 40, passed, [result], text, [text], job_id, None, is_published=not passed)
 
 
 @given(hostile, st.booleans())
@@ -73,6 +73,7 @@ def test_a_status_says_how_its_check_passed():
         return [one[1:3] for one in statuses(checked(passed=passed, **{"vanished": [], **check}))]
 
     assert status(already_failing=["a", "b"]) == [(True, "Passed, with 2 old failures excused")]
+    assert status(already_failing=["a"] * 1000) == [(True, "Passed, with at least 1,000 old failures excused")]
     assert status(status="skipped") == [(True, "Skipped, since the commit changes none of its paths")]
     assert status(False, status="skipped") == [(False, "Rejected, though no check failed")]
     assert status(False, status="timed_out") == [(False, "Timed out")]

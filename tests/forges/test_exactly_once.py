@@ -2,13 +2,14 @@
 
 import pytest
 
+from patchkiln import StillOpen
 from patchkiln.forges.throttle import Limit, MemoryThrottle
 from patchkiln.pipeline import land
 from patchkiln.queue.lease import RedisJobStore
 from patchkiln.queue.store import key
 from patchkiln.queue.throttle import RedisThrottle
 from tests.cluster import create
-from tests.forges.conftest import done, drain
+from tests.forges.conftest import done, drain, over_https
 from tests.forges.stand_ins import Answer
 from tests.support import git
 
@@ -87,6 +88,7 @@ def test_one_that_a_person_opens_at_the_same_moment_is_used(rig, forge):
     result = done(rig, submit(rig))
     [pull] = forge.pulls
     assert (result.pull_request.number, pull.title) == (1, "By a person") and result.job_id in pull.body
+    assert pull.labels == []
 
 
 def test_an_outage_delays_delivery_and_holds_up_no_landing(rig, github):
@@ -99,6 +101,8 @@ def test_an_outage_delays_delivery_and_holds_up_no_landing(rig, github):
     waiting = first.status()
     assert (waiting.status, waiting.commit, waiting.attempts) == ("running", rig.tip("bot/a^"), 1)
     assert "Waiting for the forge" in waiting.summary and "502" in waiting.summary
+    with pytest.raises(StillOpen, match=f"(?s)Committed as {waiting.commit[:12]}.*Waiting for the forge.*502"):
+        first.result(0)
     assert rig.landed("bot/a") == [first.id, second.id] and len(github.requests) == 6
 
     github.before = lambda request: None
@@ -136,6 +140,10 @@ def test_a_refusal_is_told_and_the_rest_is_delivered(rig, forge):
     result = done(rig, submit(rig, branch="bot/b"))
     assert (result.status, result.pull_request, len(forge.statuses)) == ("committed", None, 1)
     assert "The pull request was not opened" in result.delivery_error
+
+    forge.fail_once("labels|PUT", forge.FORBIDDEN)
+    result = done(rig, submit(rig, branch="bot/c"))
+    assert "The labels were not added" in result.delivery_error and result.pull_request.url in result.summary
 
 
 @pytest.mark.parametrize("kind", ["rate_limited", "used_up"])
@@ -196,6 +204,7 @@ def hook(rig, says):
 
 
 def test_a_push_that_fails_at_the_server_is_tried_again(rig, github, monkeypatch):
+    over_https(rig, github)
     job = submit(rig)
     for says in ("Internal Server Error", "GitLab: Internal API unreachable", "fatal error in commit_refs"):
         hook(rig, says)
@@ -214,6 +223,7 @@ def test_a_push_that_fails_at_the_server_is_tried_again(rig, github, monkeypatch
 
 @pytest.mark.parametrize("reason", ["failure", "Internal Server Error"])
 def test_githubs_words_for_an_outage_are_no_refusal(rig, github, reason):
+    over_https(rig, github)
     # This hook of git's can give the reason that follows "[remote rejected]".
     git(rig.repo, "config", "receive.procReceiveRefs", "refs/heads")
     line = f"ng refs/heads/bot/a {reason}"

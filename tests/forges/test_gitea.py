@@ -7,6 +7,7 @@ import pytest
 from patchkiln import forges
 from patchkiln.config.operator import OperatorConfig
 from patchkiln.forges.api import ForgeRefused
+from patchkiln.forges.description import proposed
 from patchkiln.forges.forge import CommitStatus
 from patchkiln.pipeline.repositories import Repositories
 from tests.support import until
@@ -23,8 +24,9 @@ def test_a_pull_requests_life(gitea, tmp_path, monkeypatch):
         assert mirror.tip(branch) == commit  # the repository is private, so the token has served git
 
     assert (forge.open_pull_requests(branch), forge.last_closed(branch, into)) == ([], None)
-    pull = forge.create(branch, into, "Title", "Body", draft=True)
-    assert (pull.branch, pull.into, pull.head, pull.title, pull.state) == (branch, into, commit, "Title", "open")
+    title = proposed(None, None, "Title " + "漢" * 200).title  # which Gitea must keep whole
+    pull = forge.create(branch, into, title, "Body", draft=True)
+    assert (pull.branch, pull.into, pull.head, pull.title, pull.state) == (branch, into, commit, title, "open")
     assert forge.open_pull_requests(branch) == forge.open_pull_requests() == [pull]
     assert forge.open_pull_requests("main") == []
     with pytest.raises(ForgeRefused, match=r"409.*already exists"):
@@ -46,6 +48,6 @@ def test_a_pull_requests_life(gitea, tmp_path, monkeypatch):
     third = forge.create(branch, "release/1.x", "Third", "", draft=False)
     repo.push(f":{branch}")  # which closes it
     until(lambda: not forge.open_pull_requests())
-    assert forge.last_closed(branch, "release/1.x").number == third.number
+    assert forge.last_closed(branch, "release/1.x").number == forge.last_closed(branch, None).number == third.number
     closed = forge.last_closed(branch, into)
     assert (forge.open_pull_requests(), closed.number, closed.state) == ([], second.number, "closed")

@@ -10,7 +10,7 @@ from patchkiln.queue.store import key
 from patchkiln.queue.tokens import Tokens
 from patchkiln.server.caller import Caller
 from tests.cluster import create, update
-from tests.forges.conftest import SITE, done
+from tests.forges.conftest import SITE, done, over_https
 from tests.rig import FILES
 from tests.support import commit_files, git
 
@@ -46,6 +46,7 @@ def test_it_gets_failing_statuses_and_a_draft_pull_request(rig, forge):
 
 
 def test_it_is_red_even_if_no_check_failed(rig, github):
+    over_https(rig, github)
     result = publish(rig, rejected(rig, create("x"), must_pass=["test_x"]))
     assert {name: passed for name, (passed, *_) in github.statuses[result.commit].items()} == {
         "patchkiln/test": True,
@@ -62,6 +63,16 @@ def test_only_a_rejected_candidate_can_be_published(rig):
     for job, cause in ((landed, "is committed"), (no_candidate, "no candidate"), (denied, "approval")):
         with pytest.raises(WrongState, match=cause):
             job.publish()
+
+
+def test_the_candidate_is_kept_for_as_long_as_its_job(rig):
+    rig.configure(ttl=86_400_000)
+    commit = publish(rig, rejected(rig, create("bad"))).commit
+    assert rig.redis.ttl(key("candidate", "shop", commit)) > 80_000
+
+
+def test_no_job_can_make_the_branch_that_would_block_all_publishing(rig):
+    assert done(rig, rig.submit(create("x"), branch="patchkiln/failed")).reason == "policy"
 
 
 def test_path_rules_apply(rig):

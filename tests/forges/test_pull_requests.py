@@ -4,9 +4,12 @@ import pytest
 
 from patchkiln import BadRequest
 from patchkiln.adapters.mcp import land_tool
+from patchkiln.gate.assessing import CheckRun
+from patchkiln.gate.verdict import CheckRuns, Verdict
 from patchkiln.jobs.request import JobRequest
+from patchkiln.results import CheckResult
 from tests.cluster import create, update
-from tests.forges.conftest import SITE, done
+from tests.forges.conftest import SITE, done, over_https
 from tests.support import commit_files, git
 
 
@@ -63,6 +66,7 @@ def test_a_fix_joins_a_persons_pull_request(rig, forge):
 
 
 def test_one_that_a_person_closed_stays_closed_but_a_merged_one_has_a_successor(rig, forge):
+    over_https(rig, forge)
     send(rig, create("x"))
     forge.pulls[0].state = "merged"
     git(rig.repo, "branch", "-f", "main", "bot/a")
@@ -74,6 +78,27 @@ def test_one_that_a_person_closed_stays_closed_but_a_merged_one_has_a_successor(
     assert (result.status, result.pull_request.state, result.delivery_error) == ("committed", "closed", None)
     assert "A person closed" in result.summary
     assert [pull.state for pull in forge.pulls] == ["merged", "closed"]
+
+
+@pytest.mark.parametrize("state", ["closed", "merged"])
+def test_one_that_a_person_pointed_at_another_branch_still_counts(rig, forge, state):
+    git(rig.repo, "branch", "release", "main")
+    options = {"base": rig.tip(), "replace": True}
+    send(rig, create("x"), **options)
+    vars(forge.pulls[0]).update(into="release", state=state)
+    assert (send(rig, create("x"), **options).pull_request.state, len(forge.pulls)) == (state, 1)
+    assert send(rig, create("y"), pull_request={"into": "main"}, **options).pull_request.number == 2
+
+
+def test_a_title_does_not_undo_a_persons_choice_of_draft(rig, gitlab):
+    send(rig, create("x"), message="Draft: a model's words", replace=True)
+    [pull] = gitlab.pulls
+    assert not pull.draft
+    send(rig, create("y"), pull_request={"title": "Draft: Second"})
+    assert (pull.title, pull.draft) == ("Second", False)
+
+    send(rig, create("x"), branch="bot/b", pull_request={"title": "[WIP] Ours"})
+    assert (gitlab.pulls[1].title, gitlab.pulls[1].draft) == ("Ours", True)
 
 
 def test_it_goes_into_the_branch_that_the_change_started_from(rig, github):
@@ -129,6 +154,7 @@ def test_a_rerun_that_changes_nothing_still_delivers(rig, github, replace):
 
 
 def test_none_is_opened_for_a_branch_that_a_person_has_deleted_meanwhile(rig, github):
+    over_https(rig, github)
     github.after = lambda request: "statuses" in request and git(rig.repo, "branch", "-D", "bot/a")
     result = send(rig, create("x"))
     assert (result.status, result.pull_request, result.delivery_error) == ("committed", None, None)
@@ -141,6 +167,37 @@ def test_a_rerun_does_not_pass_a_tip_that_is_red(rig, github):
     result = send(rig, update("b.txt", "b", "b"), pull_request=False)
     assert result.status == "unchanged" and "Check test failed" in result.summary
     assert github.statuses[red]["patchkiln/test"][:2] == (False, "Failed")
+
+
+def test_a_rerun_leaves_no_red_status_that_a_later_one_cannot_replace(rig, github, monkeypatch):
+    commit = send(rig, create("x")).commit
+    again = send(rig, update("b.txt", "b", "b"), must_pass=["test_absent"])
+    assert again.status == "unchanged" and "test_absent" in again.summary
+    failed = Verdict(reason="checks_failed", checks=[CheckResult(name="build", status="failed")])
+    monkeypatch.setattr(rig.checks, "check", lambda request: CheckRuns([], failed_step=failed))
+    assert send(rig, update("b.txt", "b", "b")).checks == failed.checks
+    assert list(github.statuses[commit]) == ["patchkiln/test"]
+
+
+def test_a_skipped_check_does_not_vouch_for_a_persons_commits(rig, github, monkeypatch):
+    checks = {name: {"run": "true", "paths": [name]} for name in ("ours", "theirs", "mains")}
+    rig.configure(checks=checks, **github.entry_of_folder)
+    skipped = CheckRuns([CheckRun(result=CheckResult(name=name, status="skipped")) for name in checks])
+    monkeypatch.setattr(rig.checks, "check", lambda request: skipped)
+    send(rig, create("ours"))
+    assert len(github.statuses[send(rig, create("x")).commit]) == 3
+
+    commit_files(rig.repo, {"mains": "1"})
+    commit_files(rig.repo, {"theirs": "1", "ours": None}, "bot/a")
+    result = send(rig, create("y"))
+    assert github.statuses[result.commit].keys() == {"patchkiln/ours", "patchkiln/mains"}
+    assert "No status was set for theirs" in result.summary and result.delivery_error is None
+
+
+@pytest.mark.parametrize("name", ["fixes GH-4", "GH-4", "[skip ci]"])
+def test_a_files_name_is_no_command_in_a_commits_message(rig, name):
+    done(rig, rig.submit(create(name)))
+    assert git(rig.repo, "log", "-1", "--format=%s") == "Update 1 file"
 
 
 def test_a_batchs_text_runs_no_quick_action(rig, gitlab):

@@ -17,6 +17,8 @@ from tests.keys import make_key
 from tests.server.support import Server, patchkiln
 from tests.support import commit_files, git, until
 
+pytestmark = pytest.mark.slow
+
 # The test `old` fails until there is a file `fixed`, and `new` fails if there is a file `bad`.
 SUITE = """
 env; cat /proc/*/environ /proc/*/cmdline 2> /dev/null | tr '\\0' ' '

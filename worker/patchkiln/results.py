@@ -52,6 +52,9 @@ class Failure(Model):
     subtest: str | None = None  # which of the test's subtests failed, where the runner says
 
 
+MAX_LISTED = 1000  # for each list in a check's result; the summary has the full counts
+
+
 class CheckResult(Model):
     name: str
     status: CheckStatus

@@ -74,7 +74,9 @@ class Poller:
         """Whether this is the final result. If it is not and the time is up, raises StillOpen."""
         self._last_reply = time.monotonic()
         if not current.final and self._last_reply >= self._deadline:
-            raise StillOpen(f"job {self._job_id} is {current.status} after {self._timeout} s")
+            # A caller who took this for a failure would not learn that the commit is on its branch.
+            landed = "\n".join(["", *current.summary.split("\n")[:2]]) if current.commit else ""
+            raise StillOpen(f"job {self._job_id} is {current.status} after {self._timeout} s{landed}")
         return current.final
 
     def deliver(self, events: list[Event], current: JobResult | None) -> Iterator[Event]:

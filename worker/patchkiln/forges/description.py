@@ -6,16 +6,17 @@ matches its digest has been edited by a person, and stays as it is. So does all 
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from patchkiln.forges.forge import CommitStatus
-from patchkiln.results import CheckResult
+from patchkiln.forges.forge import CommitStatus, split_draft
+from patchkiln.results import MAX_LISTED, CheckResult
 from patchkiln.text import clip, count, encodable, printable
 
 MAX_TITLE = 240  # every forge takes 255 characters, and a draft's prefix needs some
 MAX_QUOTED = 8000
-MAX_LISTED = 50
+MAX_SHOWN = 50
 
 _BREAK = "\u200b"  # a space of no width
 # Where a break keeps a forge from seeing a mention, an issue or a link. A code block is not enough: a title has none,
@@ -44,6 +45,8 @@ class Checked(NamedTuple):
     touched_tests: Sequence[str]
     job_id: str
     job_url: str | None
+    is_published: bool = False  # it is a rejected job's candidate
+    without_status: Container[str] = ()  # names of checks
 
 
 class Wording(NamedTuple):
@@ -52,23 +55,29 @@ class Wording(NamedTuple):
 
 
 def statuses(checked: Checked) -> list[CommitStatus]:
-    """One for each check. Red work has one that fails, even if no check is the cause."""
+    """One for each check. Published work has one that fails, even if no check is the cause."""
     found = [
         CommitStatus(f"patchkiln/{check.name}", check.status in ("passed", "skipped"), _outcome(check), checked.job_url)
         for check in checked.checks
-        if checked.passed or check.status != "skipped"
+        if check.name not in checked.without_status and (checked.passed or check.status != "skipped")
     ]
-    if not checked.passed and all(status.passed for status in found):
+    if checked.is_published and all(status.passed for status in found):
         found.append(CommitStatus("patchkiln", False, "Rejected, though no check failed", checked.job_url))
     return found
 
 
 def proposed(title: str | None, body: str | None, message: str) -> Wording:
-    """The caller's title and body are Markdown of its own. The commit's message may be a model's, so it is quoted."""
+    """The caller's title and body are Markdown of its own. The commit's message may be a model's, so it is quoted.
+
+    The title loses a prefix such as "WIP:", which would make a draft again of what a person has marked as ready.
+    """
     subject, _, rest = printable(message).strip().partition("\n")
     quoted = _quoted(rest.strip()) if rest.strip() else ""
+    title = split_draft(" ".join(encodable(title or _inert(subject)).split()))["title"]
+    # Gitea counts a character beyond Latin-1 twice. A title that it had cut would look like a person's edit.
+    widths = accumulate(1 + (character > "\xff") for character in title[:MAX_TITLE])
     return Wording(
-        clip(" ".join(encodable(title or _inert(subject)).split()), MAX_TITLE) or "Update",
+        clip(title, sum(width <= MAX_TITLE for width in widths)) or "Update",
         quoted if body is None else _without_commands(printable(body)).strip(),
     )
 
@@ -125,8 +134,8 @@ def _report(checked: Checked) -> str:
         ("The commit changes these tests, or their runner's settings", checked.touched_tests),
     ):
         if names:
-            lines = [clip(" ".join(name.split()), 150) for name in names[:MAX_LISTED]]
-            more = [f"and {len(names) - MAX_LISTED} more"] * (len(names) > MAX_LISTED)
+            lines = [clip(" ".join(name.split()), 150) for name in names[:MAX_SHOWN]]
+            more = [f"and {len(names) - MAX_SHOWN} more"] * (len(names) > MAX_SHOWN)
             parts.append(f"{heading}:\n\n" + _quoted("\n".join([*lines, *more]), MAX_QUOTED // 2))
     if not checked.touched_tests:
         parts.append("The commit changes no tests.")
@@ -139,17 +148,21 @@ def _outcome(check: CheckResult) -> str:
         case "passed":
             text = "Passed on a retry" if check.flaky else "Passed"
             if check.already_failing:
-                text += f", with {count(len(check.already_failing), 'old failure')} excused"
-            return f"{text}; {count(len(check.vanished), 'test')} no longer ran" if check.vanished else text
+                text += f", with {_count(check.already_failing, 'old failure')} excused"
+            return f"{text}; {_count(check.vanished, 'test')} no longer ran" if check.vanished else text
         case "failed" if check.failures:
-            return f"Failed, with {count(len(check.failures), 'failure')}"
+            return f"Failed, with {_count(check.failures, 'failure')}"
         case "failed" if check.vanished:
-            return f"Failed: {count(len(check.vanished), 'test')} no longer ran"
+            return f"Failed: {_count(check.vanished, 'test')} no longer ran"
         case "skipped":
             return "Skipped, since the commit changes none of its paths"
         case "stopped":
             return "Stopped, since another check had failed"
     return check.status.replace("_", " ").capitalize()
+
+
+def _count(listed: Sequence[object], noun: str) -> str:
+    return "at least " * (len(listed) >= MAX_LISTED) + count(len(listed), noun)
 
 
 def _quoted(text: str, limit: int = MAX_QUOTED) -> str:

@@ -62,8 +62,8 @@ class Forge(ABC):
         """Those that come from that branch of this repository, or all of them. The newest is first."""
 
     @abstractmethod
-    def last_closed(self, branch: str, into: str) -> PullRequest | None:
-        """The newest from `branch` to `into` that was closed or merged."""
+    def last_closed(self, branch: str, into: str | None) -> PullRequest | None:
+        """The newest that was closed or merged, from `branch` into that branch or into any."""
 
     @abstractmethod
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
@@ -85,9 +85,9 @@ class Forge(ABC):
         return False
 
 
-def split_draft(title: str, prefixes: str) -> dict[str, str]:
-    """A PullRequest's `title` and `draft_prefix`. `prefixes` is a regular expression."""
-    prefix = re.match(rf"(?:(?:{prefixes})\s*)*", title, re.I)
+def split_draft(title: str) -> dict[str, str]:
+    """A PullRequest's `title` and `draft_prefix`."""
+    prefix = re.match(r"(?:(?:(?:WIP|Draft):|\[(?:WIP|Draft)\]|\(Draft\))\s*)*", title, re.I)
     assert prefix
     return {"title": title[prefix.end() :], "draft_prefix": prefix[0]}
 

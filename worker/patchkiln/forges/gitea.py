@@ -36,7 +36,7 @@ class _Pull(Model):
             into=self.base.label,
             head=self.head.sha,
             body=self.body,
-            **split_draft(self.title, r"WIP:|\[WIP\]"),
+            **split_draft(self.title),
         )
 
 
@@ -47,10 +47,12 @@ class Gitea(Forge):
     def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
         return [pull for pull in self._list("open") if branch in (None, pull.branch)]
 
-    def last_closed(self, branch: str, into: str) -> PullRequest | None:
-        if not self._may_have_had_one(branch, into):
+    def last_closed(self, branch: str, into: str | None) -> PullRequest | None:
+        if into and not self._may_have_had_one(branch, into):
             return None
-        return next((pull for pull in self._list("closed") if (pull.branch, pull.into) == (branch, into)), None)
+        return next(
+            (pull for pull in self._list("closed") if pull.branch == branch and into in (None, pull.into)), None
+        )
 
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
         fields = {"head": branch, "base": into, "title": "WIP: " * draft + title, "body": body}

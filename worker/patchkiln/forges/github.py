@@ -76,8 +76,8 @@ class GitHub(Forge):
     def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
         return list(self._list(branch, state="open"))
 
-    def last_closed(self, branch: str, into: str) -> PullRequest | None:
-        return next(self._list(branch, state="closed", base=into), None)
+    def last_closed(self, branch: str, into: str | None) -> PullRequest | None:
+        return next((pull for pull in self._list(branch, state="closed") if into in (None, pull.into)), None)
 
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
         fields = {"head": branch, "base": into, "title": title, "body": body, "draft": draft}
@@ -105,7 +105,8 @@ class GitHub(Forge):
         return (pull for pull in pulls if branch in (None, pull.branch))
 
     def drop_token(self) -> bool:
-        return _installation_tokens.pop(self._api.account, None) is not None
+        _installation_tokens.pop(self._api.account, None)  # another thread may have been refused first
+        return not self._settings.token
 
     def _installation_token(self) -> str:
         as_app = replace(self._api, token=self._app_token, write_limits=(), drop_token=lambda: False)

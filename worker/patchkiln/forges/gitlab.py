@@ -32,7 +32,7 @@ class _MergeRequest(Model):
             into=self.target_branch,
             head=self.sha,
             body=self.description or "",
-            **split_draft(self.title, r"Draft:|\[Draft\]|\(Draft\)"),
+            **split_draft(self.title),
         )
 
 
@@ -47,9 +47,9 @@ class GitLab(Forge):
             return list(self._list(state="opened"))
         return [pull for pull in self._list(source_branch=branch) if pull.branch and pull.state == "open"]
 
-    def last_closed(self, branch: str, into: str) -> PullRequest | None:
-        pulls = self._list(source_branch=branch, target_branch=into)
-        return next((pull for pull in pulls if pull.branch and pull.state != "open"), None)
+    def last_closed(self, branch: str, into: str | None) -> PullRequest | None:
+        closed = (pull for pull in self._list(source_branch=branch) if pull.branch and pull.state != "open")
+        return next((pull for pull in closed if into in (None, pull.into)), None)
 
     def create(self, branch: str, into: str, title: str, body: str, *, draft: bool) -> PullRequest:
         fields = {"source_branch": branch, "target_branch": into, "title": "Draft: " * draft + title}

@@ -11,10 +11,9 @@ from patchkiln.gate.report import NOT_LOADED
 from patchkiln.gate.required import unmet
 from patchkiln.gate.rules import only_tests
 from patchkiln.gate.summary import summarize
-from patchkiln.results import CheckResult, Failure, Model
+from patchkiln.results import MAX_LISTED, CheckResult, Failure, Model
 from patchkiln.text import clip, count, some
 
-MAX_LISTED = 1000  # for each list in a check's result; the summary has the full counts
 MAX_ID = 500  # a parameter can put a whole file into an id
 
 

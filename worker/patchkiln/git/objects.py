@@ -90,6 +90,13 @@ class Objects:
             raise GitFailed("merge-base", done.stderr)
         return done.returncode == 0
 
+    def merge_base(self, one: str, other: str) -> str | None:
+        """None if they share no history."""
+        done = self.cache.ready().run("merge-base", one, other)
+        if done.returncode not in (0, 1):
+            raise GitFailed("merge-base", done.stderr)
+        return done.stdout.decode().strip() or None
+
     def changed_entries(self, old_tree: str, new_tree: str) -> Iterator[tuple[str, Entry | None, Entry | None]]:
         """Each file and folder that differs, as it is in each tree. A folder comes before its contents.
 

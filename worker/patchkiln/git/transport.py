@@ -33,7 +33,7 @@ class TokenLogin:
 
     user: str
     token: Callable[[], str] = field(compare=False)
-    drop_token: Callable[[], object] = field(compare=False)  # has `token` give a new one, if it can
+    drop_token: Callable[[], bool] = field(compare=False)  # whether the next `token` will be another
     settings: object = field(repr=False)  # two logins are equal if they come from equal settings
 
 
@@ -114,8 +114,8 @@ class GitTransport:
         if self._sharing and done.returncode and NO_SOCKET.search(done.stderr):
             self._sharing = None
             return self.run(*args, timeout=timeout)
-        if self._login and b"Authentication failed" in done.stderr:
-            self._login.drop_token()
+        if self._login and b"Authentication failed" in done.stderr and self._login.drop_token():
+            done = self._git.run_with_watchdog(*args, timeout=timeout)
         for secret in self._secrets:
             done.stderr = done.stderr.replace(os.fsencode(secret), b"***")
         return done

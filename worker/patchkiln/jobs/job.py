@@ -93,6 +93,7 @@ class Delivery(Model):
     commit: str
     message: str
     into: str  # where a new pull request goes
+    without_status: dict[str, str] = Field(default_factory=dict)  # why, by the check's name
     statuses_sent: int = 0
     is_opening: bool = False  # this job has asked for a new pull request
     pull_request: PullRequestLink | None = None
@@ -102,11 +103,11 @@ class Delivery(Model):
         return self.outcome.model_copy(update={"status": "running", "summary": summary})
 
     def given_up(self, cause: str) -> JobOutcome:
-        url = self.pull_request.url if self.pull_request else None
-        return self.ended(url, f"Delivery to the forge was given up. {cause}")
+        news = [self.pull_request.url] if self.pull_request else []
+        return self.ended(news, f"Delivery to the forge was given up. {cause}")
 
-    def ended(self, news: str | None, error: str | None) -> JobOutcome:
-        summary, link = _with_news(self.outcome.summary, news, error), self.pull_request
+    def ended(self, news: list[str], error: str | None) -> JobOutcome:
+        summary, link = _with_news(self.outcome.summary, *news, error), self.pull_request
         return self.outcome.model_copy(update={"summary": summary, "pull_request": link, "delivery_error": error})
 
 

@@ -27,6 +27,8 @@ from patchkiln.tree import OBJECT_ID, SUBMODULE, Changes
 # As GitHub, Gitea and Forgejo name it, and as GitLab does.
 PULL_REQUEST_REF = re.compile(r"(?:refs/)?((?:pull|merge-requests)/[0-9]{1,18})/(head|merge)")
 MAX_BUNDLE_BYTES = 256 << 20
+# In a commit's message, a forge would act on a file's name such as "fixes #1", "GH-1", "@ada" or "[skip ci]".
+_FORGE_SYNTAX = re.compile(r"[#@!:]|\[[^]]*(?i:skip|no.ci|no.actions)|((?i:G[HL])|[A-Z][A-Z0-9_]+)-\d")
 
 
 class Candidates:
@@ -189,7 +191,6 @@ def _unfit_for_a_batch(repository: Repository, old: str, new: str) -> str | None
 def _message(job: JobRecord, changes: Changes) -> str:
     text = (job.request.message or "").replace("\r\n", "\n").strip()
     if not text:
-        # A forge would take a file called "fixes #1" or "@ada" in a commit's message for a command or a mention.
-        names = ", ".join(changes) if len(changes) <= 3 and not re.search("[#@!:]", "".join(changes)) else ""
+        names = ", ".join(changes) if len(changes) <= 3 and not any(map(_FORGE_SYNTAX.search, changes)) else ""
         text = f"Update {names}" if 0 < len(names) <= 64 else f"Update {len(changes)} file{'s' * (len(changes) > 1)}"
     return with_trailer(text, job.id)

@@ -8,13 +8,14 @@ else in it.
 from typing import TYPE_CHECKING
 
 from patchkiln import forges
-from patchkiln.errors import BadRequest
+from patchkiln.config.paths import matcher
+from patchkiln.errors import BadRequest, ConfigError
 from patchkiln.git.commit import TRAILER
 from patchkiln.git.repository import DETACHED
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import Delivery, JobOutcome
 from patchkiln.pipeline.context import Context
-from patchkiln.results import PullRequestLink
+from patchkiln.results import CheckResult, PullRequestLink
 from patchkiln.tree import FAILED_BRANCHES
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _NEWS = {
     "open": "Pull request: {}",
     "merged": "Its pull request has been merged: {}",
-    "closed": "A person closed {}, so no pull request was opened. Reopen that one, or use another branch.",
+    "closed": "A person closed {}, so no pull request was opened. Open one by hand, or use another branch.",
 }
 _NOTHING_TO_MERGE = "No pull request was opened, since {} is gone or has no commit that {} lacks."
 
@@ -66,7 +67,33 @@ def plan(context: Context, outcome: JobOutcome) -> Delivery | None:
         return None
     stored = context.repository.objects.read("commit", commit).decode(errors="replace").partition("\n\n")[2]
     message = "\n".join(line for line in stored.split("\n") if not line.startswith(f"{TRAILER}: "))
-    return Delivery(outcome=outcome, commit=commit, message=job.request.message or message, into=target_branch(context))
+    delivery = Delivery(
+        outcome=outcome, commit=commit, message=job.request.message or message, into=target_branch(context)
+    )
+    if job.request.lands and any(check.status != "passed" for check in progress.verdict.checks):
+        delivery.without_status = _without_status(context, delivery, progress.verdict.checks)
+    return delivery
+
+
+def _without_status(context: Context, delivery: Delivery, results: list[CheckResult]) -> dict[str, str]:
+    """The results whose status would mislead, each with the reason."""
+    repository, commit = context.repository, delivery.commit
+    try:
+        checks = context.policy_at(commit).checks
+    except ConfigError:
+        checks = {}
+    # A forge takes the last commit's status for the whole branch, and a person's commits have had no checks.
+    target, changed = repository.tip(delivery.into) or context.default_tip(), []
+    if repository.others_work(commit, [target], context.config.committer):
+        changed = list(repository.compare(repository.objects.merge_base(target, commit) or target, commit))
+    reasons = {}
+    for result in results:
+        check = checks.get(result.name)
+        if check is None and result.status != "passed":  # no later run would replace that of a failed `setup`
+            reasons[result.name] = "it is not one of the policy's checks."
+        elif check and result.status == "skipped" and any(map(matcher(check.paths), changed)):
+            reasons[result.name] = "it was skipped, but a person's commits are on the branch. all_pass runs it."
+    return reasons
 
 
 def deliver(context: Context, delivery: Delivery) -> JobOutcome:
@@ -78,7 +105,8 @@ def deliver(context: Context, delivery: Delivery) -> JobOutcome:
     if forge is None:
         return delivery.given_up("The operator's file no longer gives the repository a forge.")
     assert job.branch
-    checked = _checked(context, delivery)
+    checked, wanted = _checked(context, delivery), job.request.pull_request
+    news, errors = [f"No status was set for {name}: {why}" for name, why in delivery.without_status.items()], []
 
     try:
         for status in statuses(checked)[delivery.statuses_sent :]:
@@ -86,19 +114,24 @@ def deliver(context: Context, delivery: Delivery) -> JobOutcome:
             delivery.statuses_sent += 1
             context.store.save_progress()
     except ForgeRefused as refusal:  # the credential may still be good for a pull request
-        errors = [f"The statuses were not set: {refusal}"]
-    else:
-        errors = []
+        errors.append(f"The statuses were not set: {refusal}")
 
-    news = None
-    if job.request.pull_request:
+    if wanted:
+        pull = None
         try:
             pull = _open_or_update(context, forge, delivery, checked)
         except ForgeRefused as refusal:
             errors.append(f"The pull request was not {'updated' if delivery.pull_request else 'opened'}: {refusal}")
         else:
             delivery.pull_request = _link(pull) if pull else None
-            news = _NEWS[pull.state].format(pull.url) if pull else _NOTHING_TO_MERGE.format(job.branch, delivery.into)
+            nothing = _NOTHING_TO_MERGE.format(job.branch, delivery.into)
+            news.insert(0, _NEWS[pull.state].format(pull.url) if pull else nothing)
+        # Only a new one gets labels, so that a label that a person took off stays off.
+        if pull and pull.state == "open" and delivery.is_opening and wanted.labels:
+            try:
+                forge.add_labels(pull, wanted.labels)
+            except ForgeRefused as refusal:
+                errors.append(f"The labels were not added: {refusal}")
     return delivery.ended(news, "\n".join(errors) or None)
 
 
@@ -106,6 +139,7 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
     """The pull request that holds the commit, or that a person closed. None if there is nothing to merge."""
     from patchkiln.forges import description
     from patchkiln.forges.api import ForgeRefused
+    from patchkiln.forges.forge import split_draft
 
     request, branch = context.job.request, context.job.branch
     wanted = request.pull_request
@@ -118,7 +152,9 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
 
     pull = find_open()
     if pull is None:
-        last = forge.last_closed(branch, delivery.into)
+        # A person may have changed its target. For a new branch that is not asked, as Gitea would list every one.
+        landing = context.job.progress.landing
+        last = forge.last_closed(branch, delivery.into if landing and landing.old_tip is None else wanted.into)
         if last and last.state == "closed":
             return last
         context.repository.refresh()
@@ -129,13 +165,15 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
             return None
         delivery.is_opening = True
         context.store.save_progress()
+        draft = wanted.draft or bool(split_draft(wanted.title or "")["draft_prefix"])
         try:
-            pull = forge.create(branch, delivery.into, *description.opening(proposal, checked), draft=wanted.draft)
+            pull = forge.create(branch, delivery.into, *description.opening(proposal, checked), draft=draft)
         except ForgeRefused:
             # Someone may have opened one just now, or an earlier request whose answer was lost.
             if (pull := find_open()) is None:
                 raise
 
+    delivery.is_opening &= delivery.commit[:12] in pull.body  # otherwise a person was quicker
     delivery.pull_request = _link(pull)
     context.store.save_progress()
     # A further commit's message says nothing of the commits before it. That of a replacement covers the whole branch.
@@ -144,8 +182,6 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
     about = proposal.body if wanted.body is not None or request.replace else None
     if (wording := description.updated(present, title, about, checked)) != present:
         forge.update(pull, *wording)
-    if delivery.is_opening and wanted.labels:  # only then, so that a label that a person took off stays off
-        forge.add_labels(pull, wanted.labels)
     return pull
 
 
@@ -164,6 +200,14 @@ def _checked(context: Context, delivery: Delivery) -> "Checked":
     job, verdict, site = context.job, context.job.progress.verdict, context.config.public_url
     assert verdict
     job_id = job.request.step.job if isinstance(job.request.step, steps.Publish) else job.id
-    url = f"{site}/jobs/{job_id}" if site else None
-    tests = job.progress.touched_tests
-    return Checked(delivery.commit, verdict.passed, verdict.checks, verdict.summary, tests, job_id, url)
+    return Checked(
+        commit=delivery.commit,
+        passed=verdict.passed,
+        checks=verdict.checks,
+        summary=verdict.summary,
+        touched_tests=job.progress.touched_tests,
+        job_id=job_id,
+        job_url=f"{site}/jobs/{job_id}" if site else None,
+        is_published=job_id != job.id,
+        without_status=delivery.without_status,
+    )

@@ -52,7 +52,8 @@ def closed_branch(context: Context) -> JobOutcome | None:
     if not config.may_land(branch):
         allowed = ", ".join([*config.branches, "patchkiln/*"])
         return rejected("policy", f"Rejected by policy: jobs may land on {allowed}, but not on {branch}.")
-    if branch.startswith(FAILED_BRANCHES):  # there a rejected change's failures would be excused as old ones
+    # There a rejected change's failures would be excused as old ones. A branch with the folder's name would block it.
+    if f"{branch}/".startswith(FAILED_BRANCHES):
         advice = "To build on it, give it as the base, and land on another branch."
         return rejected("policy", f"Rejected by policy: only `publish` writes to {branch}.\n{advice}")
     if not context.repository.owns_work_tree and context.repository.checked_out(branch):

@@ -227,7 +227,8 @@ def write_result(job_store: RedisJobStore, outcome: JobOutcome, *, check_ahead: 
         "finish",
         result.model_dump_json(),
         status=result.status,
-        landed=result.commit,
+        # The rejected job that a candidate was published for still needs it.
+        landed=None if isinstance(job.request.step, steps.Publish) else result.commit,
         figures=result.model_dump_json(include={"reason", "warm", "timings"}),
         draft=stored_draft,
     )
