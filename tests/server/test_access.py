@@ -40,6 +40,7 @@ def test_no_route_is_served_without_a_good_token(service, things, method, path):
 def test_another_repositorys_things_answer_as_if_they_did_not_exist(service, things, method, path):
     token, absent = service.token(repos=["vault"]), "f" * 24
     fields = {"step": {"action": "ls"}} if "draft" in path else {"candidate": things["candidate"]}
+    fields = {} if path.endswith("/publish") else fields
     csrf = re.search(r'name="csrf" value="(\w+)"', service.request("GET", "/", token).text)[1]
     body = {"json": fields} if path.startswith("/v1") else {"data": fields | {"csrf": csrf}}
     real = service.request(method, path.format(**things), token, **body)
