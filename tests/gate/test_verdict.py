@@ -197,6 +197,14 @@ def test_fixing_a_finding_may_clear_a_bit_of_the_exit_status():
     assert not judge(linted(style, warning, code=20), linted(style, code=17)).passed
 
 
+@pytest.mark.parametrize(("rule", "passed"), [("TS2322", True), ("F401", False)])
+@pytest.mark.parametrize(("old", "new"), [(1, 2), (2, 1)])
+def test_tscs_two_exit_statuses_for_errors_count_as_one(rule, passed, old, new):
+    finding = (rule, "a.ts", 1, "wrong")
+
+    assert judge(linted(finding, code=old), linted(finding, code=new)).passed == passed
+
+
 def test_tests_that_did_not_load_are_not_said_to_have_run():
     assert " ran" not in judge(None, ran(failed="a.py", problem=NOT_LOADED)).summary
 

@@ -145,7 +145,9 @@ def _unexplained(check: Check, run: CheckRun, baseline: CheckRun) -> str | None:
         clears_a_bit = (
             not holds_tests(check.report) and failures < old_failures and status | (old_status or 0) == old_status
         )
-        if status != old_status and not (counts_failures or clears_a_bit):
+        # For the same errors, tsc exits with 1 or 2 by whether it had a cache.
+        is_tsc = {status, old_status} == {1, 2} and all(re.fullmatch(r"TS\d+", one.id) for one in run.report.failures)
+        if status != old_status and not (counts_failures or clears_a_bit or is_tsc):
             return f"exit status {status}, where the parent commit's was {old_status}"
     if failures and _stops_at_a_failure(check.run, run.result.log):
         return "it stopped at a failure that the parent commit has too, so the tests after it did not run"
