@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from patchkiln import helpers
 from patchkiln.errors import Fault
 from patchkiln.interrupt import Interrupt
 from patchkiln.tree import REGULAR, File
@@ -30,6 +31,7 @@ _STAND_INS = "written-by-setup"
 _LOG_END = 8000  # characters of a log
 _PACKAGES = ("node_modules", "site-packages")
 _CACHES = ("__pycache__", "_cache", ".cache", ".git")
+_COMMANDS = {"build", "warm", "fix", "checks", "services"}  # the keys whose commands may call a helper
 _INIT = "init=/usr/local/bin/patchkiln-env-init; [ ! -x $init ] || $init"
 # How pip, uv, npm, cargo, go, curl and git say that they got no answer. A 403 or a 404 is an answer.
 _UNREACHABLE = re.compile(
@@ -65,10 +67,10 @@ class Environments:
             )
         else:
             image = self._backend.pin(policy.image)
-        has_layer = bool(policy.setup or policy.prepare)
+        has_layer = bool(policy.setup or policy.prepare) or helpers.PREFIX in policy.model_dump_json(include=_COMMANDS)
         files = self._finder.setup_files(request) if has_layer else []
         inputs = (
-            has_layer,
+            has_layer and helpers.fingerprint(),
             policy.setup,
             policy.env,
             sorted(config.setup_secrets),
@@ -153,7 +155,8 @@ def without_source(request: CheckRequest, sandbox: Sandbox, paths: list[str], cr
 
 
 def initialise(workspace: Workspace) -> None:
-    """Let the image fill $PATCHKILN_ENV."""
+    """Add our helpers, and let the image fill $PATCHKILN_ENV."""
+    workspace.sandbox.write(archive(helpers.files()))
     [outcome] = workspace.sandbox.run([workspace.command("setup", _INIT)])
     if not outcome.ok:
         raise Fault(f"the image's patchkiln-env-init failed:\n{outcome.log}", lasting=True)

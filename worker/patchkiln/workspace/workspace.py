@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
+from patchkiln import helpers
 from patchkiln.gate.verdict import Verdict
 from patchkiln.results import CheckResult, CheckStatus, Event
 from patchkiln.text import clip, excerpt
@@ -91,7 +92,7 @@ def policy_command(
         script,
         cwd=posixpath.normpath(f"{REPO}/{cwd}"),
         env={**policy.env, "PATCHKILN_ENV": f"{ROOT}/{ENV}", "PATCHKILN_CPUS": str(cpus), **env},
-        path=(GIT_SHIM_DIR, f"{ROOT}/{ENV}/bin"),
+        path=(GIT_SHIM_DIR, f"{ROOT}/{ENV}/bin", f"{ROOT}/{helpers.FOLDER}/bin"),
         timeout=min(timeout or math.inf, policy.limits.timeout),
     )
 
