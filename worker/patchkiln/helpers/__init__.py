@@ -13,7 +13,7 @@ PREFIX = "patchkiln-"  # of every program's name
 
 Files = dict[str, tuple[int, bytes]]  # by path from the sandbox's root, the mode and the content
 
-_LIBRARIES = ("packaging", "yaml")  # plain Python, for the helpers that are written in it
+_LIBRARIES = ("packaging",)  # plain Python, for the helpers that are written in it
 
 
 def files() -> Files:
