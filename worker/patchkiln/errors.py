@@ -1,9 +1,11 @@
 """Every exception that Patchkiln raises on purpose. A rejected batch is a result, not an exception."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+Service = Literal["remote", "registry", "forge", "engine", "disk", "redis"]
 
 
 class PatchkilnError(Exception):
@@ -71,11 +73,14 @@ class Fault(PatchkilnError):
 
 
 class Unavailable(Fault):
-    """A forge is down or busy, so the same request may work later. `retry_after` is the wait that it asked for."""
+    """An outage: something that jobs share is down or busy, so the same request may work later.
 
-    def __init__(self, message: str, retry_after: float = 0) -> None:
+    `retry_after` is the wait that it asked for.
+    """
+
+    def __init__(self, message: str, retry_after: float = 0, *, service: Service = "forge") -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        self.retry_after, self.service = retry_after, service
 
 
 def explain(error: "ValidationError") -> str:

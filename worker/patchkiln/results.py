@@ -22,6 +22,20 @@ KEPT: tuple[Status, ...] = ("committed", "verified", "staged", "unchanged")
 Reason = Literal[
     "invalid_request", "patch_failed", "setup_failed", "checks_failed", "conflict", "policy", "denied", "push_refused"
 ]
+WaitingFor = Literal[
+    "worker",  # none that serves its repository is alive
+    "slot",
+    "merge_queue",  # the jobs ahead of it on its branch
+    "approval",
+    "retry",  # the pause after a fault
+    # The rest are outages.
+    "remote",
+    "registry",
+    "forge",
+    "engine",
+    "disk",
+    "redis",
+]
 CallState = Literal[
     "applied",
     "failed",  # this call is at fault
@@ -96,6 +110,7 @@ class JobResult(Model):
     job_id: str
     status: Status
     reason: Reason | None = None
+    waiting_for: WaitingFor | None = None  # while it is open and not at work; the summary then says more
     summary: str = ""
     repo: str = ""
     base: str | None = None
