@@ -1,3 +1,4 @@
+import hashlib
 import threading
 
 import pytest
@@ -161,3 +162,20 @@ def test_a_retried_land_lands_the_head_that_it_was_asked_to_or_nothing(rig, serv
             job.retry()
     else:
         assert (job.retry().result(30).status, rig.files()) == ("committed", {"x"})
+
+
+def test_a_long_draft_stores_its_edits_and_a_new_host_rebuilds_it(rig, serving):
+    lines = [hashlib.sha256(bytes([high, low])).hexdigest() for high in range(8) for low in range(250)]
+    commit_files(rig.repo, {"big.txt": "".join(f"{line}\n" for line in lines)})
+    draft, reads = rig.client.draft("shop"), []
+    for line in lines[:30]:
+        rig.redis.config_resetstat()
+        draft.apply([update("big.txt", line, "edited")])
+        reads.append(rig.redis.info("commandstats")["cmdstat_get"]["calls"])
+    assert max(reads[20:]) <= max(reads[:10]) + 2  # a turn does not read the earlier ones again
+    assert sum(map(rig.redis.strlen, rig.redis.keys(key("candidate", "*")))) < 30 * 1000
+
+    with serving:
+        diff = draft.start_step({"action": "diff"})
+        rig.drain("new host")
+    assert diff.result(0).text.count("+edited") == 30

@@ -10,7 +10,7 @@ from patchkiln.tree import Changes, File
 
 COMMITTER = ("Patchkiln", "patchkiln@localhost")
 TRAILER = "Patchkiln-Job"
-# The formats of a stored candidate. A release that knows no signatures must refuse a signed one.
+# The formats of a candidate with whole files. A release that knows no signatures must refuse a signed one.
 UNSIGNED, SIGNED = 1, 2
 
 _TRAILER_LINE = re.compile(r"[A-Za-z0-9-]+[ \t]*:")

@@ -48,7 +48,7 @@ class Candidates:
             committer=Signature(*self._committer, max(time, self._repository.time(parent))),
         )
         commit, candidate = self._repository.write_new(candidate, self._sign)
-        self._store.add_candidate(commit, candidate)
+        self._store.add_candidate(commit, candidate, self._repository.tree(parent))
         return commit
 
     def put_on(self, change: Change, parent: str) -> str:
@@ -170,7 +170,7 @@ def rebuild(repository: Repository, store: JobStore, commit: str) -> bool:
         if not repository.has(commit):
             return False
     for candidate in reversed(missing):
-        repository.write(candidate)
+        repository.write(candidate.unpack(repository.tree(candidate.parent)))
     return True
 
 

@@ -21,6 +21,7 @@ from patchkiln.jobs.request import JobRequest
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Place, Released
 from patchkiln.results import Approval, Event, JobResult
+from patchkiln.tree import Tree
 from patchkiln.workspace.backends import any_backend
 from patchkiln.workspace.request import RUN_CACHE_TTL
 from patchkiln_sandbox.api import Backend, SandboxError
@@ -67,10 +68,10 @@ class _OnlyJob:
     def emit(self, event: Event) -> None:
         self.on_event(event)
 
-    def add_candidate(self, commit: str, candidate: Candidate) -> None:
+    def add_candidate(self, commit: str, candidate: Candidate, parent: Tree) -> None:
         pass
 
-    def candidate(self, commit: str) -> Candidate | None:
+    def candidate(self, commit: str) -> None:
         return None
 
     def result_of(self, job_id: str) -> JobResult:

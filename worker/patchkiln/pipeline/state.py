@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol
 
 from patchkiln.forges.throttle import Throttle
 from patchkiln.git.commit import Candidate
+from patchkiln.git.stored import StoredCandidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.results import Event, JobResult
+from patchkiln.tree import Tree
 from patchkiln.workspace.request import OtherSlots, RunCache
 
 
@@ -31,10 +33,10 @@ class JobStore(Protocol):
 
     def emit(self, event: Event) -> None: ...
 
-    def add_candidate(self, commit: str, candidate: Candidate) -> None:
-        """Store a candidate along with the progress, so that any worker can rebuild it."""
+    def add_candidate(self, commit: str, candidate: Candidate, parent: Tree) -> None:
+        """Store a candidate along with the progress, so that any worker can rebuild it. `parent` has its old files."""
 
-    def candidate(self, commit: str) -> Candidate | None: ...
+    def candidate(self, commit: str) -> StoredCandidate | None: ...
 
     def result_of(self, job_id: str) -> JobResult:
         """Another job's. Raises UnknownJob."""

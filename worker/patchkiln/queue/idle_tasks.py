@@ -15,6 +15,7 @@ from typing import Literal, Self
 
 from patchkiln.errors import Fault
 from patchkiln.git.commit import Candidate
+from patchkiln.git.stored import StoredCandidate
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.pipeline.state import Place, Released
 from patchkiln.queue.events import HEARTBEAT, EventBuffer
@@ -23,6 +24,7 @@ from patchkiln.queue.registry import worker_name
 from patchkiln.queue.store import Record, Store, faults, key
 from patchkiln.queue.throttle import RedisThrottle
 from patchkiln.results import Event, JobResult
+from patchkiln.tree import Tree
 from patchkiln.workspace.environment import waiting
 from patchkiln.workspace.request import RUN_CACHE_TTL
 
@@ -49,7 +51,7 @@ class IdleTask:
         self.interrupt = Interrupt()
         self.runs, self.throttle = RedisRunCache(store), RedisThrottle(store)
         self._store, self._record, self._fence, self._token = store, record, fence, str(fence["token"])
-        self._candidates: dict[str, Candidate] = {}
+        self._candidates: dict[str, StoredCandidate] = {}
         self.other_slots = RedisShards(store, self._token, self.repo, record[b"entry"].decode(), self._candidates)
         self._events = EventBuffer()
         self._lock = threading.Lock()  # one call at a time, so that messages stay in order
@@ -80,12 +82,12 @@ class IdleTask:
     def emit(self, event: Event) -> None:
         self._events.add(event)
 
-    def add_candidate(self, commit: str, candidate: Candidate) -> None:
-        self._candidates[commit] = candidate
+    def add_candidate(self, commit: str, candidate: Candidate, parent: Tree) -> None:
+        self._candidates[commit] = StoredCandidate.pack(candidate, parent)
 
-    def candidate(self, commit: str) -> Candidate | None:
+    def candidate(self, commit: str) -> StoredCandidate | None:
         given = self._record.get(f"candidate:{commit}".encode())
-        return Candidate.from_bytes(given) if given else read_candidate(self._store, self.repo, commit)
+        return StoredCandidate(given) if given else read_candidate(self._store, self.repo, commit)
 
     def offer(self, parent: str, candidate: str) -> bool:
         raise Released
@@ -141,7 +143,7 @@ class IdleTask:
 class RedisShards:
     """The pipeline's OtherSlots, for the attempt or the task that has `token`. Safe across threads."""
 
-    def __init__(self, store: Store, token: str, repo: str, entry: str, unsaved: Mapping[str, Candidate]) -> None:
+    def __init__(self, store: Store, token: str, repo: str, entry: str, unsaved: Mapping[str, StoredCandidate]) -> None:
         """`unsaved` holds the candidates that are not in Redis, which go with each shard."""
         self._store, self._unsaved = store, unsaved
         self._origin = {"parent": token, "repo": repo, "entry": entry}

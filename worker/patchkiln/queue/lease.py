@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from patchkiln.errors import Fault, Unavailable
 from patchkiln.git.commit import Candidate
+from patchkiln.git.stored import StoredCandidate
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, JobOutcome, rejected, to_result
@@ -26,6 +27,7 @@ from patchkiln.queue.store import Lane, Record, Store, faults, key
 from patchkiln.queue.throttle import RedisThrottle
 from patchkiln.results import Event, JobResult
 from patchkiln.text import encodable
+from patchkiln.tree import Tree
 from patchkiln.workspace.request import RUN_CACHE_TTL
 
 CHECK_AHEAD_AFTER = 0.25  # seconds without a further edit, since some callers send a model's turn as several
@@ -115,16 +117,16 @@ class RedisJobStore:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.runs, self.throttle = RedisRunCache(lease.store), RedisThrottle(lease.store)
-        self._unsaved: dict[str, Candidate] = {}
+        self._unsaved: dict[str, StoredCandidate] = {}
         self.other_slots = RedisShards(lease.store, lease.token, lease.job.request.repo, lease.entry, self._unsaved)
 
     def emit(self, event: Event) -> None:
         self.lease.events.add(event)
 
-    def add_candidate(self, commit: str, candidate: Candidate) -> None:
-        self._unsaved[commit] = candidate
+    def add_candidate(self, commit: str, candidate: Candidate, parent: Tree) -> None:
+        self._unsaved[commit] = StoredCandidate.pack(candidate, parent)
 
-    def candidate(self, commit: str) -> Candidate | None:
+    def candidate(self, commit: str) -> StoredCandidate | None:
         return read_candidate(self.lease.store, self.lease.job.request.repo, commit)
 
     def result_of(self, job_id: str) -> JobResult:

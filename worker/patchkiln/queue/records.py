@@ -4,7 +4,7 @@ import json
 from typing import cast
 
 from patchkiln.errors import Fault, UnknownJob
-from patchkiln.git.commit import Candidate
+from patchkiln.git.stored import StoredCandidate
 from patchkiln.jobs.job import (
     DraftState,
     JobOutcome,
@@ -89,10 +89,10 @@ def read_stored_result(store: Store, job_id: str) -> JobResult:
     return JobResult.model_validate_json(result)
 
 
-def read_candidate(store: Store, repo: str, commit: str) -> Candidate | None:
+def read_candidate(store: Store, repo: str, commit: str) -> StoredCandidate | None:
     with faults():
         data = store.redis.get(key("candidate", repo, commit))
-    return Candidate.from_bytes(data) if data else None
+    return StoredCandidate(data) if data else None
 
 
 class RedisRunCache:
