@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchkiln.checks.baseline import Baseline
-from patchkiln.checks.fixers import needs_lock, run_fixers
+from patchkiln.checks.fixers import files_to_fix, needs_lock, run_fixers
 from patchkiln.checks.plan import Planned, files_of, plan, plan_all
 from patchkiln.checks.pytest.mapper import Mapper
 from patchkiln.checks.pytest.maps import SuiteMaps, note_red
@@ -59,7 +59,7 @@ class Checker:
 
     def fix(self, request: CheckRequest) -> Changes | Verdict:
         """What `lock` and `fix` change on top of the candidate, or why they failed."""
-        if not request.policy.fix and not needs_lock(self._finder, request):
+        if files_to_fix(request) is None and not needs_lock(self._finder, request):
             return {}
         with self._provisioner(request) as provisioner:
             try:

@@ -26,11 +26,19 @@ def needs_lock(finder: Finder, request: CheckRequest) -> bool:
     return bool(request.policy.lock and finder.changed_setup_files(request))
 
 
+def files_to_fix(request: CheckRequest) -> list[str] | None:
+    """The batch's files that `fix` is given. None if it need not run."""
+    policy = request.policy
+    if not policy.fix:
+        return None
+    return (list(filter(matcher(policy.fix_when), request.present)) or None) if policy.fix_when else request.present
+
+
 def run_fixers(provisioner: Provisioner, finder: Finder, request: CheckRequest) -> Changes:
     changes = _lock(provisioner, finder, request) if needs_lock(finder, request) else {}
-    if request.policy.fix:
-        locked = _with_changes(request, changes) if changes else request
-        changed = changed_list(locked.present)
+    locked = _with_changes(request, changes) if changes and request.policy.fix else request
+    if (files := files_to_fix(locked)) is not None:
+        changed = changed_list(files)
         with provisioner.open(locked, provisioner.environments.describe(locked), [changed]) as workspace:
             workspace.run("fix", request.policy.fix, "checks_failed", changed.env)
             changes |= _collect(workspace, "fix", request.policy.fix_paths)

@@ -99,6 +99,7 @@ class _Keys(Table):
     build: list[Text] = []
     warm: list[Text] | None = None  # None: the built-in warming
     fix: list[Text] = []
+    fix_when: Patterns = []  # empty: for every batch
     fix_paths: Patterns = []
     lock: list[Text] = []
     lock_paths: Patterns = []
