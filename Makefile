@@ -16,7 +16,7 @@ help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile | sed 's/-%   /-NAME/'
 
 demo: system-demo venv engine-images ## Land one batch and roll back another, through a real queue and sandbox
-	$(RUN) python examples/demo.py
+	@$(RUN) python examples/demo.py
 
 test: system-test venv gitea engine-images ## Run the tests; PYTEST_ARGS adds options
 	$(RUN) pytest -n 2 -m "not slow" $(PYTEST_ARGS)
@@ -69,11 +69,11 @@ constraints: ## Bring constraints.txt in line with pyproject.toml; UPGRADE=1 tak
 	"$$scratch/bin/uv" pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 --quiet \
 		--no-annotate --custom-compile-command "make constraints" --output-file constraints.txt $(if $(UPGRADE),--upgrade)
 
-images: system-images ## Build the base, python and proxy images, if they are out of date
-	@$(PYTHON) images/build.py base python proxy
+images: system-images venv ## Build the base, python and proxy images, if they are out of date
+	@$(RUN) patchkiln images build
 
-image-%: system-images ## Build one image: node, go, rust, worker or redis
-	@$(PYTHON) images/build.py $*
+image-%: system-images venv ## Build one image: node, go, rust, worker or redis
+	@$(RUN) patchkiln images build $*
 
 all-images: images image-node image-go image-rust image-worker image-redis ## Build every image
 
@@ -89,8 +89,8 @@ down: ## Stop them, and keep their data
 	@umask 077 && password=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(24))') && \
 	printf 'PATCHKILN_REDIS_PASSWORD=%s\nPATCHKILN_UID=%s\nPATCHKILN_GID=%s\n' $$password $$(id -u) $$(id -g) > $@
 
-engine-images:
-	@if docker version > /dev/null 2>&1; then $(PYTHON) images/build.py base python proxy; \
+engine-images: venv
+	@if docker version > /dev/null 2>&1; then $(RUN) patchkiln images build; \
 	else echo "No Docker engine answers, so no images are built."; fi
 
 gitea: venv

@@ -20,7 +20,7 @@ from benchmarks.lab import Lab
 from benchmarks.report import Report
 from benchmarks.suites import projects, scenario
 from benchmarks.suites.peers import PEERS
-from images.build import PROJECT
+from patchkiln_sandbox.docker.recipes import PROJECT
 
 _IN_ORDER = [
     *(latency.small, latency.miss, latency.django, editing.drafts, latency.large, latency.tags, latency.moving),

@@ -1,16 +1,15 @@
 """The repositories and the image. They are fetched or made on first use, and kept in a folder that git ignores."""
 
 import functools
-import hashlib
 import os
-import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
-from images.build import DIGEST_LABEL, PROJECT, inspect, write_host_settings
+from patchkiln_sandbox.docker.recipes import PROJECT
+from tests.extra_images import build_image
 from tests.support import git, make_repo
 
 CACHE = Path(os.environ.get("PATCHKILN_BENCH_CACHE") or PROJECT / ".bench_cache").resolve()
@@ -37,14 +36,7 @@ def repository(name: str) -> Path:
 
 @functools.cache
 def image() -> str:
-    dockerfile = Path(__file__).with_name("Dockerfile")
-    digest = hashlib.sha256(f"{inspect('patchkiln/python', '{{.Id}}')}{dockerfile.read_text()}".encode()).hexdigest()
-    if inspect(IMAGE, f'{{{{index .Config.Labels "{DIGEST_LABEL}"}}}}') != digest:
-        with tempfile.TemporaryDirectory() as context:
-            shutil.copy(dockerfile, context)
-            write_host_settings(Path(context, "host"))
-            options = ["--quiet", "--network=host", f"--label={DIGEST_LABEL}={digest}", f"--tag={IMAGE}"]
-            subprocess.run(["docker", "build", *options, context], check=True, stdout=subprocess.DEVNULL)
+    build_image(IMAGE, Path(__file__).with_name("Dockerfile"))
     return IMAGE
 
 

@@ -17,12 +17,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import docker
+
 from benchmarks.inputs import CACHE
 from benchmarks.peers import LABEL, RUN_ID, used_once_pool
 from benchmarks.suites.projects import Project, digest
 from benchmarks.work import expect
-from images.build import inspect, write_host_settings
 from patchkiln.config.policy import Check, holds_tests
+from patchkiln_sandbox.docker.images import host_arguments, host_files
 
 Texts = dict[str, str]  # the files that differ from the project's, by path
 USER = os.getuid() or 1000  # some tests fail for root
@@ -52,7 +54,7 @@ class Installed:
         expect(not self.policy.services and not self.policy.system_packages, "peers run no services or system_packages")
         commands = [(name, check.run, check.env, check.cwd) for name, check in self.policy.checks.items()]
         inputs = self.policy.model_dump(include={"setup", "prepare", "build", "env"}), commands
-        key = digest(project.digest, inspect(self.policy.image, "{{.Id}}"), inputs)
+        key = digest(project.digest, docker.from_env().images.get(self.policy.image).id, inputs)
         self.folder = CACHE / "installed" / f"{project.name}-{key}"
         self.baseline, stored = Baseline([], {}, 0), self.folder / "baseline.json"
         if not stored.exists():
@@ -103,11 +105,14 @@ class Installed:
         warm = self.folder / "warm"
         (warm / "env").mkdir(parents=True)
         self.project.make_repo(warm / "repo", bare=False)
-        write_host_settings(self.folder / "host")
+        (self.folder / "host").mkdir()
+        for path, content in host_files().items():
+            (self.folder / path).write_bytes(content)
         subprocess.run(["chown", "-R", str(USER), warm], check=True)
         online = '. /host/env; export CARGO_HTTP_CAINFO="$SSL_CERT_FILE"; '
         steps = ["! command -v patchkiln-env-init || patchkiln-env-init", *(online + one for one in self.policy.setup)]
         options = ["--network=host", f"--volume={self.folder / 'host'}:/host:ro"]
+        options += [f"--env={name}={value}" for name, value in host_arguments().items()]
         done = self.run_once(warm, self.shell(*steps, *self.policy.prepare), *options)
         expect(done.status == 0, f"it does not install: {done.output}")
         (self.folder / "cold").mkdir()

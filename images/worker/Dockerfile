@@ -5,8 +5,9 @@ RUN apt-install git-lfs openssh-client python3 python3-venv
 FROM system AS install
 COPY host /host
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
-COPY worker /source/worker
-COPY sandbox /source/sandbox
+COPY images /source/images
+COPY worker/patchkiln /source/worker/patchkiln
+COPY sandbox/patchkiln_sandbox /source/sandbox/patchkiln_sandbox
 RUN . /host/env && python3 -m venv /opt/patchkiln \
     && /opt/patchkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[serve,agents,mcp]'
 

@@ -30,6 +30,7 @@ class Owner:
     """Shows that it is alive by holding a lock file in `owners/`. The kernel releases it when the process dies."""
 
     def __init__(self, data_dir: Path) -> None:
+        self.data_dir = data_dir
         self.installation = installation_id(data_dir)
         self.id = secrets.token_hex(8)
         self._folder = data_dir / "owners"

@@ -15,14 +15,15 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from images.build import PROJECT, write_host_settings
 from patchkiln.gate.formats import parse_report
 from patchkiln.gate.report import Report
 from patchkiln.init import propose
+from patchkiln_sandbox.docker.recipes import PROJECT
+from tests.extra_images import build_image
 
 SAMPLES = Path(__file__).with_name("samples")
 RECORDED = Path(__file__).with_name("recorded")
-TOOLS_IMAGE = "patchkiln-tests/reporters"
+TOOLS_IMAGE = "patchkiln/test-reporters"
 # Debian has no jest-junit. This names a node_modules folder that holds it.
 JEST_JUNIT = os.environ.get("JEST_JUNIT_MODULES")
 
@@ -108,13 +109,7 @@ RUNS = {
 
 @functools.cache
 def _build_tools_image() -> None:
-    with tempfile.TemporaryDirectory() as context:
-        shutil.copy(SAMPLES / "Dockerfile", context)
-        shutil.copy(PROJECT / "images/conda_install.py", context)
-        write_host_settings(Path(context, "host"))
-        subprocess.run(
-            ["docker", "build", "-q", "--network=host", "--force-rm", "-t", TOOLS_IMAGE, context], check=True
-        )
+    build_image(TOOLS_IMAGE, SAMPLES / "Dockerfile", PROJECT / "images/conda_install.py")
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def test_an_image_needs_only_sh_and_tar_and_has_no_say(make_image, docker_backen
 
 def test_what_is_missing_is_named(make_image, docker_backend, monkeypatch, tmp_path):
     backend = docker_backend(copy_on_write=False)
-    with pytest.raises(SandboxUnavailable, match="make images"):
+    with pytest.raises(SandboxUnavailable, match=r"own are .*patchkiln/python"):
         backend.pin("patchkiln/no-such-image")
     with pytest.raises(SandboxUnavailable, match="has no tar"):
         backend.open(Spec(backend.pin(make_image({"bin/sh": shutil.which("sh")}))))

@@ -154,12 +154,6 @@ def test_a_bad_ca_file_is_named(own_engine, tmp_path, content, message):
         pass
 
 
-def test_a_missing_image_says_how_to_build_it_and_leaves_nothing(own_engine, monkeypatch):
-    monkeypatch.setattr("patchkiln_sandbox.docker.egress.IMAGE", "patchkiln/absent")
-    with pytest.raises(SandboxUnavailable, match="make images"), open_egress(own_engine, Egress()):
-        pass
-
-
 def test_a_layer_is_built_online_and_used_offline(docker_backend, engine, tmp_path):
     backend = docker_backend()
     image = backend.pin(None)

@@ -33,3 +33,9 @@ def configure_logging(level: int = logging.INFO) -> None:
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=fields))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+
+    # The sandbox logs the progress of an image's build. A service has that in its log, and a command shows it as text.
+    progress, as_text = logging.getLogger("patchkiln_sandbox"), logging.StreamHandler()
+    as_text.setFormatter(logging.Formatter("\r\x1b[K%(message)s" if sys.stderr.isatty() else "%(message)s"))
+    progress.setLevel(logging.INFO)
+    progress.handlers, progress.propagate = [handler if level <= logging.INFO else as_text], False

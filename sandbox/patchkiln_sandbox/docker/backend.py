@@ -16,9 +16,11 @@ from docker.errors import APIError, ImageNotFound
 from patchkiln_sandbox.api import BackendName, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.cache import MAIN, CacheEntry, LayerCache
 from patchkiln_sandbox.docker.engine import INSTALLATION, KIND, OWNER, Engine, connect, engine_errors
+from patchkiln_sandbox.docker.images import Images
 from patchkiln_sandbox.docker.launcher import DockerLauncher, NoOverlay
 from patchkiln_sandbox.docker.packages import PackageImages
 from patchkiln_sandbox.docker.pool import Pool
+from patchkiln_sandbox.docker.recipes import PREFIX, RECIPES
 from patchkiln_sandbox.docker.volumes import BLANK_UPPER, ENTRY, DockerVolumes, ensure_image_copy
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest, write_atomically
@@ -58,16 +60,8 @@ class DockerBackend:
 
     def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
         image = image or DEFAULT_IMAGE
-        with engine_errors(f"provide the image {image}"):
-            try:
-                image_id: str = self._engine.image(image)["Id"]
-            except ImageNotFound:
-                self._pull(image)
-                image_id = self._engine.image(image)["Id"]
-            except APIError as error:
-                if error.status_code == 400:
-                    raise SandboxUnavailable(f"{image!r} is not the name of an image: {error.explanation}") from error
-                raise
+        recipe = RECIPES.named(image)
+        image_id = Images(self._engine.api, self._data_dir).ensure(recipe) if recipe else self._other_image(image)
         return self._packages.ensure(image_id, packages, egress or Egress()) if packages else image_id
 
     def cache_image(self, image: str) -> None:
@@ -175,9 +169,23 @@ class DockerBackend:
             return True
         return False
 
+    def _other_image(self, image: str) -> str:
+        """The id of an image that is not one of ours. It is pulled if the engine lacks it."""
+        with engine_errors(f"provide the image {image}"):
+            try:
+                return str(self._engine.image(image)["Id"])
+            except ImageNotFound:
+                self._pull(image)
+                return str(self._engine.image(image)["Id"])
+            except APIError as error:
+                if error.status_code == 400:
+                    raise SandboxUnavailable(f"{image!r} is not the name of an image: {error.explanation}") from error
+                raise
+
     def _pull(self, image: str) -> None:
-        if image.startswith("patchkiln/"):
-            raise SandboxUnavailable(f"There is no image {image}. Build Patchkiln's images with `make images`.")
+        if image.startswith(PREFIX):  # anyone could publish an image of that name
+            ours = ", ".join(PREFIX + name for name in RECIPES.names)
+            raise SandboxUnavailable(f"There is no image {image}. Patchkiln's own are {ours}.")
         try:
             self._engine.api.pull(image)
         except APIError as error:

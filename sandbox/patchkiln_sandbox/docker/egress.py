@@ -20,15 +20,14 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from docker import APIClient
-from docker.errors import ImageNotFound
 from docker.types import Mount
 
 from patchkiln_sandbox.api import REFUSALS, Egress, SandboxError, SandboxUnavailable
 from patchkiln_sandbox.archive import archive
 from patchkiln_sandbox.cache import Volume
 from patchkiln_sandbox.docker.engine import AttachedShell, Engine, engine_errors
+from patchkiln_sandbox.docker.images import CERTIFICATE, Images
 
-IMAGE = "patchkiln/proxy"
 PORT = 31280
 _MAX_REFUSALS = 64 << 20  # bytes in their log, which a sandbox could otherwise grow without end
 # Ends the container with its command, or when our end of stdin closes, so that no proxy outlives a killed owner.
@@ -44,7 +43,6 @@ _CA_VARIABLES = (
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
 )
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
 class Route(NamedTuple):
@@ -65,15 +63,16 @@ def open_egress(engine: Engine, egress: Egress) -> Iterator[Route]:
         "private-ca.pem": (0o644, _certificates(egress.ca_file)),
     }
     outside = "host" if needs_host_loopback(egress) else "bridge"
+    image = Images(engine.api, engine.owner.data_dir).ensure("proxy")
 
     with ExitStack() as cleanup:
         with engine_errors("start the setup network"):
             volume = engine.create_volume("egress")
             cleanup.callback(engine.remove_volume, volume.name)
-            proxy = _create(engine, ["patchkiln-proxy", listen], outside, volume, cleanup)
+            proxy = _create(engine, image, ["patchkiln-proxy", listen], outside, volume, cleanup)
             engine.api.put_archive(proxy, "/etc/squid", archive(files, owner=0))
             engine.api.start(proxy)
-            relay = _create(engine, ["patchkiln-relay", str(PORT)], "none", volume, cleanup)
+            relay = _create(engine, image, ["patchkiln-relay", str(PORT)], "none", volume, cleanup)
             engine.api.start(relay)
             _await_ready(engine.api, proxy)
             _await_ready(engine.api, relay)
@@ -93,7 +92,7 @@ def _certificates(ca_file: str | None) -> bytes:
     if ca_file is None:
         return b""
     try:
-        found = _CERTIFICATE.findall(Path(ca_file).read_bytes())
+        found = CERTIFICATE.findall(Path(ca_file).read_bytes())
     except OSError as error:
         raise SandboxUnavailable(f"network.ca_file: cannot read {ca_file}: {error.strerror}") from error
     if not found:
@@ -101,7 +100,7 @@ def _certificates(ca_file: str | None) -> bytes:
     return b"\n".join([*found, b""])
 
 
-def _create(engine: Engine, command: list[str], network: str, volume: Volume, cleanup: ExitStack) -> str:
+def _create(engine: Engine, image: str, command: list[str], network: str, volume: Volume, cleanup: ExitStack) -> str:
     host = {
         "NetworkMode": network,
         "Mounts": [engine.mount(volume, SHARED, writable=True, fill=True)],
@@ -111,10 +110,7 @@ def _create(engine: Engine, command: list[str], network: str, volume: Volume, cl
         "Ulimits": [{"Name": "fsize", "Soft": _MAX_REFUSALS, "Hard": _MAX_REFUSALS}],
         "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
     }
-    try:
-        container = engine.create_container("egress", IMAGE, [*_WATCHDOG, *command], host)
-    except ImageNotFound as error:
-        raise SandboxUnavailable(f"`setup` needs the image {IMAGE}. Build it with `make images`.") from error
+    container = engine.create_container("egress", image, [*_WATCHDOG, *command], host)
     cleanup.callback(engine.remove_container, container)
     cleanup.callback(AttachedShell(engine.api.attach_socket(container, {"stdin": 1, "stream": 1})).close)
     return container

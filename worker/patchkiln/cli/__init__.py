@@ -23,6 +23,7 @@ _MODULES = {
     "run": "local",
     "init": "local",
     "doctor": "local",
+    "images": "images",
     "worker": "services",
     "submit": "jobs",
     "status": "jobs",
