@@ -146,6 +146,7 @@ def test_a_write_to_the_first_shard_that_fails_is_no_fault_until_that_shard_wait
         inbox.send()
         with pytest.raises(DiskFull):
             tasks.wait(60)
+    assert b"coverage-1" not in written[0]
     assert [name in written[1] for name in (b"coverage-1", b"ended-1", b"pause")] == [True, True, False]
 
 
@@ -173,3 +174,11 @@ def test_a_split_gives_each_known_test_a_shard_that_collects_it_and_is_even(seed
         assert owner in shard.files[file_of(name)]
         loads[owner] += seconds
     assert max(loads.values()) <= 1.07 * suite.seconds / count + 1
+
+
+def test_tests_move_to_make_up_for_a_function_that_is_too_slow_to_divide():
+    seconds = {"a.py::test": 1, "b.py::test": 2, "c.py::test": 1, "d.py::test_slow": 5, "d.py::test_next": 3}
+    shard = split(SuiteMap(tests=[(name, time, 1) for name, time in seconds.items()]), 2)[0]
+
+    owners = {name: shard.functions.get(name, shard.files[file_of(name)][0]) for name in seconds}
+    assert sorted(sum(time for name, time in seconds.items() if owners[name] == one) for one in (0, 1)) == [6, 6]

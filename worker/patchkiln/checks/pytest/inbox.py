@@ -16,7 +16,7 @@ class Inbox:
     def __init__(self, check: str, tasks: Tasks) -> None:
         self._folder, self._tasks = f"{FOLDER}/inbox-{digest(check)}", tasks
         self._unsent: dict[str, bytes | None] = {}  # None: to be removed
-        self._lost: dict[str, bytes | None] = {}
+        self._coverage: dict[str, bytes] = {}  # held back until the check asks for it, which most never do
         self._is_paused = self._is_sending = False
         self.is_awaited = False  # the check has run its tests, and waits for another shard's coverage
         self.path = f"{ROOT}/{self._folder}"
@@ -28,11 +28,11 @@ class Inbox:
 
     def add_coverage(self, shard: int, data: bytes) -> None:
         # The second file shows that the first is whole.
-        self._unsent |= {f"coverage-{shard}": data, f"ended-{shard}": b""}
+        self._coverage |= {f"coverage-{shard}": data, f"ended-{shard}": b""}
 
     def send(self) -> None:
         if self.is_awaited:
-            self._unsent, self._lost = self._lost | self._unsent, {}
+            self._unsent, self._coverage = self._unsent | self._coverage, {}
         if self._unsent and not self._is_sending and (sandbox := self.sandbox):
             files = {f"{self._folder}/{name}": data for name, data in self._unsent.items()}
             sent = partial(self._sent, self._unsent)
@@ -44,7 +44,5 @@ class Inbox:
     def _sent(self, files: dict[str, bytes | None], error: Exception | None) -> None:
         """Tests can make a write fail, by filling the disk or timing out. That is a fault only if the check waits."""
         self._is_sending = False
-        if error and self.sandbox:
-            self._lost |= {name: data for name, data in files.items() if name != "pause"}
-            if self._lost and self.is_awaited:
-                raise error
+        if error and self.sandbox and self.is_awaited and files.keys() - {"pause"}:
+            raise error

@@ -1,7 +1,9 @@
 """Splitting a suite into shards, and making one run of theirs."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 from patchkiln.checks.pytest.maps import SuiteMap
@@ -11,7 +13,8 @@ from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.report import ALL_SKIPPED, NO_TESTS, Report
 
 SHORTEST = 1.5  # seconds of work, below which "auto" makes no further shard
-UNEVEN = 0.03  # of a shard's time: what may be lost to keep a file whole
+UNEVEN = 0.03  # of a shard's time: what may be lost to keep tests with their neighbours
+MOST_MOVES = 4  # for each shard
 _NOTHING_COLLECTED = 5  # pytest's exit status
 
 
@@ -21,34 +24,65 @@ def most_shards(check: Check, suite: SuiteMap | None) -> int:
     return max(min(int(suite.seconds / SHORTEST), MAX_SHARDS), 1) if suite else 1
 
 
+@dataclass
+class _Piece:
+    """Tests that stay together: a whole file, or one function of a file that several shards share."""
+
+    file: str
+    function: str | None
+    seconds: float
+    shard: int
+
+
 def split(suite: SuiteMap | None, count: int) -> list[Shard]:
+    pieces = list(_stretches(suite, count)) if suite else []
+    _even_out(pieces, count)
+    owners: dict[str, dict[int, None]] = defaultdict(dict)
+    for piece in pieces:
+        owners[piece.file][piece.shard] = None
+    files = {file: list(shards) for file, shards in owners.items()}
+    functions = {piece.function: piece.shard for piece in pieces if piece.function}
+    return [Shard(index=index, count=count, files=files, functions=functions) for index in range(count)]
+
+
+def _stretches(suite: SuiteMap, count: int) -> Iterator[_Piece]:
     """Give each shard a stretch of the suite in its usual order, so that most tests keep their neighbours."""
     by_file: dict[str, list[tuple[str, float, int]]] = defaultdict(list)
-    for test in suite.tests if suite else ():
+    for test in suite.tests:
         by_file[file_of(test[0])].append(test)
-    share = (suite.seconds / count if suite else 0) or 1
-    files: dict[str, list[int]] = {}
-    functions: dict[str, int] = {}
-    done = 0.0
+    share, done = suite.seconds / count or 1, 0.0
 
     def owner(at: float) -> int:
         return min(int(at / share), count - 1)
 
     for file, tests in by_file.items():
-        assert suite
         per_case = suite.collecting.get(file, 0) / sum(cases for _, _, cases in tests)
-        start, owners = done, {}
+        start, functions = done, []
         for name, seconds, cases in tests:
             seconds += cases * per_case
-            owners[name] = owner(done + seconds / 2)
+            functions.append(_Piece(file, name, seconds, owner(done + seconds / 2)))
             done += seconds
         slack = min(UNEVEN * share, (done - start) / 2)
         if owner(start + slack) == owner(done - slack):
-            files[file] = [owner((start + done) / 2)]
+            yield _Piece(file, None, done - start, owner((start + done) / 2))
         else:
-            files[file] = list(Counter(owners.values()))
-            functions |= owners
-    return [Shard(index=index, count=count, files=files, functions=functions) for index in range(count)]
+            yield from functions
+
+
+def _even_out(pieces: list[_Piece], count: int) -> None:
+    """A stretch cannot end inside a slow test function. Make up for that by moving a few pieces to another shard."""
+    loads = [sum(piece.seconds for piece in pieces if piece.shard == shard) for shard in range(count)]
+    least_gain = UNEVEN * sum(loads) / count
+    for _ in range(MOST_MOVES * count):
+        fullest, emptiest = loads.index(max(loads)), loads.index(min(loads))
+        gap = loads[fullest] - loads[emptiest]
+        gains = ((min(one.seconds, gap - one.seconds), one) for one in pieces if one.shard == fullest)
+        gain, piece = max(gains, key=itemgetter(0), default=(0, None))
+        if not piece or gain <= least_gain:
+            return
+        piece.shard = emptiest
+        loads[fullest] -= piece.seconds
+        loads[emptiest] += piece.seconds
 
 
 class ShardRun(NamedTuple):
