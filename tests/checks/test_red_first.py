@@ -82,6 +82,21 @@ def pytest_terminal_summary(terminalreporter):
     assert "waits: True 1" in verdict.checks[0].log  # the one is test_slow's own
 
 
+def test_a_run_of_very_many_tests_stops_looking_for_a_pause(mapped):
+    many = """\
+import pytest
+
+@pytest.mark.parametrize("case", range(2010))
+def test_case(case, request):
+    if case in (0, 2009):
+        names = [type(plugin).__name__ for plugin in request.config.pluginmanager.get_plugins()]
+        assert ("Pausing" in names) == (case == 0)
+"""
+    verdict = mapped.run({"tests/test_many.py": many})
+
+    assert verdict.passed, verdict.summary
+
+
 def test_a_test_that_needs_its_neighbour_does_not_reject_a_batch(mapped):
     emit = holding_the_check(mapped, until_closed=2)  # the scout, and the same tests on the parent
     verdict = mapped.run(shop('STATE["user"]\n', 'str(STATE["user"])\n'), emit=emit)

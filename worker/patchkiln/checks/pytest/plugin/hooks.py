@@ -18,6 +18,7 @@ import pytest
 MOST_FAILURES = 200  # that are told one by one
 FIRST_FAILURES = 3  # after which a scout skips the other cases of a function that has failed; each costs a traceback
 LONGEST_PAUSE = 2.0  # seconds, in all
+PAUSING_TESTS = 2000  # after which a run no longer looks for a pause, since that slows a suite of very short tests
 LONGEST_TEXT = 4000
 PIECE = 3000  # characters, so that a pipe takes the message in one piece
 POLL = 0.01  # seconds
@@ -38,7 +39,7 @@ def register(plugins: pytest.PytestPluginManager, orders_file: str) -> None:
         if orders["unhurried"]:
             plugins.register(InOneProcess())
     if orders["inbox"]:
-        plugins.register(Pausing(orders["inbox"] + "/pause"))
+        plugins.register(Pausing(orders["inbox"] + "/pause", plugins))
     plugins.register(Failures(channel, plugins))
 
 
@@ -95,10 +96,10 @@ class Failures:
 class Pausing:
     """Leaves the CPU to others while a file exists. It waits only between files and tests, where no timer runs."""
 
-    def __init__(self, path: str) -> None:
-        # A fixture may replace these functions.
-        self._path, self._access, self._sleep = path, os.access, time.sleep
-        self._left = LONGEST_PAUSE
+    def __init__(self, path: str, plugins: pytest.PytestPluginManager) -> None:
+        self._path, self._plugins = path, plugins
+        self._access, self._sleep = os.access, time.sleep  # a fixture may replace these functions
+        self._left, self._tests = LONGEST_PAUSE, 0
 
     def pytest_collectstart(self) -> None:
         while self._left > 0 and self._access(self._path, os.F_OK):
@@ -108,6 +109,9 @@ class Pausing:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Iterator[None]:
         self.pytest_collectstart()
+        self._tests += 1
+        if self._tests == PAUSING_TESTS:
+            self._plugins.unregister(self)
         yield
 
 
