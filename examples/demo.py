@@ -163,13 +163,14 @@ def service(folder: Path, repo: Path, sandbox: Sandbox) -> Iterator[Client]:
     """A Redis, a worker that serves the repository as "demo", and a client."""
     socket, config, log = folder / "redis.sock", folder / "worker.toml", folder / "log"
     url = f"unix://{socket}"
+    options = ["--port", "0", "--unixsocket", socket, "--appendonly", "yes", "--save", "", "--dir", folder]
     config.write_text(
         f'redis_url = {json.dumps(url)}\ndata_dir = "data"\nsandbox = "{sandbox}"\nconcurrency = 1\n'
         f'[repos.demo]\nurl = "{repo.name}"\nbranches = ["main"]\n'
     )
     try:
         with (
-            running(log, "redis-server", "--port", "0", "--unixsocket", socket, "--save", "", "--dir", folder) as redis,
+            running(log, "redis-server", *options) as redis,
             running(log, sys.executable, "-m", "patchkiln", "worker", "--config", config) as worker,
             Client(url) as kiln,
         ):

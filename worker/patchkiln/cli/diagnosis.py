@@ -14,7 +14,8 @@ from patchkiln.git.repository import Repository
 from patchkiln.init.probe import find_code, import_probe
 from patchkiln.interrupt import Interrupt
 from patchkiln.pipeline.repositories import Repositories
-from patchkiln.queue.store import Store
+from patchkiln.queue import durability
+from patchkiln.queue.store import RedisFault, Store
 from patchkiln.text import tail
 from patchkiln.workspace.backends import any_backend, make_backend
 from patchkiln.workspace.request import CheckRequest
@@ -23,16 +24,10 @@ from patchkiln_sandbox.api import SandboxError
 # What was tested, whether it passed, and what was found or how to fix it.
 Finding = tuple[str, bool, str]
 
-_REDIS_NEEDS = {
-    "appendonly": ("yes", "or a crash of Redis loses accepted jobs"),
-    "appendfsync": ("always", "or a power cut loses the last second's jobs"),
-    "maxmemory-policy": ("noeviction", "or a full Redis drops jobs' records"),
-}
-
 
 def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding]:
     if operator.repos:
-        yield from _redis(operator.redis_url)
+        yield from _redis(operator)
     yield from _signing_keys(operator, names)
     try:
         backend = (
@@ -58,22 +53,24 @@ def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding
                 yield name, False, str(error)
 
 
-def _redis(url: str) -> Iterator[Finding]:
-    with closing(Store(url, retries=0)) as store:
+def _redis(operator: OperatorConfig) -> Iterator[Finding]:
+    with closing(Store(operator.redis_url, retries=0)) as store:
         try:
-            version, settings = store.server_info()
-        except Fault as fault:
-            yield "Redis", False, f"{fault.__cause__} Start it, or set redis_url in the operator's file."
+            settings = durability.configured(store)
+        except RedisFault as fault:
+            advice = "Correct" if fault.is_distrust else "Start it, or set"
+            yield "Redis", False, f"{fault.__cause__} {advice} redis_url in the operator's file."
             return
-    if version:
-        yield "Redis", True, f"version {version}"
-    if settings is None:
-        needs = ", ".join(f"{name} {value}" for name, (value, _) in _REDIS_NEEDS.items())
-        yield "Redis durability", False, f"its settings cannot be read; make sure that they are {needs}"
+    yield "Redis", True, f"version {settings.get('version', 'not reported')}"
+    if operator.redis_durable:
+        yield "Redis durability", True, "not tested, since the operator's file has redis_durable"
         return
-    for name, (value, risk) in _REDIS_NEEDS.items():
-        ok = settings.get(name) == value
-        yield f"Redis {name}", ok, value if ok else f"is {settings.get(name)}; set `{name} {value}`, {risk}"
+    for name, (needed, _) in durability.NEEDS.items():
+        value = settings.get(name)
+        if value is None:
+            yield f"Redis {name}", True, f"not reported; make sure that it is `{needed}`"
+        else:
+            yield f"Redis {name}", value == needed, value if value == needed else durability.advice(name, value)
 
 
 def _signing_keys(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding]:

@@ -164,6 +164,7 @@ class OperatorConfig(Table):
     redis_url: Sensitive = Field(
         default_factory=lambda: os.environ.get("PATCHKILN_REDIS_URL") or "redis://localhost:6379/0", repr=False
     )
+    redis_durable: Flag = False  # the operator's word, in the place of Redis's own settings
     data_dir: Annotated[Path, AfterValidator(beside_the_file)] = Field(default_factory=_default_data_dir)
     concurrency: Positive = 2
     sandbox: Literal["docker", "bubblewrap"] = "docker"

@@ -21,6 +21,7 @@ class Terms(Model):
     patience: int  # how long a job may wait for a worker
     ttl: int  # how long its result is kept
     approval_ttl: int
+    refusal: str | None = None  # why no new job is accepted
 
 
 class WorkerInfo(Model):

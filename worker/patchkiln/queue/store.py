@@ -57,8 +57,9 @@ Celery keeps its own keys outside the prefix: the queue `patchkiln`, its binding
 """
 
 import json
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -66,7 +67,8 @@ import redis
 from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import Fault
+from patchkiln.queue.connection import connect
 from patchkiln.text import encodable
 
 # State -> move -> next state. The script is given this table, and makes no move that it does not list.
@@ -105,7 +107,6 @@ SUBMIT_QUEUE = "patchkiln"
 # Only a job's final event has an id past this one, so a wait for the result sleeps through all the others.
 FINAL_EVENT = "9" * 13
 MAX_BLOCK = 5.0  # seconds that one blocking read may wait
-CONNECTION: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 3, "max_connections": 10_000}
 
 # "checks" runs in a worker's slots; "short" needs no sandbox, and never waits behind it. Nor does "joined", which has
 # the checks and lands of drafts that take their answers from a run that was started ahead, or "deliver",
@@ -138,6 +139,13 @@ def celery_queue(entry: str) -> str:
 class RedisFault(Fault):
     """Its message may name Redis's address."""
 
+    @property
+    def is_distrust(self) -> bool:
+        """Whether Redis answered, and either it refused our password or we refused its certificate."""
+        cause = self.__cause__
+        is_certificate = cause is not None and isinstance(cause.__context__, ssl.SSLCertVerificationError)
+        return is_certificate or isinstance(cause, redis.AuthenticationError)
+
 
 @contextmanager
 def faults() -> Iterator[None]:
@@ -157,10 +165,7 @@ class Store:
     def __init__(self, url: str, retries: int = 8) -> None:
         self.url = url
         retry = Retry(ExponentialWithJitterBackoff(base=0.02, cap=1), retries)
-        try:
-            self.redis: Any = redis.Redis.from_url(url, retry=retry, **CONNECTION)
-        except ValueError as error:
-            raise BadRequest(f"the Redis URL is not valid: {error}") from None
+        self.redis: Any = connect(url, retry=retry)
         self._script = self.redis.register_script(_source())
 
     def call(self, operation: str, *blobs: str | bytes, **arguments: object) -> tuple[dict[str, Any], Record]:
@@ -174,14 +179,6 @@ class Store:
     def ping(self) -> bool:
         with faults():
             return bool(self.redis.ping())
-
-    def server_info(self) -> tuple[str | None, dict[str, str] | None]:
-        """Redis's version and settings. None for what it refuses to tell, as a hosted Redis may."""
-        version = settings = None
-        with faults(), suppress(redis.ResponseError):
-            version = self.redis.info("server")["redis_version"]
-            settings = self.redis.config_get("*")
-        return version, settings
 
     def close(self) -> None:
         self.redis.close()

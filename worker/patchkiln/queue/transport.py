@@ -11,12 +11,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import redis.asyncio
 from pydantic_core import from_json
 
 from patchkiln.config.operator import match_entry
 from patchkiln.errors import (
     BadRequest,
+    Fault,
     KeyReused,
     PatchkilnError,
     QueueFull,
@@ -30,8 +30,9 @@ from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, JobRecord, new_job_id
 from patchkiln.jobs.request import JobRequest, PublishOptions, PullRequestOptions
 from patchkiln.queue import registry
+from patchkiln.queue.connection import connect_async
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
-from patchkiln.queue.store import CONNECTION, FINAL_EVENT, Record, Store, faults, key
+from patchkiln.queue.store import FINAL_EVENT, Record, Store, faults, key
 from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
 from patchkiln.tree import FAILED_BRANCHES
 
@@ -50,6 +51,7 @@ _REFUSALS: dict[str, tuple[Callable[[str], PatchkilnError], str]] = {
     "stale_draft": (StaleDraft, "another writer has moved the draft to {head}; resume it and read it again"),
     "not_awaiting": (WrongState, "job {id} is {status}, not awaiting approval"),
     "other_candidate": (WrongState, "job {id} asks about candidate {candidate}, not the one that was named"),
+    "refused": (lambda message: Fault(message, lasting=True), "No job is accepted. {why}"),
     "queue_full": (
         lambda message: QueueFull(message, _RETRY_AFTER),
         f"the queue for {{repo}} is full with {{limit}} jobs; try again in {_RETRY_AFTER:.0f} s",
@@ -138,7 +140,7 @@ class RedisTransport:
         if loop not in self._async:
             for closed in [other for other in list(self._async) if other.is_closed()]:
                 self._async.pop(closed, None)
-            self._async[loop] = redis.asyncio.Redis.from_url(self.store.url, **CONNECTION)
+            self._async[loop] = connect_async(self.store.url)
         with faults():
             return _events(await self._async[loop].xread(**_reading(job_id, after, wait)))
 

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,10 @@ from patchkiln.client.job import SubmitOptions
 from patchkiln.config.operator import OperatorConfig, match_entry
 from patchkiln.errors import BadRequest, ConfigError, Fault, PatchkilnError, UnknownRepository
 from patchkiln.logs import configure_logging
+from patchkiln.queue import durability
+from patchkiln.queue.broker import CeleryOnRedis
 from patchkiln.queue.feed import PendingReplies
-from patchkiln.queue.store import SUBMIT_QUEUE, WAKE_TASK, Store, celery_queue, faults
+from patchkiln.queue.store import SUBMIT_QUEUE, WAKE_TASK, RedisFault, Store, celery_queue, faults
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 
@@ -63,8 +65,7 @@ class _MaintenanceProcess:
 
 def make_app(config: OperatorConfig) -> Celery:
     """The operator's Redis is both the broker and the result backend."""
-    url = config.redis_url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host=", 1)
-    app = Celery("patchkiln", broker=url, backend=url, fixups=[])
+    app = CeleryOnRedis("patchkiln", config.redis_url)
     app.conf.update(
         worker_disable_prefetch=True,
         worker_prefetch_multiplier=1,
@@ -87,6 +88,7 @@ def run_worker(config_path: Path) -> int:
     if not start.repos:
         raise ConfigError(f"{config_path} names no repository; add a [repos.NAME] table with its url")
     _check_signing_keys(start, config_path)
+    _check_redis(start)
     _take_over_logging()
 
     app = make_app(start)
@@ -135,6 +137,19 @@ def run_worker(config_path: Path) -> int:
     finally:
         maintenance.stop()
     return int(worker.exitcode or 0)
+
+
+def _check_redis(config: OperatorConfig) -> None:
+    """Refuse what only a person can fix. If Redis is down, the maintenance process asks it later."""
+    with closing(Store(config.redis_url, retries=0)) as store:
+        try:
+            refusal = durability.refusal(store)
+        except RedisFault as fault:
+            if fault.is_distrust:
+                raise ConfigError(str(fault)) from None
+        else:
+            if refusal and not config.redis_durable:
+                raise ConfigError(refusal)
 
 
 def _check_signing_keys(config: OperatorConfig, config_path: Path) -> None:

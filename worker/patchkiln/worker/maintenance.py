@@ -18,6 +18,7 @@ import structlog
 from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
+from patchkiln.queue import durability
 from patchkiln.queue.feed import Notice, PendingReplies, take_notices
 from patchkiln.queue.lease import wait_for_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
@@ -51,6 +52,7 @@ class Maintenance:
         self._transport = RedisTransport(self._start.redis_url)
         self._stopping, self._stop = threading.Event(), self._runner.stop
         self._joined: list[threading.Thread] = []
+        self._refusal: str | None = None
         self._busy = threading.Semaphore(SHORT_THREADS + DELIVERY_THREADS)
 
     def run(self) -> None:
@@ -104,7 +106,12 @@ class Maintenance:
             patience=round(config.queue_timeout * 1000),
             ttl=round(config.result_ttl * 1000),
             approval_ttl=round(config.approval_ttl * 1000),
+            # Asked each time, since Redis may have come back from a restart with other settings.
+            refusal=None if config.redis_durable else durability.refusal(self._store),
         )
+        if terms.refusal and terms.refusal != self._refusal:
+            log.error("refusing new jobs", error=terms.refusal)
+        self._refusal = terms.refusal
         reap(self._store)
         publish(self._store, worker, terms)
         rehome(self._store)

@@ -12,6 +12,7 @@ function operations.submit()
   local entry = redis.call('HGET', key('entries'), args.entry)
   if not entry then return { error = 'unknown_repository' } end
   local terms = cjson.decode(entry)
+  if type(terms.refusal) == 'string' and not args.quiet then return { error = 'refused', why = terms.refusal } end
   local draft = args.draft and redis.call('HMGET', key('draft', args.draft), 'repo', 'head', 'state') or {}
   if args.draft and draft[1] ~= args.repo then return { error = 'unknown_draft' } end
   if args.head and draft[2] ~= args.head then return { error = 'stale_draft', head = draft[2] } end
