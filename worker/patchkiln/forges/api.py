@@ -97,25 +97,35 @@ class Api:
         return value
 
 
+def retry_after(headers: httpx.Headers) -> float:
+    """The seconds that `Retry-After` asks for, as a number or as a date, or 0."""
+    after = headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return max(1, int(after))
+    until = _timestamp(after)
+    return max(1, until - _now(headers)) if until else 0
+
+
 def _wait_asked_for(response: httpx.Response) -> float:
     """The seconds before the next request, or 0. Even an answer that succeeds may have used up the limit."""
     headers = response.headers
-    now = _timestamp(headers.get("Date", "")) or time.time()  # the forge names times by its own clock
-    if after := headers.get("Retry-After"):
-        with suppress(ValueError):
-            return max(1, int(after))
-        if until := _timestamp(after):
-            return max(1, until - now)
+    if wait := retry_after(headers):
+        return wait
     for prefix in ("X-RateLimit", "RateLimit"):
         if headers.get(f"{prefix}-Remaining") == "0":
             with suppress(KeyError, ValueError):
-                return max(1, int(headers[f"{prefix}-Reset"]) - now)
+                return max(1, int(headers[f"{prefix}-Reset"]) - _now(headers))
     is_limited = response.status_code == 429 or (response.status_code == 403 and "rate limit" in response.text.lower())
     return UNSTATED_WAIT if is_limited else 0
 
 
+def _now(headers: httpx.Headers) -> float:
+    """A server names times by its own clock."""
+    return _timestamp(headers.get("Date", "")) or time.time()
+
+
 def _timestamp(date: str) -> float | None:
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
         return parsedate_to_datetime(date).timestamp()
     return None
 

@@ -21,7 +21,9 @@ return redis.call('HEXISTS', KEYS[1], ARGV[1])
 """
 
 # Postpone the message ARGV[2], or else the first that is due, by ARGV[1] seconds of Redis's clock.
+# None is due while KEYS[2] says that the endpoint is paused.
 _POSTPONE = """
+if not ARGV[2] and redis.call('EXISTS', KEYS[2]) == 1 then return nil end
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local id = ARGV[2] or redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', now, 'LIMIT', 0, 1)[1]
@@ -111,12 +113,19 @@ class WebhookMessage(NamedTuple):
     tries: int
 
 
+def first_endpoint_id(store: Store, url_digest: str, proposed: str) -> str:
+    """The id that the endpoint at a URL was first given, which names its outbox from then on."""
+    pipeline = store.redis.pipeline().hsetnx(key("endpoints"), url_digest, proposed).hget(key("endpoints"), url_digest)
+    with faults():
+        return str(pipeline.execute()[1].decode())
+
+
 class WebhookOutbox:
     """One endpoint's unsent messages, shared by all workers."""
 
     def __init__(self, store: Store, endpoint: str) -> None:
         self._store, self._redis, self._endpoint = store, store.redis, endpoint
-        self._due = key("webhooks", endpoint)
+        self._due, self._paused = key("webhooks", endpoint), key("paused", f"webhook-{endpoint}")
         self._postpone = self._redis.register_script(_POSTPONE)
 
     def take_notices(self, handle: Callable[[Notice], None]) -> None:
@@ -137,7 +146,7 @@ class WebhookOutbox:
     def take(self, hold: float) -> WebhookMessage | None:
         """The first message that is due. It is due again after `hold` seconds, in case its sender dies."""
         with faults():
-            due = self._postpone([self._due], [hold])
+            due = self._postpone([self._due, self._paused], [hold])
             if not due:
                 return None
             body, tries = self._redis.hmget(self._record(due.decode()), "body", "tries")
@@ -154,6 +163,23 @@ class WebhookOutbox:
     def remove(self, message: WebhookMessage) -> None:
         with faults():
             self._redis.pipeline().zrem(self._due, message.id).delete(self._record(message.id)).execute()
+
+    def pause(self, seconds: float) -> None:
+        """Give out no message for that long. A longer pause stays."""
+        wait = round(seconds * 1000)
+        with faults():
+            self._redis.pipeline().set(self._paused, "busy", px=wait, nx=True).pexpire(
+                self._paused, wait, gt=True
+            ).execute()
+
+    def disable(self) -> None:
+        """Give out no message ever again. Those that wait expire."""
+        with faults():
+            self._redis.set(self._paused, "gone")
+
+    def is_disabled(self) -> bool:
+        with faults():
+            return bool(self._redis.get(self._paused) == b"gone")
 
     def _record(self, message_id: str) -> str:
         return key("webhook", self._endpoint, message_id)
