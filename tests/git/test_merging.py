@@ -1,11 +1,14 @@
+import os
+import random
 import subprocess
+from collections import Counter
 
 import pytest
 
 from patchkiln.git.merging import MergeConflict
-from patchkiln.tree import EXECUTABLE, REGULAR, File
-from tests.git.helpers import POEM, propose
-from tests.support import commit_files, git
+from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, File
+from tests.git.helpers import POEM, candidate, propose
+from tests.support import GIT_ENV, commit_files, git, make_repo
 
 PATH = "docs/poem.txt"
 
@@ -84,21 +87,28 @@ def test_a_conflict_shows_the_current_lines_and_no_others(merge):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "path", "words"),
+    ("ours", "theirs", "paths", "words"),
     [
         ({"lib/a.py": "x\n"}, {"lib/a.py": None}, "lib/a.py", "deleted in the branch"),
         ({PATH: None}, {PATH: poem(n30="theirs")}, PATH, "   30| theirs"),
         ({"new": "ours\n"}, {"new": "theirs\n"}, "new", "    1| theirs"),
-        ({"new": "file"}, {"new/x": "folder"}, "new", "file/directory"),
-        ({"new/x": "folder"}, {"new": "file"}, "new", "file/directory"),
-        ({"docs/new": "x"}, {PATH: None, "text/poem.txt": POEM}, "text/new", "renamed in the branch"),
+        ({"new": "file"}, {"new/x": "folder"}, "new new/x", "file/directory"),
+        ({"new/x": "folder"}, {"new": "file"}, "new new/x", "file/directory"),
+        ({"docs/new": "x"}, {PATH: None, "text/poem.txt": POEM}, "docs/new", "the branch: docs is now text"),
+        ({PATH: None, "text/poem.txt": POEM}, {"docs/a/new": "x"}, "docs/a/new", "the batch: docs is now text"),
+        ({PATH: None, "ours": POEM}, {PATH: None, "theirs": POEM}, f"{PATH} ours", "to theirs in the branch"),
+        ({PATH: None}, {PATH: None, "verse": POEM}, PATH, "deleted in the batch and renamed to verse"),
+        ({PATH: poem(n2="ours")}, {PATH: None, "verse": poem(n2="x")}, PATH, "verse now reads:\n    1| line 1"),
+        ({PATH: None, "verse": POEM}, {PATH: poem(n2="x"), "verse": "other\n"}, f"{PATH} verse", "    1| other"),
+        ({"lib/a.py": File(LINK, b"b.py")}, {"lib/a.py": "a = 3\n"}, "lib/a.py", "    1| a = 3"),
+        ({"lib/a.py": File(SUBMODULE, b"1" * 40)}, {"lib/a.py": (LINK, "b.py")}, "lib/a.py", "conflict in lib/a.py"),
         ({"README.md": File(REGULAR, b"\0a")}, {"README.md": b"\0b"}, "README.md", "conflict in README.md"),
     ],
 )
-def test_other_conflicts_are_named(merge, ours, theirs, path, words):
+def test_other_conflicts_are_named(merge, ours, theirs, paths, words):
     with pytest.raises(MergeConflict) as caught:
         merge(ours, theirs)
-    assert caught.value.paths == [path]
+    assert caught.value.paths == paths.split()
     assert words in caught.value.text
 
 
@@ -108,3 +118,55 @@ def test_a_large_conflict_has_a_short_text(merge):
         merge(dict.fromkeys(names, "ours\n"), dict.fromkeys(names, "theirs\n" * 5000))
     assert len(caught.value.paths) == 30
     assert len(caught.value.text) < 10_000
+
+
+def random_change(files, chance):
+    """Edits, renames, removals and changes of mode, among so few paths that two changes often meet."""
+    files = dict(files)
+    for _ in range(chance.randint(1, 3)):
+        path, other = chance.choice(sorted(files)), chance.choice(["new", "a/new", "b/new", "c/one", "top/x", "b"])
+        mode, text = files[path]
+        kind = chance.choice(["edit"] * 4 + ["rename", "rename", "remove", "mode", "link", "add", "folder"])
+        if kind == "edit":
+            lines = text.splitlines(keepends=True)
+            lines[chance.randrange(len(lines))] = f"edit {chance.randrange(3)}\n"
+            files[path] = mode, "".join(lines)
+        elif kind in ("mode", "link"):
+            files[path] = (EXECUTABLE, text) if kind == "mode" else (LINK, "elsewhere")
+        elif kind == "folder":
+            files = {f"moved/{name[2:]}" if name.startswith("a/") else name: file for name, file in files.items()}
+        else:
+            if kind != "add":
+                del files[path]
+            if kind != "remove":
+                files = {name: file for name, file in files.items() if name.split("/")[0] != other}
+                files.pop(os.path.dirname(other), None)
+                files[other] = (REGULAR, f"added {chance.randrange(2)}\n") if kind == "add" else (mode, text)
+    return files
+
+
+@pytest.mark.parametrize("rounds", [40, pytest.param(1500, marks=pytest.mark.slow)])
+def test_random_changes_merge_as_git_merges_them(tmp_path, open_repository, rounds):
+    names = ["a/one", "a/two", "b/three", "top"]
+    files = {name: (REGULAR, POEM.replace("line", name * 3)) for name in names}
+    clone = make_repo(tmp_path / "clone", files, bare=False)
+    repository, base, outcomes = open_repository(clone), git(clone, "rev-parse", "main"), Counter()
+    for seed in range(rounds):
+        chance, commits = random.Random(seed), []
+        for side in ("ours", "theirs"):
+            git(clone, "branch", "--force", side, base)
+            changed = random_change(files, chance)
+            commits.append(commit_files(clone, dict.fromkeys(files.keys() - changed.keys()) | changed, side, side))
+        ours, theirs = commits
+        git(clone, "checkout", "--quiet", "--force", "--detach", theirs)
+        done = subprocess.run(["git", "merge", ours], cwd=clone, env=os.environ | GIT_ENV, capture_output=True)
+        expected = None if done.returncode else git(clone, "rev-parse", "HEAD^{tree}")
+        try:
+            merged = repository.tree_id(repository.write(candidate(theirs, repository.merge(base, ours, theirs))))
+        except MergeConflict:
+            merged = None
+        assert merged in (expected, None), f"seed {seed}: {done.stdout.decode()}"
+        outcomes["merged" if merged else "conflict" if done.returncode else "only git merged"] += 1
+    # When two files are renamed to one path and a link takes the place of one, git may drop a file without a word.
+    assert outcomes["only git merged"] <= rounds // 200
+    assert min(outcomes["merged"], outcomes["conflict"]) > rounds // 5

@@ -1,25 +1,34 @@
-"""Replaying a change on a branch that has moved, with no work tree."""
+"""Replaying a change on a branch that has moved, with no work tree.
+
+`git merge-tree` cannot do this before git 2.38, and `git merge` needs an index of the whole tree. So the paths that
+either side changed are matched up here, by the rules of `git merge`. Git finds the renames and merges the lines.
+"""
 
 import os
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from patchkiln.errors import PatchkilnError
-from patchkiln.git.commit import COMMITTER, Signature, format_commit
-from patchkiln.git.formats import GitObject, is_folder, new_object, object_format
+from patchkiln.git.formats import is_folder, new_object
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import Git, GitFailed, scratch_repository
-from patchkiln.git.scratch import having
-from patchkiln.git.trees import CommitTree, as_changes, compare
-from patchkiln.tree import SUBMODULE, Changes
+from patchkiln.git.process import GitFailed, os_errors_as_faults
+from patchkiln.git.scratch import having, split_at_nul
+from patchkiln.git.trees import CommitTree, Differences, as_changes, compare
+from patchkiln.tree import EXECUTABLE, REGULAR, Changes, Entry
+
+T = TypeVar("T")
 
 SHOWN_FILES = 10
 SHOWN_LINES = 60  # of each file
 SHOWN_COLUMNS = 300
-BASE, ONTO = b"1", b"2"  # git's stage numbers
+RENAME_LIMIT = 1000  # past this many files, a rename is found only if it keeps the file's content or its own name
+BINARY_PREFIX = 8000  # git takes a file for binary if these first bytes hold a NUL
 
 
 class MergeConflict(PatchkilnError):
@@ -29,20 +38,12 @@ class MergeConflict(PatchkilnError):
 
 
 def merge(objects: Objects, base: str, commit: str, onto: str) -> Changes:
-    """The change from `base` to `commit`, as changes to `onto`. Git merges only where the two sides overlap."""
-    before, ours, theirs = (CommitTree(objects, oid) for oid in (base, commit, onto))
-    files = compare(objects, before.root.oid, ours.root.oid)
-    if not _disjoint(files, before, ours, theirs):
-        trees = before.root.oid, ours.root.oid, theirs.root.oid
-        try:
-            merged = _merge_trees(objects, *trees)
-        except MergeConflict as conflict:
-            # `union` is built into git and runs no code. The branch's attributes choose it, and not the batch's.
-            if not (unions := having(theirs, conflict.paths, "merge", "union")):
-                raise
-            merged = _merge_trees(objects, *trees, unions)
-        files = compare(objects, theirs.root.oid, merged)
-    return as_changes(objects, files)
+    """The change from `base` to `commit`, as changes to `onto`."""
+    before = CommitTree(objects, base)
+    batch, branch = _Side(objects, before, commit, "the batch"), _Side(objects, before, onto, "the branch")
+    if _disjoint(batch.files, before, batch.tree, branch.tree):
+        return as_changes(objects, batch.files)
+    return as_changes(objects, _Merge(objects, batch, branch).run())
 
 
 def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs: CommitTree) -> bool:
@@ -51,10 +52,7 @@ def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs
     for path in paths:
         if before.entry(path) != theirs.entry(path):
             return False
-        folder = posixpath.dirname(path)
-        while folder and folder not in folders:
-            folders.add(folder)
-            folder = posixpath.dirname(folder)
+        folders.update(_folders_above(path))
     return all(
         before.entry(folder) == theirs.entry(folder)
         or (is_folder(ours.entry(folder)) and is_folder(theirs.entry(folder)))
@@ -62,76 +60,222 @@ def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs
     )
 
 
-def _merge_trees(objects: Objects, base: str, ours: str, theirs: str, unions: Sequence[str] = ()) -> str:
-    # Before 2.40, `merge-tree` cannot be told the base. So we make up three commits whose only merge base is ours.
-    root = _temporary_commit(base, None, "base")
-    onto, batch = _temporary_commit(theirs, root.oid, "branch"), _temporary_commit(ours, root.oid, "batch")
-    objects.write([root, onto, batch])
-    with objects.cache.watching(), _merging_git(objects, unions, object_format(base)) as git:
-        done = git.run("merge-tree", "--write-tree", "-z", onto.oid, batch.oid)
-        if done.returncode not in (0, 1) or not done.stdout:
-            raise GitFailed("merge-tree", done.stderr)
-    listing, _, messages = done.stdout.partition(b"\0\0")
-    tree, *entries = listing.split(b"\0")
-    if done.returncode == 0:
-        return tree.decode()
+class _Side:
+    """What the batch or the branch did to the base."""
 
-    stages: defaultdict[str, dict[bytes, str]] = defaultdict(dict)
-    for entry in entries:
-        fields, _, name = entry.partition(b"\t")
-        mode, oid, stage = fields.split()
-        stages[os.fsdecode(name)] |= {stage: oid.decode()} if int(mode, 8) != SUBMODULE else {}
-    # Each message follows a field that names its kind, and only the message ends in a newline.
-    reasons = [text.strip() for text in os.fsdecode(messages).split("\0") if re.match(r"(?s)CONFLICT.*\n$", text)]
-    parts = reasons[:SHOWN_FILES]
-    if len(reasons) > SHOWN_FILES:
-        parts.append(f"... and {len(reasons) - SHOWN_FILES} more conflicts")
-    for path, blobs in list(stages.items())[:SHOWN_FILES]:
-        lines = _current_lines(objects, tree.decode(), path, blobs, onto.oid) if ONTO in blobs else ""
-        if lines:
-            parts.append(f"\n{path} now reads:\n{lines}")
-    text = "\n".join(parts).replace(onto.oid, "the branch").replace(batch.oid, "the batch")
-    # Git moves a file that a folder displaces to "NAME~SIDE".
-    paths = sorted({path.removesuffix(f"~{onto.oid}").removesuffix(f"~{batch.oid}") for path in stages})
-    raise MergeConflict(paths, os.fsencode(text).decode(errors="replace"))
+    def __init__(self, objects: Objects, base: CommitTree, commit: str, name: str) -> None:
+        self.tree, self.name = CommitTree(objects, commit), name
+        self._objects, self._base = objects, base
+        self._trees = base.root.oid, self.tree.root.oid
 
+    @cached_property
+    def files(self) -> Differences:
+        return compare(self._objects, *self._trees)
 
-@contextmanager
-def _merging_git(objects: Objects, unions: Sequence[str], hash_name: str) -> Iterator[Git]:
-    """The cache's own attributes allow no merge driver, so a union merge has a git dir of its own."""
-    git = objects.cache.ready()
-    if not unions:
-        yield git
-        return
-    # A path is escaped twice: as a pattern, and then for the quotes around that.
-    patterns = (os.fsencode(re.sub(r"[\\*?[]", r"\\\g<0>", f"/{path}")) for path in unions)
-    quoted = (
-        "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:03o}" for byte in pattern) for pattern in patterns
-    )
-    with scratch_repository(hash_name, attributes="".join(f'"{path}" merge=union\n' for path in quoted)) as scratch:
-        yield Git(scratch.git_dir, env={"GIT_OBJECT_DIRECTORY": str(objects.cache.path / "objects")})
+    @cached_property
+    def renames(self) -> dict[str, str]:
+        """Each new path, by the old one."""
+        options = ("-r", "-z", "-M", f"-l{RENAME_LIMIT}", "--no-rename-empty", "--diff-filter=R", "--name-status")
+        fields = split_at_nul(self._objects.cache.git("diff-tree", *options, *self._trees))
+        return dict(zip(fields[1::3], fields[2::3], strict=True))
+
+    def file(self, path: str) -> Entry | None:
+        entry = self.tree.entry(path)
+        return None if is_folder(entry) else entry
+
+    def new_path(self, path: str) -> str:
+        """Where a file of the base is now. Renames are looked for only when one is missing."""
+        return path if self.file(path) else self.renames.get(path, path)
+
+    def new_folder(self, folder: str) -> str | None:
+        """Where most of a folder went, if this side renamed it."""
+        if is_folder(self.tree.entry(folder)) or not is_folder(self._base.entry(folder)):
+            return None
+        places: Counter[str] = Counter()
+        for old, new in self.renames.items():
+            if old.startswith(f"{folder}/"):
+                inner, place = posixpath.dirname(old).removeprefix(folder), f"/{posixpath.dirname(new)}"
+                if place.endswith(inner):
+                    places[place.removesuffix(inner)[1:] or "."] += 1
+        return max(places, key=places.__getitem__, default=None)
 
 
-def _temporary_commit(tree: str, parent: str | None, message: str) -> GitObject:
-    nobody = Signature(*COMMITTER, 0)
-    return new_object("commit", format_commit(tree, parent, nobody, nobody, message), like=tree)
+class _Conflict(NamedTuple):
+    reason: str
+    paths: list[str]  # as the batch knows them
+    shown: str | None = None  # the branch's file whose lines are shown
+    marked: bytes | None = None  # that file with git's conflict markers
 
 
-def _current_lines(objects: Objects, merged: str, path: str, blobs: dict[bytes, str], label: str) -> str:
-    """The branch's numbered lines around each conflict; if git marked none, around each of the branch's changes."""
-    data = objects.read("blob", blobs[ONTO])
-    if b"\0" in data:
-        return ""
-    lines = data.decode(errors="replace").removesuffix("\n").split("\n")
-    marked = _hunks(objects, f"{merged}:{path}", blobs[ONTO], holding=f"< {label}".encode())
-    spans = marked or (_hunks(objects, blobs[BASE], blobs[ONTO]) if BASE in blobs else []) or [range(1, len(lines) + 1)]
-    numbers = [number for span in spans for number in span]
-    shown = [
-        f"{number:>5}| {lines[number - 1][:SHOWN_COLUMNS].removesuffix(chr(13))}" for number in numbers[:SHOWN_LINES]
-    ]
-    if len(numbers) > SHOWN_LINES:
-        shown.append(f"... and {len(numbers) - SHOWN_LINES} more lines")
-    return "\n".join(shown)
+class _Merge:
+    def __init__(self, objects: Objects, batch: _Side, branch: _Side) -> None:
+        self._objects, self._batch, self._branch = objects, batch, branch
+        self._merged: dict[str, Entry | None] = {}
+        self._conflicts: list[_Conflict] = []
+
+    def run(self) -> Differences:
+        """The files that change on the branch."""
+        batch, branch = self._batch, self._branch
+        # A rename matters only if the other side touched the file too. Otherwise it is a removal and an addition.
+        renamed_to = {batch.new_path(path) for path, (old, _) in batch.files.items() if old and path in branch.files}
+        for path, (old, _) in batch.files.items():
+            if old or path not in renamed_to:
+                self._merge_path(path, old)
+        self._find_files_in_the_way()
+        self._find_files_left_behind(batch, branch)
+        self._find_files_left_behind(branch, batch)
+        if self._conflicts:
+            raise self._report()
+        merged = {path: self._merged[path] for path in sorted(self._merged, key=lambda path: path.split("/"))}
+        return {path: (branch.file(path), entry) for path, entry in merged.items() if entry != branch.file(path)}
+
+    def _merge_path(self, path: str, old: Entry | None) -> None:
+        """Merge a file that the batch changed, wherever either side has moved it."""
+        batch, branch = self._batch, self._branch
+        in_batch = in_branch = path
+        if old and path in branch.files:
+            in_batch, in_branch = batch.new_path(path), branch.new_path(path)
+        ours, theirs = batch.file(in_batch), branch.file(in_branch)
+        target, paths = in_branch if in_batch == path else in_batch, [path, in_batch]
+
+        if in_branch not in (path, target):
+            reason = f"(rename/rename): {path} renamed to {in_branch} in the branch and to {in_batch} in the batch."
+            self._conflicts.append(_Conflict(reason, paths))
+        elif old and (ours is None) != (theirs is None) and (target != path or theirs != old):
+            deleted, kept = (branch, batch) if ours else (batch, branch)
+            kind, change = ("modify", "modified") if target == path else ("rename", f"renamed to {target}")
+            reason = f"({kind}/delete): {path} deleted in {deleted.name} and {change} in {kept.name}."
+            self._conflicts.append(_Conflict(reason, paths, shown=path))
+        elif ours and theirs and target != path and _is_regular(ours) != _is_regular(theirs):
+            reason = f"(distinct types): {path} renamed to {target} on one side, and of another type on the other."
+            self._conflicts.append(_Conflict(reason, paths))
+        elif len({old, ours, theirs}) < 3:
+            self._place(_changed(old, ours, theirs), target, in_branch, paths)
+        else:
+            assert ours and theirs
+            merged = self._merge_file(target, old, ours, theirs)
+            if isinstance(merged, Entry):
+                self._place(merged, target, in_branch, paths)
+            else:
+                reason = f"({'content' if old else 'add/add'}): Merge conflict in {target}"
+                self._conflicts.append(_Conflict(reason, paths, shown=in_branch, marked=merged))
+
+    def _place(self, entry: Entry | None, target: str, in_branch: str, paths: list[str]) -> None:
+        """A rename may bring a file to a path where the other side has put a different one."""
+        rivals = {self._merged.get(target), None if target == in_branch else self._branch.file(target)}
+        if rivals - {None, entry}:
+            self._conflicts.append(_Conflict(f"(add/add): Merge conflict in {target}", paths, shown=target))
+        self._merged |= {in_branch: None, target: entry}
+
+    def _merge_file(self, path: str, old: Entry | None, ours: Entry, theirs: Entry) -> Entry | bytes | None:
+        """Merge a file that both sides changed. A conflict gives the text with markers, or None if it is no text."""
+        modes = old and old.mode, ours.mode, theirs.mode
+        if not (_is_regular(ours) and _is_regular(theirs)) or len(set(modes)) == 3:
+            return None
+        mode = _changed(*modes)
+        assert mode
+        blobs = old.oid if old and _is_regular(old) else "", ours.oid, theirs.oid
+        if len(set(blobs)) < 3:
+            return Entry(mode, _changed(*blobs))
+
+        texts = [self._objects.read("blob", oid) if oid else b"" for oid in blobs]
+        if any(b"\0" in text[:BINARY_PREFIX] for text in texts):
+            return None
+        text, is_clean = self._merge_lines(*texts)
+        # `union` is built into git and runs no code. The branch's attributes choose it, and not the batch's.
+        if not is_clean and having(self._branch.tree, [path], "merge", "union"):
+            text, is_clean = self._merge_lines(*texts, union=True)
+        return Entry(mode, self._store(text)) if is_clean else text
+
+    def _merge_lines(self, old: bytes, ours: bytes, theirs: bytes, *, union: bool = False) -> tuple[bytes, bool]:
+        with os_errors_as_faults(), tempfile.TemporaryDirectory(prefix="patchkiln-merge-") as folder:
+            files = {Path(folder, "branch"): theirs, Path(folder, "base"): old, Path(folder, "batch"): ours}
+            for file, text in files.items():
+                file.write_bytes(text)
+            options = ["--stdout", "-L", self._label, *["--union"] * union]
+            done = self._objects.cache.ready().run("merge-file", *options, *map(str, files))
+        if done.returncode not in range(128):  # the number of conflicts
+            raise GitFailed("merge-file", done.stderr)
+        return done.stdout, done.returncode == 0
+
+    def _find_files_in_the_way(self) -> None:
+        """One side has a file where the other has a folder."""
+        present = {path: new for path, (_, new) in self._branch.files.items()} | self._merged
+        for path in filter(present.get, present):
+            for folder in filter(present.get, _folders_above(path)):
+                reason = f"(file/directory): {folder} is a file on one side and a folder on the other."
+                self._conflicts.append(_Conflict(reason, [folder, path]))
+
+    def _find_files_left_behind(self, adding: _Side, renaming: _Side) -> None:
+        """One side has put a file in a folder that the other renamed. Like git, we do not guess where it belongs."""
+        places: dict[str, str | None] = {}
+        for path in (path for path, (old, _) in adding.files.items() if not old):
+            for folder in _folders_above(path):
+                if folder not in places:
+                    places[folder] = renaming.new_folder(folder)
+                if place := places[folder]:
+                    reason = (
+                        f"(file location): {path} added in {adding.name}, "
+                        f"inside a folder that was renamed in {renaming.name}: {folder} is now {place}."
+                    )
+                    self._conflicts.append(_Conflict(reason, [path]))
+                    break
+
+    def _report(self) -> MergeConflict:
+        conflicts = list({conflict.reason: conflict for conflict in self._conflicts}.values())
+        parts = [f"CONFLICT {conflict.reason}" for conflict in conflicts[:SHOWN_FILES]]
+        if len(conflicts) > SHOWN_FILES:
+            parts.append(f"... and {len(conflicts) - SHOWN_FILES} more conflicts")
+        for conflict in conflicts[:SHOWN_FILES]:
+            if conflict.shown and (lines := self._current_lines(conflict.shown, conflict.marked)):
+                parts.append(f"\n{conflict.shown} now reads:\n{lines}")
+        paths = sorted({path for conflict in self._conflicts for path in conflict.paths})
+        return MergeConflict(paths, os.fsencode("\n".join(parts)).decode(errors="replace"))
+
+    def _current_lines(self, path: str, marked: bytes | None) -> str:
+        """The branch's numbered lines around each conflict; if git marked none, around each of the branch's changes."""
+        old, new = self._branch.files.get(path, (None, None))
+        if not (new and _is_regular(new)) or b"\0" in (data := self._objects.read("blob", new.oid)):
+            return ""
+        lines = data.decode(errors="replace").removesuffix("\n").split("\n")
+        spans: list[range] = []
+        if marked:
+            spans = _hunks(self._objects, self._store(marked), new.oid, holding=f"< {self._label}".encode())
+        elif old and _is_regular(old):
+            spans = _hunks(self._objects, old.oid, new.oid)
+        numbers = [number for span in spans or [range(1, len(lines) + 1)] for number in span]
+        shown = [
+            f"{number:>5}| {lines[number - 1][:SHOWN_COLUMNS].removesuffix(chr(13))}"
+            for number in numbers[:SHOWN_LINES]
+        ]
+        if len(numbers) > SHOWN_LINES:
+            shown.append(f"... and {len(numbers) - SHOWN_LINES} more lines")
+        return "\n".join(shown)
+
+    @property
+    def _label(self) -> str:
+        """Names the branch in conflict markers. No file of a tree can hold that tree's id."""
+        return self._branch.tree.root.oid
+
+    def _store(self, text: bytes) -> str:
+        blob = new_object("blob", text, like=self._branch.tree.root.oid)
+        self._objects.write([blob])
+        return blob.oid
+
+
+def _changed(old: T, ours: T, theirs: T) -> T:
+    """The outcome when only one side changed a value, or both did alike."""
+    return theirs if ours == old else ours
+
+
+def _is_regular(entry: Entry) -> bool:
+    return entry.mode in (REGULAR, EXECUTABLE)
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    """The nearest first."""
+    while path := posixpath.dirname(path):
+        yield path
 
 
 def _hunks(objects: Objects, old: str, new: str, holding: bytes = b"") -> list[range]:
