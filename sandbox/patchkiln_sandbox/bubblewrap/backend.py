@@ -18,10 +18,28 @@ from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest, write_atomically
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox, room_for_copy
 
+TOO_OLD = "Patchkiln needs bubblewrap 0.7 or later. Install that, or use Docker."
 ALLOW_USER = (
-    "bubblewrap needs user namespaces. Allow them with `sudo sysctl user.max_user_namespaces=15000`, and on Ubuntu "
-    "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container's own rules may forbid them."
+    "bubblewrap needs user namespaces. Allow them with `sudo sysctl user.max_user_namespaces=15000`. "
+    "A container's own rules may forbid them."
 )
+APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+# A further command enters a sandbox through nsenter, and makes a user namespace there as the first one did.
+APPARMOR_PROFILE = """\
+bubblewrap needs user namespaces, and AppArmor keeps them from programs that have no profile. Give it one:
+
+sudo tee /etc/apparmor.d/patchkiln <<'END'
+abi <abi/4.0>,
+profile patchkiln-bwrap "{bwrap}" flags=(unconfined) {{
+  userns,
+}}
+profile patchkiln-nsenter "{nsenter}" flags=(unconfined) {{
+  userns,
+}}
+END
+sudo apparmor_parser --replace /etc/apparmor.d/patchkiln
+
+If /etc/apparmor.d/bwrap-userns-restrict is there, `sudo aa-disable` it: it does not let a sandbox mount its copy."""
 ALLOW_ROOT = "As root, bubblewrap needs CAP_SYS_ADMIN. Grant that to this container, or run as another user."
 PLAIN = "not with this kernel, user and data folder, so each sandbox copies the whole tree"
 # Replacing a lower folder takes extended attributes, which not every file system under an overlay has.
@@ -49,7 +67,7 @@ class BubblewrapBackend:
             self._overlay = self._probe(copy_on_write)
         except SandboxError as error:
             self.close()
-            raise SandboxUnavailable(f"{error}\n{ALLOW_ROOT if self._launcher.as_root else ALLOW_USER}") from error
+            raise SandboxUnavailable(f"{error}\n{_advice(error, as_root=self._launcher.as_root)}") from error
 
     def pin(self, image: str | None, packages: Sequence[str] = (), egress: Egress | None = None) -> str:
         if image:
@@ -189,6 +207,18 @@ def _refuse_docker_features(spec: Spec) -> None:
         raise _needs_docker(f"the runtime {spec.runtime}", "take `runtime` out of the policy")
     if spec.egress:
         raise _needs_docker("the network of `setup` and `lock`", "install the dependencies on this machine instead")
+
+
+def _advice(error: SandboxError, *, as_root: bool) -> str:
+    """What would let bubblewrap start."""
+    if "Unknown option" in str(error):
+        return TOO_OLD
+    if as_root:
+        return ALLOW_ROOT
+    with suppress(OSError):
+        if APPARMOR_SWITCH.read_text().strip() == "1":
+            return APPARMOR_PROFILE.format_map({name: Path(find_program(name)).resolve() for name in PACKAGES})
+    return ALLOW_USER
 
 
 def _needs_docker(what: str, otherwise: str) -> SandboxUnavailable:
