@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from patchkiln.errors import BadRequest, Fault
 
-_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=")
 
 
 class Bundle(NamedTuple):

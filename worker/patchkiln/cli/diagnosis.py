@@ -10,6 +10,7 @@ from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
 from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.commit import COMMITTER
+from patchkiln.git.process import git_version
 from patchkiln.git.repository import Repository
 from patchkiln.init.probe import find_code, import_probe
 from patchkiln.interrupt import Interrupt
@@ -28,6 +29,11 @@ Finding = tuple[str, bool, str]
 def diagnose(operator: OperatorConfig, names: Sequence[str]) -> Iterator[Finding]:
     if operator.repos:
         yield from _redis(operator)
+    try:
+        yield "git", True, git_version().removeprefix("git ")
+    except Fault as fault:
+        yield "git", False, str(fault)
+        return
     yield from _signing_keys(operator, names)
     try:
         backend = (

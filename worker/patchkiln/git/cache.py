@@ -28,6 +28,8 @@ FROZEN_AFTER = 20.0  # seconds without a heartbeat from the lock's holder
 DAMAGE = re.compile(
     r"^(error|fatal): .*(is corrupt|is empty|not a git repository|unable to read|bad tree|bad object refs/)", re.M
 )
+# A fetch reads the user's own configuration, for its proxies and credentials. These settings are not theirs to choose.
+OVERRIDES = "[core]\nlogAllRefUpdates = false\nsharedRepository = false\n[fetch]\nwriteCommitGraph = false\n"
 SMALL_MEMORY = {"core.packedGitWindowSize": "1m", "core.packedGitLimit": "16m", "core.deltaBaseCacheLimit": "8m"}
 
 
@@ -44,7 +46,11 @@ class GitCache:
         self._build: tuple[int, int] | None = None
 
     def init(self, object_format: str) -> None:
-        self._git("init", "--quiet", "--bare", "--template=", f"--object-format={object_format}")
+        """Nothing is left to git's defaults, which change between its versions."""
+        options = ("--quiet", "--bare", "--template=", "--initial-branch=main", f"--object-format={object_format}")
+        self._git("init", *options)
+        with (self.path / "config").open("a") as config:
+            config.write(OVERRIDES)
         (self.path / "info").mkdir(exist_ok=True)
         # A repository's own attributes must not choose how its patches are merged or counted.
         (self.path / "info/attributes").write_text("* !diff !merge\n")

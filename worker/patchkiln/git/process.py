@@ -4,7 +4,10 @@ There are four ways: one command (`Git`), one that may take long (`Watched`), a 
 throwaway repository.
 """
 
+import functools
 import os
+import re
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -18,10 +21,11 @@ from patchkiln.git.commit import COMMITTER
 
 T = TypeVar("T")
 
+OLDEST_GIT = 2, 34  # that of Ubuntu 22.04
 SETTINGS = {
     "core.hooksPath": os.devnull,
-    "core.fsmonitor": "false",
-    "core.fsync": "committed,reference",
+    "core.fsmonitor": "",  # before 2.36, git would take "false" for the name of a program
+    "core.fsync": "committed,reference",  # ignored before 2.36
     "core.quotePath": "false",
     "gc.autoDetach": "false",
     "maintenance.auto": "false",
@@ -30,6 +34,8 @@ SETTINGS = {
 ENVIRONMENT = {
     "LC_ALL": "C.UTF-8",  # git's messages are matched as text
     "LANGUAGE": "",
+    "GIT_ALLOW_PROTOCOL": "",  # or a partial clone would fetch any object that a caller names
+    "GIT_DEFAULT_REF_FORMAT": "files",  # which every git can read, and which refs.py reads without a process
     "GIT_NO_REPLACE_OBJECTS": "1",
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_TERMINAL_PROMPT": "0",
@@ -69,6 +75,20 @@ def os_errors_as_faults() -> Iterator[None]:
         raise Fault(f"git storage failed: {error}") from error
 
 
+@functools.cache
+def git_version() -> str:
+    """Raises Fault if git is missing or too old."""
+    needed = "Patchkiln needs git {}.{} or later".format(*OLDEST_GIT)
+    try:
+        said = subprocess.run(["git", "--version"], capture_output=True, text=True, errors="replace").stdout.strip()
+    except OSError as error:
+        raise Fault(f"{needed}, and git cannot be started: {error}", isinstance(error, FileNotFoundError)) from error
+    found = re.match(r"git version (\d+)\.(\d+)", said)
+    if not found or tuple(map(int, found.groups())) < OLDEST_GIT:
+        raise Fault(f"{needed}, and {shutil.which('git')} is {said or 'of no known version'}.", lasting=True)
+    return said
+
+
 class Git:
     """Runs git on one git dir. Git skips its `safe.directory` test when GIT_DIR names the dir."""
 
@@ -83,6 +103,7 @@ class Git:
         **popen: Any,
     ) -> None:
         """`fresh_env` is called for each command, to give it a credential that may have been renewed."""
+        git_version()
         self._fresh_env = fresh_env
         self._popen = {"cwd": "/", "start_new_session": True, **popen}
         self._env = {

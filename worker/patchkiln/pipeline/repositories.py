@@ -7,6 +7,7 @@ from pathlib import Path
 
 from patchkiln import forges
 from patchkiln.config.operator import RepoConfig
+from patchkiln.git.partial import explaining_missing_objects
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source, TokenLogin
 
@@ -32,7 +33,8 @@ class Repositories:
                 self._idle.remove(repository)
         repository = repository or Repository(source, self._data_dir, owns_work_tree=self._owns_work_tree)
         try:
-            yield repository
+            with explaining_missing_objects(repository):
+                yield repository
         finally:
             with self._lock:
                 self._idle.append(repository)

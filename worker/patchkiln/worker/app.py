@@ -27,6 +27,7 @@ from patchkiln.client.client import Client
 from patchkiln.client.job import SubmitOptions
 from patchkiln.config.operator import OperatorConfig, match_entry
 from patchkiln.errors import BadRequest, ConfigError, Fault, PatchkilnError, UnknownRepository
+from patchkiln.git.process import git_version
 from patchkiln.logs import configure_logging
 from patchkiln.queue import durability
 from patchkiln.queue.broker import CeleryOnRedis
@@ -87,6 +88,7 @@ def run_worker(config_path: Path) -> int:
     start = settings.current()
     if not start.repos:
         raise ConfigError(f"{config_path} names no repository; add a [repos.NAME] table with its url")
+    git_version()
     _check_signing_keys(start, config_path)
     _check_redis(start)
     _take_over_logging()
