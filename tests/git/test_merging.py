@@ -140,7 +140,7 @@ def random_change(files, chance):
                 del files[path]
             if kind != "remove":
                 files = {name: file for name, file in files.items() if name.split("/")[0] != other}
-                files.pop(os.path.dirname(other), None)
+                files.pop(other.partition("/")[0], None)
                 files[other] = (REGULAR, f"added {chance.randrange(2)}\n") if kind == "add" else (mode, text)
     return files
 
