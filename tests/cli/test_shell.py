@@ -15,7 +15,7 @@ from tests.git.helpers import contents
 from tests.queue.slots import slots
 from tests.rig import rig
 from tests.server.support import Server
-from tests.support import commit_files, git
+from tests.support import commit_files, git, until
 
 __all__ = ["rig", "slots"]
 
@@ -77,7 +77,8 @@ def shell(rig, slots):
     with ExitStack() as stack:
 
         def shell(*calls, sandbox="bubblewrap", cwd=rig.folder / "clone", rights=None, **settings):
-            job = rig.submit(create("bad", "red\n"), *calls).result(30)
+            job = rig.submit(create("bad", "red\n"), *calls)
+            until(lambda: job.status().status not in ("queued", "running"))
             config = rig.folder / "laptop.toml"
             config.write_text(toml({"data_dir": "laptop", "sandbox": sandbox, **settings}))
             backend = make_backend(sandbox, rig.folder / "laptop")
@@ -89,7 +90,7 @@ def shell(rig, slots):
                 server = Server(rig.folder, rig.store.url).start()
                 stack.callback(server.stop)
                 env |= {"PATCHKILN_URL": server.url, "PATCHKILN_TOKEN": server.token(rights=rights)}
-            person = Person([job.job_id, "--config", config], cwd=cwd, env=env)
+            person = Person([job.id, "--config", config], cwd=cwd, env=env)
             stack.callback(person.close)
             return person
 
@@ -162,6 +163,15 @@ def test_a_changed_setup_file_does_not_get_the_secrets(rig, shell):
     person = shell(repos={"shop": {"url": rig.repo, "setup_secrets": {"TOKEN": "secret"}}})
     person.sees("the candidate changes bad, so its setup may not have the setup_secrets")
     assert person.process.wait(60) == 2
+
+
+def test_a_changed_setup_file_is_not_installed_outside_gvisor_unasked(rig, shell):
+    policy = f'runtime = "runsc"\nsetup = ["true"]\nsetup_files = ["bad"]\n{POLICY}'
+    commit_files(rig.repo, {"patchkiln.toml": policy})
+    person = shell()
+    person.sees("The candidate changes bad, and what that installs runs outside runsc. Go on? [y/N]")
+    person.types("\n")
+    assert person.process.wait(60) == 1
 
 
 def test_it_needs_a_terminal():

@@ -70,6 +70,31 @@ def test_changed_setup_files_are_asked_about_before_anything_runs_with_credentia
     assert approve(rig, job).status == "verified"
 
 
+@pytest.mark.parametrize("path", ["requirements.txt", "deps.lock"])
+def test_what_would_be_installed_outside_gvisor_is_asked_about_before_anything_runs(rig, path):
+    commit_files(rig.repo, {"requirements.txt": "old\n", "deps.lock": "old\n"})
+    rig.configure(runtime="runsc", setup_files=["requirements.txt"], lock=["true"], lock_paths=["deps.lock"])
+    job = waiting(rig, update(path, "old", "new"), dry_run=True)
+    reasons = ["The batch changes what is installed, and installers run outside runsc.", f"{path} is protected."]
+    assert (job.status().approval.reasons, rig.checks.seen) == (reasons, [])
+    assert approve(rig, job).status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("policy", "path"),
+    [
+        ({"runtime": "runsc", "setup": ["true"]}, "code.py"),
+        ({"runtime": "runsc", "prepare": ["true"]}, "requirements.txt"),
+        ({"runtime": "runc", "setup": ["true"]}, "requirements.txt"),
+    ],
+)
+def test_nobody_is_asked_when_no_new_code_leaves_the_runtime(rig, policy, path):
+    rig.configure(setup_files=["requirements.txt"], **policy)
+    job = rig.submit(create(path))
+    rig.drain()
+    assert job.status().status == "committed"
+
+
 def test_a_candidate_cannot_be_smuggled_in_as_the_base_of_a_new_branch(rig):
     dry = rig.submit(create(WORKFLOW), dry_run=True)
     rig.drain()

@@ -7,6 +7,8 @@ from pydantic import SecretStr
 
 from patchkiln.workspace.credentials import Credentials
 
+TOKEN = "tok_0123456789abcdefghij"
+
 
 def credentials(**values):
     return Credentials({name: SecretStr(value) for name, value in values.items()})
@@ -35,7 +37,36 @@ def test_the_halves_of_a_secret_at_the_cut_in_a_long_log_are_masked():
     assert credentials(A="0123456789abcdef").mask("x 01234567\n[cut]\n9abcdef y") == "x ***\n[cut]\n*** y"
 
 
-def test_a_user_name_is_passed_on_but_is_not_a_secret():
-    masker = credentials(INDEX_USERNAME="deploy")
+@pytest.mark.parametrize("name", ["INDEX_USERNAME", "NEXUS_USER", "index_user_name", "PGUSER"])
+@pytest.mark.parametrize("value", ["deploy", "__token__", "ci", "release-engineering-bot@example.com"])
+def test_a_user_name_is_passed_on_but_is_not_a_secret(name, value):
+    masker = credentials(**{name: value})
 
-    assert (masker.env, masker.found_in(b"def deploy():")) == ({"INDEX_USERNAME": "deploy"}, [])
+    assert (masker.env, masker.found_in(f"def {value}():".encode())) == ({name: value}, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("NEXUS_USER_TOKEN", "hunter2", "hunter2"),
+        ("USER_PASSWORD", "hunter2", "hunter2"),
+        ("SUPERUSER_KEY", "hunter2", "hunter2"),
+        ("CURL_USER", "ci:hunter2", "ci:hunter2"),
+        ("INDEX_USERNAME", TOKEN, TOKEN),
+        ("INDEX", f"https://{TOKEN}:x-oauth-basic@registry.example/", TOKEN),
+        ("INDEX", f"https://{TOKEN}:@registry.example/", TOKEN),
+        ("INDEX", "https://hunter2@registry.example/", "hunter2"),
+    ],
+)
+def test_a_secret_beside_or_in_the_place_of_a_user_name_is_masked(name, value, secret):
+    masker = credentials(**{name: value})
+
+    assert (masker.mask(f"sent {secret}."), masker.found_in(secret.encode())) == ("sent ***.", [secret.encode()])
+
+
+@pytest.mark.parametrize("user", ["ci", "bot", "kiln"])
+def test_a_password_is_masked_in_a_basic_login_whose_user_is_in_another_variable(user):
+    masker = credentials(INDEX_USERNAME=user, INDEX_PASSWORD=TOKEN)
+    before, mask, after = masker.mask(base64.b64encode(f"{user}:{TOKEN}".encode()).decode()).partition("***")
+
+    assert (mask, len(before) <= len(user) + 3, len(after.rstrip("=")) <= 1) == ("***", True, True)

@@ -24,6 +24,7 @@ from patchkiln.errors import BadRequest, Fault
 from patchkiln.interrupt import Interrupt
 from patchkiln.pipeline.embedded import sweep_now_and_then
 from patchkiln.pipeline.repositories import Repositories
+from patchkiln.pipeline.rules import leaves_runtime
 from patchkiln.text import printable
 from patchkiln.tree import EXECUTABLE, File
 from patchkiln.workspace.ahead import check_variables
@@ -60,10 +61,10 @@ def open_shell(
         parent = next(iter(bundle.prerequisites), commit)
         policy = policy or config.policy_in(repository.tree(parent))
         policy = policy.model_copy(update={"image": image}) if image else policy
+        request = CheckRequest(config, policy, repository, parent, commit, parent, Interrupt(), lambda _: None)
+        _guard_setup(finder, request)
         with progress() as on_event:
-            request = CheckRequest(config, policy, repository, parent, commit, parent, Interrupt(), on_event)
-            if config.setup_secrets and (changed := finder.changed_setup_files(request)):
-                raise BadRequest(f"the candidate changes {changed[0]}, so its setup may not have the setup_secrets")
+            request = replace(request, emit=on_event)
             has_chosen = "sandbox" in operator.model_fields_set
             backend = make_backend(operator.sandbox, data_dir) if has_chosen else any_backend(data_dir)
             stack.callback(backend.close)
@@ -76,6 +77,17 @@ def open_shell(
         with workspace.sandbox.terminal(command, *_size()) as terminal:
             _relay(terminal)
             return terminal.exit_code()
+
+
+def _guard_setup(finder: Finder, request: CheckRequest) -> None:
+    """A job would wait for approval here. This candidate may never have got it."""
+    has_secrets, policy = bool(request.config.setup_secrets), request.policy
+    if not (has_secrets or leaves_runtime(policy)) or not (changed := finder.changed_setup_files(request)):
+        return
+    if has_secrets:
+        raise BadRequest(f"the candidate changes {changed[0]}, so its setup may not have the setup_secrets")
+    question = f"The candidate changes {changed[0]}, and what that installs runs outside {policy.runtime}. Go on?"
+    click.confirm(printable(question), abort=True, err=True)
 
 
 def _set_up(stack: ExitStack, provisioner: Provisioner, request: CheckRequest) -> tuple[Workspace, list[str]]:

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from patchkiln.config.policy import POLICY_FILE
 from patchkiln.jobs.job import JobOutcome
 from patchkiln.pipeline.context import Context
-from patchkiln.pipeline.rules import CandidateUnderPolicy
+from patchkiln.pipeline.rules import CandidateUnderPolicy, leaves_runtime
 from patchkiln.text import encodable
 
 
 def must_ask_before_running(subject: CandidateUnderPolicy) -> bool:
-    """A person first sees a policy that the batch brings, and a setup file that would get the operator's secrets."""
-    return bool(subject.repair or subject.secret_setup_files)
+    """A person first sees a policy that the batch brings, and a setup file that gets secrets or leaves the runtime."""
+    return bool(subject.repair or subject.guarded_setup_files)
 
 
 def unapproved(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequence[str] = ()) -> list[str]:
@@ -50,6 +50,8 @@ def _reasons(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequ
         subjects["Approval was asked for."] = None
     if subject.repair:
         subjects[f"The batch would be judged by its own {POLICY_FILE}, because the branch's is broken."] = None
+    if subject.guarded_setup_files and leaves_runtime(policy):
+        subjects[f"The batch changes what is installed, and installers run outside {policy.runtime}."] = None
     subjects |= {encodable(f"{path} is protected."): tree.entry(path) for path in subject.violations.protected}
     return {
         hashlib.sha256(repr((policy.fingerprint, reason, subject)).encode()).hexdigest(): reason

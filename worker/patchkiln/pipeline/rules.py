@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from patchkiln.config.paths import matcher
 from patchkiln.config.policy import POLICY_FILE, Policy
 from patchkiln.errors import ConfigError
 from patchkiln.gate.rules import Violations, find_violations, touched_tests
@@ -28,7 +29,8 @@ class CandidateUnderPolicy:
     files: Changes
     diffstat: DiffStat
     repair: str | None = None  # why the branch's policy cannot be used, if `policy` is the batch's own
-    secret_setup_files: list[str] = field(default_factory=list)  # changed, and run with the operator's credentials
+    # Changed files that `setup` or `lock` would read, with the operator's credentials or outside the policy's runtime.
+    guarded_setup_files: list[str] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, str]:
@@ -37,7 +39,7 @@ class CandidateUnderPolicy:
 
     @cached_property
     def violations(self) -> Violations:
-        return find_violations(self.policy, self.files, self.diffstat, also_protected=self.secret_setup_files)
+        return find_violations(self.policy, self.files, self.diffstat, also_protected=self.guarded_setup_files)
 
     @property
     def touched_tests(self) -> list[str]:
@@ -89,9 +91,19 @@ def under_policy(
     else:
         if POLICY_FILE in files and not subject.violations.refusals:
             subject = _repaired_if_broken(context, subject, policy_from)
-    if not context.config.setup_secrets:
+    if not (context.config.setup_secrets or leaves_runtime(subject.policy)):
         return subject
-    return replace(subject, secret_setup_files=context.checks.changed_setup_files(check_request(context, subject)))
+    lock_files = filter(matcher(subject.policy.lock_paths if subject.policy.lock else []), files)
+    setup_files = context.checks.changed_setup_files(check_request(context, subject))
+    return replace(subject, guarded_setup_files=sorted({*setup_files, *lock_files}))
+
+
+def leaves_runtime(policy: Policy) -> bool:
+    """Whether the policy asks for a stronger runtime, such as gVisor, and has steps that cannot run under it.
+
+    Such a runtime has a network stack of its own, and cannot reach the proxy that `setup` and `lock` use.
+    """
+    return policy.runtime not in (None, "runc") and bool(policy.setup or policy.lock)
 
 
 def refusal(context: Context, subject: CandidateUnderPolicy) -> JobOutcome | None:

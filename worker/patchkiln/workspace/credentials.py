@@ -1,6 +1,7 @@
 """Keeping registry credentials out of logs and out of the layers that later steps see."""
 
 import base64
+import math
 import os
 import re
 import stat
@@ -18,14 +19,22 @@ from patchkiln_sandbox.archive import archive
 MASK = "***"
 MIN_SECRET = 6  # characters; anything shorter may be in a file by chance
 _URL_LOGIN = re.compile(r"://([^/@\s]+)@")
+# A user name is often an ordinary word, and blanking that in every package would break them. But some registries take
+# a token in its place, so only a short name or an email address is spared.
+_HOLDS_USER_NAME = re.compile(r"USER_?(NAME)?$", re.IGNORECASE)
+_USER_NAME = re.compile(r"[\w.+$-]{0,19}|[\w.+-]+@[\w-]+\.[\w.-]+")
 _FILES_AT_ONCE, _SMALL_FILE = 256, 256 << 10
 
 
 class Credentials:
     def __init__(self, secrets: Mapping[str, SecretStr]) -> None:
         self.env = {name: secret.get_secret_value() for name, secret in secrets.items()}
-        # A user name is often an ordinary word, and blanking that in every package would break them.
-        spellings = {s for name, value in self.env.items() if "USER" not in name.upper() for s in _spellings(value)}
+        spellings = {
+            spelling
+            for name, value in self.env.items()
+            if not (_HOLDS_USER_NAME.search(name) and _USER_NAME.fullmatch(value))
+            for spelling in _spellings(value)
+        }
         self._spellings = sorted(filter(None, spellings), key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, self._spellings)) or "(?!)")
 
@@ -72,9 +81,23 @@ class Credentials:
 
 
 def _spellings(value: str) -> Iterator[str]:
-    """The forms in which package managers print and store a secret. Of a URL with a login, that is the password."""
+    """The forms in which package managers print and store a secret. Of a URL with a login, only that is secret."""
     logins = _URL_LOGIN.findall(value)
-    for secret in [login.partition(":")[2] or login for login in logins] or [value]:
+    for secret in [part for login in logins for part in _secret_parts(login)] or [value]:
         yield from (secret, unquote(secret), quote(secret, safe=""))
+        yield from _inside_base64(os.fsencode(unquote(secret) if logins else secret))
     for secret in map(unquote, logins) if logins else [value]:
         yield base64.b64encode(os.fsencode(secret)).decode()
+
+
+def _secret_parts(login: str) -> list[str]:
+    user, _, password = login.partition(":")
+    return [password] if password and _USER_NAME.fullmatch(unquote(user)) else [user, password]
+
+
+def _inside_base64(secret: bytes) -> Iterator[str]:
+    """The characters that the secret alone decides in the base64 of a longer text, such as `user:password`."""
+    if len(secret) >= MIN_SECRET:
+        for before in range(3):  # base64 takes three bytes at a time, and gives a character for each six bits
+            encoded = base64.b64encode(bytes(before) + secret).decode()
+            yield encoded[math.ceil(before * 8 / 6) : (before + len(secret)) * 8 // 6]
