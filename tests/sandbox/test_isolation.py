@@ -17,8 +17,18 @@ def test_a_command_has_no_privileges_and_few_places_to_write(sandbox):
     assert status["NoNewPrivs"].strip() == "1"
     for path in ("/new", "/usr/new", "/etc/new"):
         assert "Read-only file system" in run(sandbox, f"touch {path}").log
-    for folder in ("~", "/tmp", "/kiln/repo", "/kiln/env"):
+    for folder in ("~", "/tmp", "/var/tmp", "/kiln/repo", "/kiln/env"):
         assert sh(sandbox, f"cp /kiln/repo/tool {folder}/copy && {folder}/copy") == "tool ran"
+
+
+def test_git_has_an_identity_that_a_tests_own_overrides(sandbox):
+    commit = "git commit -q --allow-empty -m Test && git log -1 --format='%an <%ae>'"
+    script = f"export HOME=$(mktemp -d) && cd && git init -qb main && {commit}"
+    script += f" && git config --global user.name Own && {commit}"
+    assert sh(sandbox, script).splitlines() == [
+        "Patchkiln sandbox <sandbox@patchkiln.invalid>",
+        "Own <sandbox@patchkiln.invalid>",
+    ]
 
 
 def test_there_is_loopback_alone(sandbox):
@@ -39,11 +49,13 @@ def test_nothing_of_the_worker_is_seen(open_sandbox, tmp_path, monkeypatch):
 
 @also_plain
 def test_nothing_of_one_sandbox_reaches_the_next(open_sandbox):
-    look = "cat top.txt; find /kiln /tmp /dev/shm ~ -name 'left*'; cat /proc/[0-9]*/comm | grep sleep; ls gone.txt"
+    look = "cat top.txt; find /kiln /tmp /var/tmp /dev/shm ~ -name 'left*'; "
+    look += "cat /proc/[0-9]*/comm | grep sleep; ls gone.txt"
     for _ in range(2):
         sandbox = open_sandbox()
         assert sh(sandbox, look) == "topgone.txt"
-        sh(sandbox, "touch left ../left ../env/left /tmp/left ~/left; touch /dev/shm/left; echo >top.txt; rm gone.txt")
+        sh(sandbox, "touch left ../left ../env/left /tmp/left /var/tmp/left ~/left /dev/shm/left")
+        sh(sandbox, "echo >top.txt; rm gone.txt")
         sh(sandbox, "mkdir -p left-locked/in; chmod 0 left-locked; setsid sleep 600 &")
         sandbox.remove()  # now, so that the next one gets whatever a backend reuses
 
@@ -83,7 +95,7 @@ def test_processes_are_limited(open_sandbox):
 @also_plain
 def test_disk_is_limited(open_sandbox):
     sandbox = open_sandbox(disk_bytes=4 * MIB)
-    for folder in ("/kiln/repo", "/tmp", "~", "/dev/shm"):
+    for folder in ("/kiln/repo", "/tmp", "/var/tmp", "~", "/dev/shm"):
         fill = f"cd {folder}; for i in 1 2 3 4 5 6; do head -c 1M /dev/zero >fill$i || break; done; rm fill*"
         assert "No space left" in run(sandbox, fill).log, folder
     with pytest.raises(DiskFull):

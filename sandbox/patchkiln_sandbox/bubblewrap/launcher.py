@@ -18,14 +18,17 @@ from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest
 from patchkiln_sandbox.supervised.container import CommandRunner
 from patchkiln_sandbox.supervised.sandbox import SupervisedSandbox
-from patchkiln_sandbox.supervised.shell import HOSTNAME, HOSTS, LAYERS, SCRATCH, SUPERVISOR, TOOLS
+from patchkiln_sandbox.supervised.shell import GITCONFIG, HOSTNAME, HOSTS, LAYERS, SCRATCH, SUPERVISOR, TOOLS
 
 ISOLATION = (
     *("--unshare-pid", "--as-pid-1", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--new-session", "--hostname", HOSTNAME, "--cap-add", "ALL", "--proc", "/proc", "--dev", "/dev"),
 )
 NO_PRIVILEGES = ("setpriv", "--no-new-privs", "--bounding-set=-all", "--inh-caps=-all", "--ambient-caps=-all")
-VARIABLES = (f"PATH={PATH}", f"HOME={HOME}", "USER=kiln", "LOGNAME=kiln", "LANG=C.UTF-8")
+VARIABLES = (
+    *(f"PATH={PATH}", f"HOME={HOME}", "USER=kiln", "LOGNAME=kiln", "LANG=C.UTF-8"),
+    "GIT_CONFIG_SYSTEM=/etc/gitconfig",  # a git under /usr/local would look elsewhere
+)
 BLANK = f"{TOOLS}/upper"  # the lowest layer
 
 
@@ -65,7 +68,8 @@ class BubblewrapLauncher:
         options = [*ISOLATION, *host_mounts(self._data_dir)]
         if not self.as_root:
             options += ["--unshare-user", "--uid", "0", "--gid", "0"]
-        options += [*_tmpfs("/tmp", limits.disk_bytes, 0o1777), *_tmpfs("/dev/shm", limits.disk_bytes, 0o1777)]
+        for shared in ("/tmp", "/var/tmp", "/dev/shm"):
+            options += _tmpfs(shared, limits.disk_bytes, 0o1777)
         options += [*_tmpfs(HOME, limits.disk_bytes), *_folder(BLANK), "--ro-bind", str(self._blank()), BLANK]
         if events := cgroup.memory_events():
             options += [*_folder(events[1].parent), "--ro-bind", *map(str, events)]
@@ -195,6 +199,7 @@ def generated_files() -> dict[str, tuple[int, bytes]]:
     return {
         **{f"{TOOLS}/bin/{name}": (0o111, Path(find_program(name)).read_bytes()) for name in ("sh", "tar", "head")},
         f"{TOOLS}/supervisor.sh": (0o444, SUPERVISOR),
+        "/etc/gitconfig": (0o444, GITCONFIG),
         "/etc/hosts": (0o444, HOSTS),
         "/etc/nsswitch.conf": (0o444, b"hosts: files\n"),
         "/etc/passwd": (0o444, f"root:x:0:0::/:/bin/sh\nkiln:x:{UID}:{UID}::{HOME}:/bin/sh\n".encode()),

@@ -272,7 +272,10 @@ def _limits(spec: Spec, copied: int) -> dict[str, Any]:
             {"Name": "core", "Soft": 0, "Hard": 0},
             {"Name": "fsize", "Soft": largest_file, "Hard": largest_file},  # sparse files take no room until read
         ],
-        "Tmpfs": {"/tmp": _tmpfs(limits.disk_bytes, mode="1777"), HOME: _tmpfs(limits.disk_bytes)},
+        "Tmpfs": {
+            **dict.fromkeys(("/tmp", "/var/tmp"), _tmpfs(limits.disk_bytes, mode="1777")),
+            HOME: _tmpfs(limits.disk_bytes),
+        },
     }
 
 

@@ -13,7 +13,7 @@ from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
 from patchkiln_sandbox.cache import MAIN, CacheEntry, LayerCache
 from patchkiln_sandbox.docker.engine import INSTALLATION, Engine, engine_errors
 from patchkiln_sandbox.storage import digest
-from patchkiln_sandbox.supervised.shell import HOSTS, SUPERVISOR, TOOLS
+from patchkiln_sandbox.supervised.shell import GITCONFIG, HOSTS, SUPERVISOR, TOOLS
 
 ENTRY = "patchkiln.entry"  # the label that names a volume's cache entry
 PROGRAM_FOLDERS = ("/usr", "/opt")
@@ -51,7 +51,7 @@ BLANK_UPPER = archive({"upper": EMPTY_FOLDER, "work": EMPTY_FOLDER}, mtime=0).ge
 def ensure_tools_volume(engine: Engine, cache: LayerCache, image: str) -> CacheEntry:
     """The read-only volume that every sandbox on this image mounts at TOOLS.
 
-    It holds the supervisor, execute-only copies of the image's `sh`, `tar` and `head`, three files for /etc, and an
+    It holds the supervisor, execute-only copies of the image's `sh`, `tar` and `head`, four files for /etc, and an
     empty lowest layer.
     """
 
@@ -69,14 +69,14 @@ def ensure_tools_volume(engine: Engine, cache: LayerCache, image: str) -> CacheE
         for mount_point in _mount_points(about):
             entry.volumes[mount_point] = engine.create_volume("tools", {ENTRY: entry.name})
 
-    return cache.ensure(digest("tools", image, SUPERVISOR), (), fill)
+    return cache.ensure(digest("tools", image, SUPERVISOR, GITCONFIG), (), fill)
 
 
 def tools_mounts(engine: Engine, tools: CacheEntry, taken: set[str]) -> list[Mount]:
     """`taken` are the container's other mount points."""
     files = [
         Mount(f"/etc/{name}", f"{tools.volume.path}/{name}", "bind", read_only=True)
-        for name in ("passwd", "group", "hosts")
+        for name in ("passwd", "group", "hosts", "gitconfig")
     ]
     image_volumes = [
         engine.mount(volume, path, fill=True) for path, volume in tools.volumes.items() if path not in {MAIN, *taken}
@@ -144,6 +144,7 @@ def _files(engine: Engine, container: str, env: list[str]) -> dict[str, tuple[in
         "supervisor.sh": (0o444, SUPERVISOR),
         "blank.tar": (0o444, BLANK_UPPER),
         "hosts": (0o444, HOSTS),
+        "gitconfig": (0o444, GITCONFIG + read("/etc/gitconfig")),
         "passwd": (0o444, _with_entry(read("/etc/passwd"), f"kiln:x:{UID}:{UID}::{HOME}:/bin/sh")),
         "group": (0o444, _with_entry(read("/etc/group"), f"kiln:x:{UID}:")),
     }

@@ -25,6 +25,8 @@ SCRATCH = "/.patchkiln/scratch"  # holds the overlay's `upper` and `work`
 SUPERVISOR = resources.files(__package__).joinpath("supervisor.sh").read_bytes()
 HOSTNAME = "kiln"
 HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n".encode()
+# This goes in the system's file, so that whatever a test sets for itself comes before it.
+GITCONFIG = b"[user]\nname = Patchkiln sandbox\nemail = sandbox@patchkiln.invalid\n"
 
 
 STDOUT, LOG = 1, 2

@@ -21,7 +21,7 @@ from patchkiln_sandbox.api import Backend, Command, DiskFull, Sandbox, SandboxEr
 
 # A prepared snapshot keeps neither processes nor what is outside the copy, so a job that prepares its own must not.
 _CLEAN_UP = (
-    'kill -9 -1; for folder in /tmp /dev/shm "$HOME"; do'
+    'kill -9 -1; for folder in /tmp /var/tmp /dev/shm "$HOME"; do'
     ' chmod -R u+w "$folder"; rm -rf "$folder"/* "$folder"/.[!.]* "$folder"/..?*; done'
 )
 
