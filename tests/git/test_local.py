@@ -20,9 +20,9 @@ from tests.support import GIT_ENV, commit_files, git, make_repo, until
 KILLED_WHILE_LANDING = """
 import os, subprocess, sys
 from pathlib import Path
-from patchkiln.git.refs import noted
+from patchkiln.git.refs import RefUpdate, noted
 repo, commit = sys.argv[1:]
-with noted(Path(repo), "refs/heads/main", commit):
+with noted(Path(repo), [RefUpdate("refs/heads/main", None, commit)]):
     git = subprocess.Popen(["git", "-C", repo, "update-ref", "--stdin"], stdin=-1, stdout=-1, text=True)
     print(f"start\\nupdate refs/heads/main {commit}\\nprepare", file=git.stdin, flush=True)
     git.stdout.readline(), git.stdout.readline()

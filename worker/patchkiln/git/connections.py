@@ -8,13 +8,14 @@ certificates and credentials. Whatever does not succeed here is left to the ordi
 import os
 import subprocess
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import IO, Literal
 
 from patchkiln.errors import Fault
-from patchkiln.git.process import Git, Watched, read_line
+from patchkiln.git.process import Git, Watched, as_lines, read_line
+from patchkiln.git.refs import RefUpdate
 
 Listing = tuple[str | None, dict[str, str]]  # the branch that HEAD names, and each ref's id
 Use = Literal["list", "push"]
@@ -58,16 +59,19 @@ class Connections:
             if self._is_usable and "push" not in self._helpers:
                 self._start("push").send(b"list\n")  # not `list for-push`, whose answer the push would use, however old
 
-    def push(self, ref: str, old: str | None, commit: str, timeout: float) -> bool:
-        """Whether the remote says that it moved the ref from `old` to `commit`. If not, it still may have."""
+    def push(self, updates: Sequence[RefUpdate], timeout: float, *, atomic: bool = False) -> bool | None:
+        """Whether the remote says that it made the updates. If not, it still may have. None if it was not asked."""
         with self._lock:
-            if "push" not in self._helpers:
-                return False
+            if "push" not in self._helpers or any(update.new is None for update in updates):
+                return None
             helper, timer = self._helpers.pop("push")  # it never forgets a lease, so it serves one push
         timer.cancel()
-        request = f"option cas {ref}:{old or '0' * len(commit)}\npush {commit}:{ref}\n\n\n"
-        done = helper.finish(timeout, os.fsencode(request))
-        return done.returncode == 0 and os.fsencode(f"ok {ref}") in done.stdout.splitlines()
+        request = ["option atomic true"] * atomic
+        request += [f"option cas {ref}:{old or '0' * len(new or '')}" for ref, old, new in updates]
+        request += [f"push {new}:{ref}" for ref, _, new in updates]
+        done = helper.finish(timeout, as_lines([*request, "", ""]))
+        answers = os.fsdecode(done.stdout).split("\n")
+        return done.returncode == 0 and all(f"ok {update.ref}" in answers for update in updates)
 
     def close(self) -> None:
         with self._lock:
@@ -108,13 +112,15 @@ class Connections:
     def _list(self, helper: Watched, prefixes: tuple[str, ...]) -> Listing:
         arguments = [b"symrefs", *(os.fsencode(f"ref-prefix {prefix}") for prefix in ("HEAD", *prefixes))]
         helper.send(_framed([b"command=ls-refs", *self._capabilities]) + DELIMITER + _framed(arguments) + FLUSH)
-        head, refs = None, {}
+        head = None
+        refs: dict[str, str] = {}
         for packet in _packets(helper.answers):
             oid, name, *attributes = os.fsdecode(packet).split(" ")
             if oid == "ERR":
                 raise ValueError("the server reports an error")
             if name == "HEAD":
                 head = dict(attribute.split(":", 1) for attribute in attributes).get("symref-target")
+                refs |= {head: oid} if head else {}
             elif name.startswith(prefixes):
                 refs[name] = oid
         if helper.answers.read(4) != RESPONSE_END:

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -19,13 +19,15 @@ from patchkiln.errors import BadRequest
 from patchkiln.git.cache import LOOSE_LIMIT, GitCache, run_maintenance
 from patchkiln.git.formats import GitObject
 from patchkiln.git.objects import Objects, is_loose, remove_loose, remove_unfinished, sync, write_loose
-from patchkiln.git.process import Coprocess, Git, GitFailed, read_line
+from patchkiln.git.process import Coprocess, Git, GitFailed, as_lines, read_line
 from patchkiln.git.refs import (
     HEADS,
     IMPOSSIBLE_NAME,
     Landed,
     LandResult,
+    Moved,
     Refs,
+    RefUpdate,
     Refused,
     Tags,
     clear_stale_locks,
@@ -65,6 +67,8 @@ class WorkTree(NamedTuple):
 
 
 class Local:
+    refuses_receipts = False
+
     def __init__(self, path: Path, data_dir: Path, *, owns_work_tree: bool) -> None:
         path = path.resolve()
         # Git must not search upwards: a plain folder inside some repository is not that repository.
@@ -92,7 +96,8 @@ class Local:
         self._writer = Git(self._common_dir, **self._account)
         self._updater = Coprocess(self._writer, *UPDATE_REF, max_requests=1000)
 
-    def refresh(self) -> None:
+    def refresh(self, names: Collection[str] = (), prefixes: Collection[str] = ()) -> None:
+        """Every ref is read as it is now, so none need be named."""
         self.cache.ready()
         self._copy_shallow()
 
@@ -105,7 +110,7 @@ class Local:
     def fetch_ref(self, ref: str) -> str | None:
         return self.refs.follow(ref)[1]
 
-    def land(self, branch: str, old: str | None, commit: str) -> LandResult:
+    def land(self, branch: str, old: str | None, commit: str, receipt: RefUpdate | None) -> LandResult:
         ref = HEADS + branch
         deadline = time.monotonic() + LOCK_WAIT
         failure: GitFailed | None = None
@@ -114,21 +119,33 @@ class Local:
             if target != ref:
                 return Refused(f"{branch} is a symbolic ref to {target}; name that branch instead")
             if self._landed_before(ref, commit):
+                if receipt and self.refs.read(receipt.ref) == receipt.old:  # git was killed between the two refs
+                    self.update_refs([receipt])
                 return Landed()
             if tip != old:
                 return landed_or_moved(self.objects, commit, tip)
+            if receipt and self.refs.read(receipt.ref) != receipt.old:
+                return Moved(tip)
             refusal = self._refusal_for(failure, ref, commit, deadline) if failure else None
             if refusal:
                 return refusal
             try:
                 with _signals_held() if self._owns_work_tree else nullcontext():
-                    return self._move(branch, old, commit)
+                    return self._move(branch, old, commit, receipt)
             except GitFailed as error:
                 failure = error
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
                     return Refused(f"{self.address} cannot be written to: {error}")
                 raise
+
+    def may_have_dropped(self, branch: str, commit: str) -> bool:
+        return False  # `land` finds that out from the reflog
+
+    def update_refs(self, updates: Sequence[RefUpdate]) -> None:
+        clear_stale_locks(self._common_dir)
+        with self._transaction(updates) as commands:
+            self._updater.ask(commands + b"commit\n", _two_lines)
 
     def remove_branches(self, tips: Mapping[str, str]) -> dict[str, str]:
         refusals = {}
@@ -193,28 +210,37 @@ class Local:
         time.sleep(0.05)
         return None
 
-    def _move(self, branch: str, old: str | None, commit: str) -> Landed | Refused:
+    def _move(self, branch: str, old: str | None, commit: str, receipt: RefUpdate | None) -> Landed | Refused:
         ref = HEADS + branch
         work_trees = self._work_trees_on(branch)
         can_follow = self._owns_work_tree and old and len(work_trees) == 1 and self._can_follow(work_trees[0], ref)
         if work_trees and not can_follow:
             return Refused(f"{branch} is checked out in {work_trees[0].folder or work_trees[0].git_dir}")
 
-        copied: list[str] = []
-        write_loose(self._common_dir, self._objects_to_copy(old, commit, copied), durable=True)
-        update = os.fsencode(f"start\nupdate {ref} {commit} {old or '0' * len(commit)}\n")
-        with noted(self._common_dir, ref, commit):
+        # Git renames one ref's file after the other. A receipt must never be there without its commit, so it is last.
+        with self._transaction([RefUpdate(ref, old, commit), *filter(None, [receipt])]) as commands:
             if not work_trees or not old:
-                self._updater.ask(update + b"commit\n", _two_lines)
-            elif problem := self._move_with_files(work_trees[0], update, old, commit):
+                self._updater.ask(commands + b"commit\n", _two_lines)
+            elif problem := self._move_with_files(work_trees[0], commands, old, commit):
                 folder = work_trees[0].folder
                 return Refused(f"{branch} is checked out in {folder}, which cannot follow it: {problem}")
+        return Landed()
+
+    @contextmanager
+    def _transaction(self, updates: Sequence[RefUpdate]) -> Iterator[bytes]:
+        """Gives the commands that start the updates. Objects are on disk before the block, and refs after it."""
+        copied: list[str] = []
+        objects = (item for _, old, new in updates if new for item in self._objects_to_copy(old, new, copied))
+        write_loose(self._common_dir, objects, durable=True)
+        with noted(self._common_dir, updates):
+            # An empty value is git's word for a ref that does not exist.
+            yield as_lines(["start", *(f"update {ref} {new or ''} {old or ''}" for ref, old, new in updates)])
 
         # Git syncs the ref's contents, but not the rename that makes it count.
-        with suppress(FileNotFoundError, NotADirectoryError):
-            sync(self._common_dir / "reftable" if self.refs.reftable else (self._common_dir / ref).parent)
+        for folder in {"reftable" if self.refs.reftable else update.ref.rpartition("/")[0] for update in updates}:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                sync(self._common_dir / folder)
         remove_loose(self.cache.path, copied)
-        return Landed()
 
     def _can_follow(self, tree: WorkTree, ref: str) -> bool:
         return bool(tree.folder and tree.folder.is_dir()) and self.refs.follow("HEAD", tree.git_dir)[0] == ref
@@ -234,7 +260,11 @@ class Local:
         wanted: list[tuple[str, str]] = []
         while commit != old and is_loose(self.cache.path, commit):
             wanted.append(("commit", commit))
-            tree, (commit,) = self.objects.commit(commit)
+            tree, parents = self.objects.commit(commit)
+            if not parents:  # a receipt, which has no files
+                wanted.append(("tree", tree))
+                break
+            (commit,) = parents
             wanted += added_objects(self.objects, self.objects.commit(commit).tree, tree)
         if commit != old:
             self.objects.require_commit(commit)  # not loose in the cache, so the repository must have it

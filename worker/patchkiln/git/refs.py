@@ -5,17 +5,19 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import lock_descriptor
 
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import Git, GitFailed, os_errors_as_faults
+from patchkiln.git.process import Git, GitFailed, as_lines, os_errors_as_faults
 
 HEADS = "refs/heads/"
+TAGS = "refs/tags/"
 SYMBOLIC = "ref: "
 NOTE = "patchkiln-landing-"  # how the names of the files that `noted` writes begin
 GRACE = 1.0  # seconds that a git whose parent has died gets to finish by itself
@@ -91,8 +93,7 @@ class Tags:
             places = [self._common_dir / name for name in ("packed-refs", "reftable/tables.list", "refs/tags")]
             places += [Path(folder) for folder, _, _ in os.walk(self._common_dir / "refs/tags")]
             versions = {path: _version(path) for path in places}
-            listing = self._git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/tags")
-            ids = dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+            ids = {name.removeprefix(TAGS): oid for name, oid in list_refs(self._git, TAGS).items()}
             self._ids = self._ids if ids == self._ids else ids
             # A change within the same tick of the disk's clock would leave the date as it is.
             if all(changed < settled for _, changed in filter(None, versions.values())):
@@ -124,6 +125,20 @@ def read_text(path: Path) -> str | None:
             raise
 
 
+def list_refs(git: Git, prefix: str) -> dict[str, str]:
+    """The id of each ref below a prefix that ends in a slash."""
+    listing = git("for-each-ref", "--format=%(refname) %(objectname)", prefix)
+    return dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+
+
+class RefUpdate(NamedTuple):
+    """A compare-and-swap. None stands for a ref that does not exist."""
+
+    ref: str
+    old: str | None
+    new: str | None
+
+
 @dataclass(frozen=True)
 class Landed:
     """The commit is on the branch."""
@@ -131,7 +146,7 @@ class Landed:
 
 @dataclass(frozen=True)
 class Moved:
-    """The branch is not where it was expected, and lacks the commit."""
+    """The branch or the job's receipt is not as it was expected, and the branch lacks the commit."""
 
     tip: str | None = None
 
@@ -160,8 +175,8 @@ def ref_locks(common_dir: Path, ref: str) -> list[Path]:
 
 
 @contextmanager
-def noted(common_dir: Path, ref: str, commit: str) -> Iterator[None]:
-    """Keep a note of the ref update that is under way, locked for as long as this process lives.
+def noted(common_dir: Path, updates: Sequence[RefUpdate]) -> Iterator[None]:
+    """Keep a note of the ref updates that are under way, locked for as long as this process lives.
 
     A git that is killed leaves its ref locks behind. The note then stays too, and tells `clear_stale_locks` that those
     locks are ours and not a user's.
@@ -169,7 +184,7 @@ def noted(common_dir: Path, ref: str, commit: str) -> Iterator[None]:
     path = common_dir / f"{NOTE}{os.urandom(8).hex()}"
     with path.open("xb", buffering=0) as note:
         lock_descriptor(note.fileno())
-        note.write(os.fsencode(f"{ref} {commit}"))
+        note.write(as_lines(f"{update.ref} {update.new}" for update in updates))
         try:
             yield
         except GitFailed as error:
@@ -186,14 +201,15 @@ def clear_stale_locks(common_dir: Path) -> None:
             written = path.stat().st_mtime
             if time.time() < written + GRACE or not lock_descriptor(note.fileno(), blocking=False):
                 continue
-            ref, _, commit = os.fsdecode(note.read()).partition(" ")
-            locks = ref_locks(common_dir, ref) if ref.startswith("refs/") and ".." not in ref else []
+            updates = (line.partition(" ") for line in os.fsdecode(note.read()).split("\n"))
             # A lock is ours if it holds our commit, or if it is empty and was made just after the note.
-            ours = [
+            ours = {
                 lock
-                for lock in locks
+                for ref, _, commit in updates
+                if ref.startswith("refs/") and ".." not in ref
+                for lock in ref_locks(common_dir, ref)
                 if read_text(lock) == commit or (not read_text(lock) and 0 <= lock.stat().st_mtime - written < WINDOW)
-            ]
+            }
             if all(time.time() > lock.stat().st_mtime + GRACE for lock in ours):
                 for file in (*ours, path):
                     file.unlink()

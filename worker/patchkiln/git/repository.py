@@ -14,20 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from patchkiln.errors import BadRequest
-from patchkiln.git import authorship, diffs, merging, trees
+from patchkiln.git import authorship, diffs, merging, receipts, trees
 from patchkiln.git.commit import Candidate, format_commit, parse_identity, with_signature
 from patchkiln.git.formats import new_object, object_format
 from patchkiln.git.local import Local
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import as_lines, os_errors_as_faults, scratch_repository
-from patchkiln.git.refs import HEADS, LandResult, Refused, read_text
-from patchkiln.git.remote import Remote
+from patchkiln.git.refs import HEADS, TAGS, LandResult, RefUpdate, Refused, list_refs, read_text
+from patchkiln.git.remote import MIRRORED, Remote
 from patchkiln.git.transport import Source
 from patchkiln.results import DiffStat
 from patchkiln.tree import FAILED_BRANCHES, OBJECT_ID, SUBMODULE, ChangedLines, Changes, Tree, is_branch_name
 
 DETACHED = "HEAD"  # stands for the default branch of a checkout that is on none
 MAX_REVISION_LENGTH = 1000
+REMOVED_AT_ONCE = 500  # receipts' refs in one push
 _ON_ORIGIN = re.compile(r"(?:(?:refs/)?remotes/)?origin/(.+)")
 _PULL_REQUESTS_ON_ORIGIN = re.compile(r"^\+?refs/(?:pull|merge-requests)/\S*:refs/remotes/(origin/\S+)$", re.M)
 _FAILED = (f"--branches={FAILED_BRANCHES}", f"--remotes=origin/{FAILED_BRANCHES}")
@@ -43,7 +44,9 @@ class Repository:
         )
         self._cache = self._origin.cache
         self.objects: Objects = self._origin.objects
-        self._last_branch = DETACHED
+        self.receipts = receipts.Receipts(self.objects, self._origin.refs)
+        self._followed: list[str] | None = None  # the refs that `refresh` asks for; None: all
+        self._has_seen_all = False
         self._tags: dict[str, str] | None = None
         self._tags_lock = threading.Lock()
         self.default_branch()
@@ -60,13 +63,31 @@ class Repository:
     def git_process(self, *args: str, **popen: Any) -> subprocess.Popen[bytes]:
         return self._cache.ready().start(*args, **popen)
 
+    def follow(self, revisions: Iterable[str | None], job_id: str | None = None) -> None:
+        """From now on, `refresh` asks a remote only for the branches that these may name, and for the job's receipt."""
+        names = [re.split(r"[~^]|@\{", revision)[0] for revision in revisions if revision]
+        names = [name for name in names if not OBJECT_ID.fullmatch(name)]
+        names += [name.removeprefix(start) for name in names for start in (HEADS, "heads/")]
+        names += filter(None, map(self._as_named_here, list(names)))
+        self._followed = [HEADS + name for name in dict.fromkeys(names) if is_branch_name(name)]
+        self._followed += receipts.refs_for(job_id) if job_id else ()
+        self._has_seen_all = False
+
     @os_errors_as_faults()
     def refresh(self) -> None:
-        """Learn the tags, and a remote's branches, as they are now. Every job begins with this."""
-        self._origin.refresh()
+        """Learn the tags, the default branch and the branches that are followed, as they are now."""
+        self._origin.refresh(self._followed or (), MIRRORED if self._followed is None else [TAGS])
         self._cache.mark_used()
+        self._has_seen_all = self._followed is None
         with self._tags_lock:
             self._tags = None
+
+    @os_errors_as_faults()
+    def refresh_all_branches(self) -> None:
+        """For a commit that the followed branches lack. It costs more the more there are, so once for each refresh."""
+        if not self._has_seen_all:
+            self._origin.refresh((), [HEADS])
+            self._has_seen_all = True
 
     def default_branch(self) -> str:
         """The branch that HEAD names. Failing that: main, master, a detached HEAD, or the first by name."""
@@ -75,7 +96,7 @@ class Repository:
         if commit and (name.startswith(HEADS) or self.owns_work_tree):
             return name.removeprefix(HEADS)
         for branch in ("main", "master", DETACHED):
-            if self._tip(branch):
+            if self.tip(branch):
                 return branch
         first = self._origin.git("for-each-ref", "--count=1", "--format=%(refname:strip=2)", HEADS)
         if first:
@@ -83,16 +104,16 @@ class Repository:
         raise BadRequest(f"{self._origin.address} has no commits on any branch")
 
     def tip(self, branch: str) -> str | None:
-        """Live for a local repository; for a remote, as of the last refresh or landing."""
-        if (tip := self._tip(branch)) and not branch.startswith(FAILED_BRANCHES):
-            self._last_branch = branch
-        return tip
+        """Live for a local repository; for a remote, as of the last landing or refresh that asked for it."""
+        self._cache.ready()
+        if branch == DETACHED:
+            return self._origin.refs.follow("HEAD", self._origin.git_dir)[1]
+        return self._origin.refs.follow(HEADS + branch)[1] if is_branch_name(branch) else None
 
     def branches(self) -> dict[str, str]:
         """Every branch's tip. No job calls this, since its cost grows with their number."""
         self._cache.ready()
-        listing = self._origin.git("for-each-ref", "--format=%(refname:strip=2) %(objectname)", HEADS)
-        return dict(line.split(" ") for line in os.fsdecode(listing).split("\n")[:-1])
+        return {name.removeprefix(HEADS): tip for name, tip in list_refs(self._origin.git, HEADS).items()}
 
     def resolve(self, revision: str) -> str | None:
         """The commit that a branch, tag, id or expression such as `main~2` or `origin/main` names."""
@@ -144,15 +165,16 @@ class Repository:
     def has(self, commit: str) -> bool:
         return self.objects.has_commit(commit)
 
-    def is_published(self, commit: str) -> bool:
+    def is_published(self, commit: str, *, only_followed: bool = False) -> bool:
         """Whether a branch or tag of the real repository reaches it. A failed branch does not count."""
         if not self.has(commit):
             return False
-        # Try the two likeliest branches first, because asking about all of them costs more the more there are.
-        tips = {self._tip(self._last_branch), self._tip(self.default_branch())}
+        # Try the likeliest branches first, because asking about all of them costs more the more there are.
+        names = [ref.removeprefix(HEADS) for ref in self._followed or () if ref.startswith(HEADS)]
+        tips = {self.tip(name) for name in (*names, self.default_branch()) if not name.startswith(FAILED_BRANCHES)}
         if commit in tips or any(self.objects.is_ancestor(commit, tip) for tip in tips if tip):
             return True
-        return self._is_reached(commit, self._published())
+        return self._is_reached(commit, ["--tags"] if only_followed else self._published())
 
     def is_on_failed_branch(self, commit: str) -> bool:
         return self._is_reached(commit, _FAILED)
@@ -269,8 +291,10 @@ class Repository:
         return is_branch_name(branch) and self._origin.checked_out(branch)
 
     @os_errors_as_faults()
-    def land(self, branch: str, old: str | None, commit: str, *, parent_is_old: bool = True) -> LandResult:
-        """Move `branch` from `old` (None: create it) to `commit`, durably. Safe to repeat.
+    def land(
+        self, branch: str, old: str | None, commit: str, *, parent_is_old: bool = True, receipt: RefUpdate | None = None
+    ) -> LandResult:
+        """Move `branch` from `old` (None: create it) to `commit`, durably and with the receipt. Safe to repeat.
 
         `Landed` also when the commit is on the branch already. Raises `Fault` when the outcome is not known.
         """
@@ -279,7 +303,32 @@ class Repository:
         self.objects.require_commit(commit)
         if parent_is_old and old and self.parent(commit) != old:
             return Refused(f"{commit} does not follow {old}, so landing it would drop commits")
-        return self._origin.land(branch, old, commit)
+        return self._origin.land(branch, old, commit, receipt)
+
+    @os_errors_as_faults()
+    def find_landing(self, job_id: str, branch: str, since: float) -> receipts.Receipt | None:
+        """What the job has landed since that time, as of the last refresh that followed it."""
+        self._cache.ready()
+        receipt = self.receipts.find(job_id, since)
+        if receipt or (self.receipts.exist() and not self._origin.refuses_receipts):
+            return receipt
+        tip = self.tip(branch)
+        return self.receipts.find_on_branch(job_id, since, tip) if tip else None
+
+    @os_errors_as_faults()
+    def may_have_dropped(self, branch: str, commit: str) -> bool:
+        """Whether the commit may have been on the branch once, although there is no receipt to say so."""
+        return self._origin.may_have_dropped(branch, commit)
+
+    @os_errors_as_faults()
+    def pack_receipts(self) -> None:
+        """If two workers do this at once, one of them fails, and no receipt is lost."""
+        self._origin.refresh((), [receipts.RECEIPTS])
+        loose = list(list_refs(self._origin.git, receipts.LOOSE).items())
+        if update := self.receipts.pack(dict(loose)):
+            self._origin.update_refs([update])
+            for start in range(0, len(loose), REMOVED_AT_ONCE):
+                self._origin.update_refs([RefUpdate(*pair, None) for pair in loose[start : start + REMOVED_AT_ONCE]])
 
     @os_errors_as_faults()
     def remove_branches(self, tips: Mapping[str, str]) -> dict[str, str]:
@@ -317,9 +366,3 @@ class Repository:
         """A worker's repository is what its callers' clones call `origin`. That of `patchkiln run` is such a clone."""
         tracked = _ON_ORIGIN.fullmatch(revision)
         return tracked[1] if tracked and not self.owns_work_tree else None
-
-    def _tip(self, branch: str) -> str | None:
-        self._cache.ready()
-        if branch == DETACHED:
-            return self._origin.refs.follow("HEAD", self._origin.git_dir)[1]
-        return self._origin.refs.follow(HEADS + branch)[1] if is_branch_name(branch) else None

@@ -1,5 +1,6 @@
 """A job as it is kept between attempts, how it came out, and the result that tells its caller so."""
 
+import hashlib
 import secrets
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,6 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import ConfigDict, Field
 
 from patchkiln.gate.verdict import Verdict
+from patchkiln.jobs import steps
 from patchkiln.jobs.request import JobRequest
 from patchkiln.results import (
     KEPT,
@@ -94,6 +96,7 @@ class Delivery(Model):
     message: str
     into: str  # where a new pull request goes
     without_status: dict[str, str] = Field(default_factory=dict)  # why, by the check's name
+    later_tip: str | None = None  # where the branch is, if it has gone on since
     statuses_sent: int = 0
     is_opening: bool = False  # this job has asked for a new pull request
     pull_request: PullRequestLink | None = None
@@ -159,6 +162,13 @@ def new_job_id() -> str:
     return secrets.token_hex(12)
 
 
+def job_id_for(request: JobRequest) -> str:
+    """A job that lands is known to its repository by its id, so a key gives the same one even if Redis forgot it."""
+    if request.key and request.moves_branch:
+        return hashlib.sha256(f"{request.digest()} {request.key}".encode()).hexdigest()[:24]
+    return new_job_id()
+
+
 @dataclass
 class JobRecord:
     id: str
@@ -167,11 +177,26 @@ class JobRecord:
     progress: Progress
     draft: DraftState | None = None  # as it was when the job was submitted
     attempts: int = 1
+    overdue: bool = False  # outages have held it past its deadline
+    result_ttl: float | None = None  # None: nothing keeps the job, so nothing can run it a second time
 
     @property
     def branch(self) -> str | None:
         """Where it lands, or would have, were it not a dry run."""
         return self.request.branch or (f"patchkiln/{self.id}" if self.request.lands else None)
+
+    @property
+    def revisions(self) -> list[str | None]:
+        """All that it names which may be a branch."""
+        request, step = self.request, self.request.step
+        return [
+            self.branch,
+            request.base,
+            request.pull_request.into if request.pull_request else None,
+            self.draft.origin if self.draft else None,
+            step.onto if isinstance(step, steps.Rebase) else None,
+            step.branch if isinstance(step, steps.Publish) else None,
+        ]
 
 
 _WHAT_NEXT = {

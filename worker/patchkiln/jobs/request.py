@@ -102,6 +102,10 @@ class JobRequest(Options):
         return isinstance(self.step, steps.Land | None) and not self.dry_run
 
     @property
+    def moves_branch(self) -> bool:
+        return self.lands or isinstance(self.step, steps.Publish)
+
+    @property
     def is_short(self) -> bool:
         """Whether it needs no sandbox, and so need not wait behind checks."""
         return isinstance(self.step, steps.View | steps.Edit)

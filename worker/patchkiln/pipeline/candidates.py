@@ -77,6 +77,9 @@ class Candidates:
             return self._locate_pull_request(f"refs/{found[1]}/head", wants_merge=found[2] == "merge")
         if OBJECT_ID.fullmatch(revision):
             self.fetch(revision)
+        if (named := self._repository.resolve(revision)) and self._repository.is_published(named, only_followed=True):
+            return Change(named, named)
+        self._repository.refresh_all_branches()
         named = parent = self._repository.resolve(revision)
         if named is None or parent is None:
             raise BadRequest(f"The repository has no branch, tag, commit or candidate named {revision!r}.")
@@ -98,7 +101,7 @@ class Candidates:
         """
         repository, objects = self._repository, self._repository.objects
         if (data := objects.read("commit", commit)) != without_signature(data):
-            repository.refresh()  # another worker may have landed it
+            repository.refresh_all_branches()  # another worker may have landed it
         sent, below = [commit], objects.parents(commit)
         while len(below) == 1 and not repository.is_published(below[0]) and self._store.candidate(below[0]):
             sent, below = [below[0], *sent], objects.parents(below[0])
@@ -123,8 +126,7 @@ class Candidates:
         head = repository.fetch_ref(ref)
         if head is None:
             raise BadRequest(f"The repository has no {ref}. Is that the number of a pull request there?")
-        if not repository.is_published(head):
-            repository.refresh()  # its branch may have been pushed to just now
+        repository.refresh_all_branches()  # its branch may be any of them, and may have been pushed to just now
         if repository.is_published(head):
             return Change(head, head)
         parent = self._fork_point(head, ref)
@@ -167,6 +169,8 @@ def rebuild(repository: Repository, store: JobStore, commit: str) -> bool:
             commit = candidate.parent
             continue
         repository.refresh()
+        if not repository.has(commit):
+            repository.refresh_all_branches()
         if not repository.has(commit):
             return False
     for candidate in reversed(missing):

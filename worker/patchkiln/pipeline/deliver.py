@@ -70,6 +70,8 @@ def plan(context: Context, outcome: JobOutcome) -> Delivery | None:
     delivery = Delivery(
         outcome=outcome, commit=commit, message=job.request.message or message, into=target_branch(context)
     )
+    if (tip := context.tip()) != commit:
+        delivery.later_tip = tip
     if job.request.lands and any(check.status != "passed" for check in progress.verdict.checks):
         delivery.without_status = _without_status(context, delivery, progress.verdict.checks)
     return delivery
@@ -176,6 +178,8 @@ def _open_or_update(context: Context, forge: "Forge", delivery: Delivery, checke
     delivery.is_opening &= delivery.commit[:12] in pull.body  # otherwise a person was quicker
     delivery.pull_request = _link(pull)
     context.store.save_progress()
+    if delivery.later_tip and delivery.later_tip[:12] in pull.body:  # a later job has had its say
+        return pull
     # A further commit's message says nothing of the commits before it. That of a replacement covers the whole branch.
     present = description.Wording(pull.title, pull.body)
     title = proposal.title if wanted.title or request.replace else None

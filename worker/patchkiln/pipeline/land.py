@@ -1,5 +1,12 @@
-"""Land: move the branch to the checked candidate, with one compare-and-swap."""
+"""Land: move the branch to the checked candidate, with one compare-and-swap, unless the job has landed already.
 
+Redis may have forgotten that it did, so the answer comes from the repository: see git/receipts.py.
+"""
+
+from contextlib import suppress
+
+from patchkiln.git.merging import MergeConflict
+from patchkiln.git.receipts import Receipt
 from patchkiln.git.refs import Moved, Refused
 from patchkiln.git.remote import PushFailed
 from patchkiln.jobs import steps
@@ -8,17 +15,34 @@ from patchkiln.pipeline.context import Context
 
 MAX_MISSES = 20
 MAX_PUSHES = 120  # about an hour of them, on a worker
+CLOCK_SKEW = 24 * 3600  # seconds by which a worker's clock may be behind that of Redis
 
 
-def land(context: Context, landing: Landing) -> JobOutcome | None:
+def leaves_receipt(context: Context) -> bool:
+    return context.job.request.moves_branch and context.job.result_ttl is not None
+
+
+def find_receipt(context: Context) -> Receipt | None:
+    """What an earlier attempt landed, as of the last refresh."""
+    job = context.job
+    if not (job.branch and leaves_receipt(context)):
+        return None
+    return context.repository.find_landing(job.id, job.branch, _since(context))
+
+
+def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome | None:
     """Move the branch, or find that an earlier attempt did. None if the branch has gone on without the candidate."""
-    job, (old_tip, commit) = context.job, landing
-    assert job.branch and job.progress.verdict
+    job, repository, (old_tip, commit) = context.job, context.repository, landing
+    assert job.branch
     # If the candidate cannot be rebuilt, its parent has left the repository. So it did not land, and cannot.
     if not context.candidates.fetch(commit):
         return None
+    if is_repeat and leaves_receipt(context) and repository.may_have_dropped(job.branch, commit):
+        cause = f"{commit[:12]} reached the server but is not on {job.branch}, so a person may have dropped it"
+        return rejected("conflict", f"Rejected: {cause}.")
+    receipt = repository.receipts.write(job.id, _since(context), commit) if leaves_receipt(context) else None
     try:
-        result = context.repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace)
+        result = repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace, receipt=receipt)
     except PushFailed as failure:
         if job.attempts < MAX_PUSHES:
             raise
@@ -27,13 +51,42 @@ def land(context: Context, landing: Landing) -> JobOutcome | None:
         return None
     if isinstance(result, Refused):
         return rejected("push_refused", f"Rejected: {job.branch} could not be moved.\n{result.message}")
-    done = "Published the rejected candidate" if isinstance(job.request.step, steps.Publish) else "Committed as"
-    summary = f"{done} {commit[:12]} on {job.branch}.\n{job.progress.verdict.summary}".strip()
-    draft = job.draft and job.draft.model_copy(update={"history": [Change(commit, commit)], "origin": job.branch})
-    return JobOutcome(status="committed", summary=summary, commit=commit, draft=draft)
+    return _committed(context, commit, moves_draft=True)
+
+
+def landed_earlier(context: Context, receipt: Receipt) -> JobOutcome:
+    """The outcome that the receipt shows."""
+    job, repository, commit = context.job, context.repository, receipt.commit
+    # A request that was sent again with its key may find edits in the draft that the commit does not hold.
+    moves_draft = repository.has(commit) and job.submitted_at < receipt.time
+    if job.draft and not moves_draft and repository.has(commit) and context.candidates.fetch(job.draft.head):
+        with suppress(MergeConflict):
+            moves_draft = not repository.merge(job.draft.base, job.draft.head, commit)
+    note = "" if is_on_branch(context, commit) else f"The commit has since been dropped from {job.branch}."
+    return _committed(context, commit, moves_draft=moves_draft, note=note)
+
+
+def is_on_branch(context: Context, commit: str) -> bool:
+    tip = context.tip()
+    return tip is not None and context.repository.is_ancestor(commit, tip)
 
 
 def too_many_misses(context: Context) -> JobOutcome | None:
     if context.job.progress.misses < MAX_MISSES:
         return None
     return rejected("conflict", f"Rejected: {context.job.branch} moved {MAX_MISSES} times while the checks ran.")
+
+
+def _committed(context: Context, commit: str, *, moves_draft: bool, note: str = "") -> JobOutcome:
+    job, verdict = context.job, context.job.progress.verdict
+    done = "Published the rejected candidate" if isinstance(job.request.step, steps.Publish) else "Committed as"
+    lines = [f"{done} {commit[:12]} on {job.branch}.", note, verdict.summary.strip() if verdict else ""]
+    summary = "\n".join(filter(None, lines))
+    draft = job.draft and job.draft.model_copy(update={"history": [Change(commit, commit)], "origin": job.branch})
+    return JobOutcome(status="committed", summary=summary, commit=commit, draft=draft if moves_draft else None)
+
+
+def _since(context: Context) -> float:
+    """A key gives the same job id each time. A landing before this time was that of a job whose key has expired."""
+    job = context.job
+    return job.submitted_at - ((job.result_ttl or 0) if job.request.key else CLOCK_SKEW)

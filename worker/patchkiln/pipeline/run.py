@@ -18,6 +18,7 @@ from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.verdict import Verdict
+from patchkiln.git.receipts import Receipt
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, rejected
@@ -58,8 +59,10 @@ class Pipeline:
         checks = checks or Checks(self.checker)
         with self.repositories.open(config) as repository:
             candidates = Candidates(job, config, repository, store)
+            context = Context(job, config, repository, candidates, checks, store, queue)
+            repository.follow(job.revisions, job.id if land.leaves_receipt(context) else None)
             try:
-                return Attempt(Context(job, config, repository, candidates, checks, store, queue)).run()
+                return Attempt(context).run()
             except Interrupted:
                 raise Released from None
             except BadRequest as error:
@@ -73,6 +76,7 @@ class Pipeline:
     ) -> None:
         """Run a part of the checks of a job that another slot has."""
         with self.repositories.open(config) as repository:
+            repository.follow([])
             request, shard = shards.unpack(sent, config, repository, store, interrupt)
             self.checker.run_shard(request, shard, send)
 
@@ -110,7 +114,9 @@ class Attempt:
         with self._stage("fetch"):
             context.repository.refresh()
         # An earlier attempt may have moved the branch, so that is settled before anything else.
-        if (landing := self._job.progress.landing) and (outcome := self._land(landing)):
+        if receipt := land.find_receipt(context):
+            return self._landed_earlier(receipt)
+        if (landing := self._job.progress.landing) and (outcome := self._land(landing, is_repeat=True)):
             return outcome
         if refusal := rules.closed_branch(context):
             return refusal
@@ -138,6 +144,9 @@ class Attempt:
             except Interrupted:
                 context.queue.refresh()
             context.repository.refresh()
+            # After Redis was restored, the attempt that it has forgotten may still have been at work.
+            if receipt := land.find_receipt(context):
+                return self._landed_earlier(receipt)
 
     def _resolve(self) -> Change | JobOutcome:
         progress = self._job.progress
@@ -286,17 +295,48 @@ class Attempt:
             self._update(approval=approval, asked_digests=list(reasons))
         return outcome
 
-    def _land(self, landing: Landing) -> JobOutcome | None:
+    def _land(self, landing: Landing, *, is_repeat: bool = False) -> JobOutcome | None:
         """None if someone else moved the branch first, so that the change has to be merged and checked again."""
         context = self._context
         with self._stage("land"):
             self._update(landing=landing)
             context.store.begin_landing()  # the commit point
-            if outcome := land.land(context, landing):
+            if outcome := land.land(context, landing, is_repeat=is_repeat):
                 return outcome
+        if receipt := land.find_receipt(context):
+            return self._landed_earlier(receipt)
         self._update(landing=None, misses=self._job.progress.misses + 1)
         context.store.missed_landing()
         return land.too_many_misses(context)
+
+    def _landed_earlier(self, receipt: Receipt) -> JobOutcome:
+        """The job's progress may be from before that landing, or empty."""
+        context, commit = self._context, receipt.commit
+        context.store.begin_landing()  # so that nothing ends the job with another outcome
+        self._update(candidate=commit)
+        if not self._job.progress.judged or self._job.progress.judged[0] != commit:
+            self._update(verdict=None, judged=None)
+            if land.is_on_branch(context, commit):
+                self._describe_landed(commit)
+        return land.landed_earlier(context, receipt)
+
+    def _describe_landed(self, commit: str) -> None:
+        """The forge may not have been told of the commit either, and that takes the checks' results."""
+        context, step = self._context, self._job.request.step
+        change = Change(context.repository.parent(commit) or commit, commit)
+        base = self._job.progress.base or (self._job.draft.head if self._job.draft else change.parent)
+        self._update(base=base, diffstat=context.repository.diffstat(*change))
+        if context.config.forge is None:
+            return
+        try:
+            if isinstance(step, steps.Publish):
+                self._update(verdict=publish.rejected_change(context, step).verdict, judged=(commit, ""))
+            elif isinstance(subject := self._under_policy(change, policy_from=context.tip()), CandidateUnderPolicy):
+                self._update(touched_tests=subject.touched_tests)
+                self._check_and_gate(subject)
+        except (BadRequest, Fault) as error:  # the job has landed, whether or not it can be delivered
+            if isinstance(error, Fault) and not error.lasting:
+                raise
 
     def _publish(self, step: steps.Publish) -> JobOutcome:
         """Land a rejected candidate on a branch of its own. Only the gate is left out, as a push can start CI."""

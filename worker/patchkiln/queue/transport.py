@@ -27,7 +27,7 @@ from patchkiln.errors import (
     WrongState,
 )
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import DraftState, JobRecord, new_job_id
+from patchkiln.jobs.job import DraftState, JobRecord, job_id_for
 from patchkiln.jobs.request import JobRequest, PublishOptions, PullRequestOptions
 from patchkiln.queue import registry
 from patchkiln.queue.connection import connect_async
@@ -86,7 +86,7 @@ class RedisTransport:
             "submit",
             request.model_dump_json(),
             brief,
-            id=new_job_id(),
+            id=job_id_for(request),
             repo=request.repo,
             entry=entry,
             lane="short" if request.is_short else "checks",

@@ -19,13 +19,14 @@ from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
 from patchkiln.queue import durability
-from patchkiln.queue.feed import Notice, PendingReplies, take_notices
+from patchkiln.queue.feed import FeedReader, Notice, PendingReplies, take_notices
 from patchkiln.queue.lease import wait_for_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
 from patchkiln.queue.store import Lane
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.expiry import expire_branches
+from patchkiln.worker.receipts import pack_receipts
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from patchkiln.worker.webhooks import Webhooks
@@ -70,6 +71,7 @@ class Maintenance:
             (self._sweep_sandboxes, sweep_every),
             (self._sweep_repositories, sweep_every),
             (self._expire_branches, sweep_every),
+            (self._pack_receipts, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
             *[(self._deliver, 0)] * DELIVERY_THREADS,
         ]
@@ -161,6 +163,13 @@ class Maintenance:
 
     def _expire_branches(self) -> None:
         expire_branches(self._settings.current(), self._transport, self._start.data_dir)
+
+    def _pack_receipts(self) -> None:
+        pack_receipts(self._settings.current(), self._feed, self._start.data_dir)
+
+    @cached_property
+    def _feed(self) -> FeedReader:
+        return FeedReader(self._store)
 
     @cached_property
     def _celery(self) -> "Celery":

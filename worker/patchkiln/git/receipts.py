@@ -1,0 +1,107 @@
+"""The repository's own record of which jobs have landed, which outlives a restored Redis and a rewound branch.
+
+A landing creates the ref `refs/patchkiln/receipt/JOB` in the same atomic update that moves the branch. It names a
+commit with no parent and no files, whose message is the receipt. So it keeps alive nothing that a person has dropped.
+
+Every push over ssh, a person's too, is sent the names of all refs. So these are moved, in batches, into the files of
+the one ref `refs/patchkiln/receipts`, where they stay for good.
+"""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from patchkiln.git.commit import TRAILER, Signature, format_commit, parse_identity, parse_message
+from patchkiln.git.formats import new_object
+from patchkiln.git.objects import Objects
+from patchkiln.git.refs import Refs, RefUpdate
+from patchkiln.git.trees import CommitTree, edit_tree
+from patchkiln.tree import REGULAR, Changes, File
+
+RECEIPTS = "refs/patchkiln/"
+LOOSE = f"{RECEIPTS}receipt/"
+PACKED = f"{RECEIPTS}receipts"
+PACK_AT = 64  # loose receipts
+MISDATED = 20  # a search of a branch goes past this many commits in a row that are too old, as a clock may be wrong
+
+
+class Receipt(NamedTuple):
+    commit: str
+    time: float  # of the landing, in seconds since the epoch
+
+
+def refs_for(job_id: str) -> tuple[str, str]:
+    """The refs that may hold the job's receipt."""
+    return LOOSE + job_id, PACKED
+
+
+class Receipts:
+    """A key may be used again once its result has expired, and gives the same job id. `since` says when that was."""
+
+    def __init__(self, objects: Objects, refs: Refs) -> None:
+        self._objects, self._refs = objects, refs
+
+    def exist(self) -> bool:
+        """Whether the repository is known to take receipts. The first one is packed at once, to show that."""
+        return self._refs.read(PACKED) is not None
+
+    def find(self, job_id: str, since: float) -> Receipt | None:
+        # In this order, since a receipt is packed before its ref is removed.
+        if loose := self._refs.read(LOOSE + job_id):
+            text = self._message(loose)
+        elif (packed := self._refs.read(PACKED)) and (tree := CommitTree(self._objects, packed)).entry(_path(job_id)):
+            text = tree.read(_path(job_id))
+        else:
+            return None
+        fields = json.loads(text)
+        return Receipt(fields["commit"], fields["time"]) if fields["time"] >= since else None
+
+    def find_on_branch(self, job_id: str, since: float, tip: str) -> Receipt | None:
+        """Look for the job's trailer instead, in the commits that were made since then."""
+        waiting, seen = [(tip, 0)], {tip}
+        for commit, too_old in waiting:
+            data = self._objects.read("commit", commit)
+            made = parse_identity(data, "committer").time
+            if made >= int(since) and parse_message(data).endswith(f"\n{TRAILER}: {job_id}\n"):
+                return Receipt(commit, made)
+            too_old = too_old + 1 if made < int(since) else 0
+            parents = set(self._objects.parents(commit)) - seen if too_old < MISDATED else set()
+            waiting += [(parent, too_old) for parent in parents]
+            seen |= parents
+        return None
+
+    def write(self, job_id: str, since: float, commit: str) -> RefUpdate:
+        """The update that goes with a landing. It fails if another attempt has landed the job."""
+        text = json.dumps({"job": job_id, "commit": commit, "time": time.time()})
+        tree = new_object("tree", b"", like=commit)
+        who = self._signature(commit)
+        receipt = new_object("commit", format_commit(tree.oid, None, who, who, text), like=commit)
+        self._objects.write([tree, receipt])
+        present = self._refs.read(LOOSE + job_id)
+        return RefUpdate(LOOSE + job_id, None if self.find(job_id, since) else present, receipt.oid)
+
+    def pack(self, loose: Mapping[str, str]) -> RefUpdate | None:
+        """The update that adds these refs' receipts to the packed ones, if it is time for that."""
+        old = self._refs.read(PACKED)
+        if len(loose) < (PACK_AT if old else 1):
+            return None
+        files: Changes = {_path(ref.removeprefix(LOOSE)): File(REGULAR, self._message(loose[ref])) for ref in loose}
+        # A parent lets a fetch send only what is new. A receipt serves as the first.
+        parent = old or min(loose.values())
+        made = edit_tree(self._objects, self._objects.commit(parent).tree, files)
+        who = self._signature(max(loose.values()))
+        commit = new_object("commit", format_commit(made[-1].oid, parent, who, who, "Pack receipts"), like=parent)
+        self._objects.write([*made, commit])
+        return RefUpdate(PACKED, old, commit.oid)
+
+    def _message(self, commit: str) -> bytes:
+        return parse_message(self._objects.read("commit", commit)).encode()
+
+    def _signature(self, like: str) -> Signature:
+        """A server may take commits only from the account that pushes them."""
+        return parse_identity(self._objects.read("commit", like), "committer")._replace(time=int(time.time()))
+
+
+def _path(job_id: str) -> str:
+    return f"{job_id[:2]}/{job_id[2:4]}/{job_id[4:]}"
