@@ -1,8 +1,10 @@
-"""What a caller gets back: a job's result and its live events."""
+"""What a caller gets back: a job's result, its live events, and the lists of jobs and workers."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+SHORT_ID = 8  # how much of an id people are shown, and the least that they may give
 
 Status = Literal[
     "queued",
@@ -117,6 +119,7 @@ class JobResult(Model):
     candidate: str | None = None
     commit: str | None = None
     branch: str | None = None
+    subject: str = ""  # the first line of the commit's message, once that is known
     outputs: list[dict[str, Any]] = Field(default_factory=list)
     calls: list[CallResult] = Field(default_factory=list)
     checks: list[CheckResult] = Field(default_factory=list)
@@ -144,6 +147,37 @@ class JobResult(Model):
     def ok(self) -> bool:
         """Whether the batch was kept."""
         return self.status in KEPT
+
+
+class ListedJob(JobResult):
+    """A row of a list: a job without its outputs, calls and checks."""
+
+    step: str | None = None  # such as "apply" or "land"; None for a batch
+    steps: int = 1  # how many of a draft's steps are folded into the row
+
+    @property
+    def why(self) -> str:
+        """A few words to show beside the status."""
+        waits = self.waiting_for not in (None, "approval")
+        return (f"waits for {self.waiting_for}" if waits else self.reason or "").replace("_", " ")
+
+
+class WorkerStatus(Model):
+    name: str
+    repos: list[str]  # the entries of its file
+    slots: int
+    busy: int  # slots that run a job, a shard or a draft's checks
+    jobs: list[str]  # the ids of those that it runs, with a slot or without
+    draining: bool  # it finishes its jobs, and takes no more
+    waiting_for: WaitingFor | None = None  # its engine or its disk, while that is down
+
+    @property
+    def state(self) -> str:
+        if self.draining:
+            return "draining"
+        if self.waiting_for:
+            return f"waits for {self.waiting_for}"
+        return "working" if self.busy or self.jobs else "idle"
 
 
 class DraftInfo(Model):

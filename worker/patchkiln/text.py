@@ -18,6 +18,10 @@ MAX_LINE_CHARS = 2000
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 )
+# Controls, and the characters that hide text or make it read in another order than a compiler reads it.
+_UNSEEN = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
+)
 # As gcc, rustc and tsc write one. An installer may indent it.
 _COMPILER_ERROR = re.compile(r"^ *(\S+:\d+: (fatal )?error: |error(\[\w+\])?: .*\n *--> |\S+\): error TS)", re.M)
 _RULED = re.compile(r"\s*[-=*_]{20,}")
@@ -37,6 +41,16 @@ def plain(text: str) -> str:
 def printable(text: str) -> str:
     """Text from a patch or a check, without the codes that could move a terminal's cursor or overwrite a line."""
     return plain(text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def spell_out(text: str) -> str:
+    """Show each invisible character by its code point."""
+    return _UNSEEN.sub(lambda unseen: f"\u27e8U+{ord(unseen[0]):04X}\u27e9", text)
+
+
+def first_line(message: str) -> str:
+    """A commit message's subject."""
+    return clip(encodable(message).strip().partition("\n")[0].strip(), 200)
 
 
 def clip(text: str, limit: int) -> str:

@@ -23,7 +23,7 @@ from patchkiln.results import (
     Reason,
     Status,
 )
-from patchkiln.text import encodable
+from patchkiln.text import encodable, first_line
 
 
 class Change(NamedTuple):
@@ -125,6 +125,7 @@ class Progress(_Stored):
     original_parent: str | None = Field(default=None, alias="root")
     original_candidate: str | None = Field(default=None, alias="own")
     candidate: str | None = None  # that change on the branch's tip, and never on a job that has yet to land
+    subject: str = ""  # of its message
     notes: list[CallNote] = Field(default_factory=list)
     fixes: str | None = Field(default=None, alias="amendment")  # what fix and lock changed; None until they have run
     diffstat: DiffStat = Field(default_factory=DiffStat)
@@ -229,6 +230,7 @@ def to_result(job: JobRecord, outcome: JobOutcome) -> JobResult:
         candidate=progress.candidate,
         commit=outcome.commit,
         branch=job.branch,
+        subject=first_line(request.message or "") or progress.subject,
         diffstat=progress.diffstat,
         touched_tests=progress.touched_tests,
         approval=progress.approval,

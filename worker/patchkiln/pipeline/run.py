@@ -18,6 +18,7 @@ from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.verdict import Verdict
+from patchkiln.git.commit import parse_message
 from patchkiln.git.receipts import Receipt
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.jobs import steps
@@ -43,6 +44,7 @@ from patchkiln.pipeline.repositories import Repositories
 from patchkiln.pipeline.rules import CandidateUnderPolicy
 from patchkiln.pipeline.state import JobStore, MergeQueue, Released
 from patchkiln.results import Approval, Event
+from patchkiln.text import first_line
 
 
 class Pipeline:
@@ -272,6 +274,7 @@ class Attempt:
     def _admit(self, subject: CandidateUnderPolicy) -> JobOutcome | None:
         """What stops a candidate before any of its code runs: a path rule, or a question for a person."""
         self._update(diffstat=subject.diffstat, touched_tests=subject.touched_tests)
+        self._record_message(subject.change)
         if refusal := rules.refusal(self._context, subject):
             return refusal
         return approve.question(self._context, subject) if approve.must_ask_before_running(subject) else None
@@ -361,6 +364,8 @@ class Attempt:
         self._update(base=start.base)
         outcome, notes = drafts.edit(self._context, step, start)
         self._update(notes=list(notes), candidate=outcome.draft and outcome.draft.head)
+        if outcome.draft and isinstance(step, steps.Apply):
+            self._record_message(Change(start.base, outcome.draft.head))
         return outcome
 
     def _check_draft(self, step: steps.RunChecks, change: Change) -> JobOutcome:
@@ -410,6 +415,11 @@ class Attempt:
         if reasons := approve.unapproved(self._context, subject, verdict.approval_reasons):
             lines += ["Landing it will need approval.", *reasons]
         return JobOutcome(status="verified", summary="\n".join(filter(None, lines)))
+
+    def _record_message(self, change: Change) -> None:
+        if change.candidate != change.parent:
+            commit = self._context.repository.objects.read("commit", change.candidate)
+            self._update(subject=first_line(parse_message(commit)))
 
     def _update(self, **fields: Any) -> None:
         """Change the job's progress in memory. It is stored with the next `offer`, landing, wait or result."""

@@ -14,12 +14,9 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from patchkiln.text import printable
+from patchkiln.results import SHORT_ID
+from patchkiln.text import printable, spell_out
 
-# Controls, and the characters that hide text or make it read in another order than a compiler reads it.
-_UNSEEN = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
-)
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 
 
@@ -56,7 +53,7 @@ def fill_template(name: str, values: dict[str, Any]) -> str:
 
 def plain_log(text: str) -> str:
     """A tool's output without its terminal codes, as the command line shows it."""
-    return _spell_out(printable(text))
+    return spell_out(printable(text))
 
 
 def split_diff(diff: str) -> list[FileDiff]:
@@ -88,12 +85,8 @@ def _file_name(pair: str) -> str:
     return new if old == new else pair
 
 
-def _spell_out(text: str) -> str:
-    return _UNSEEN.sub(lambda unseen: f"\u27e8U+{ord(unseen[0]):04X}\u27e9", text)
-
-
 def _finalize(value: object) -> object:
-    return _spell_out(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return spell_out(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _duration(milliseconds: float) -> str:
@@ -118,3 +111,4 @@ _templates = jinja2.Environment(
 )
 _templates.globals |= {"style": Markup(_STYLE), "script": Markup(_SCRIPT)}
 _templates.filters |= {"plain_log": plain_log, "split_diff": split_diff, "duration": _duration, "ago": _ago}
+_templates.filters["short_id"] = lambda full: full[:SHORT_ID]
