@@ -9,7 +9,7 @@ COPY images /source/images
 COPY worker/patchkiln /source/worker/patchkiln
 COPY sandbox/patchkiln_sandbox /source/sandbox/patchkiln_sandbox
 RUN . /host/env && python3 -m venv /opt/patchkiln \
-    && /opt/patchkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[serve,agents,mcp]'
+    && /opt/patchkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[serve,agents,mcp,otel]'
 
 FROM system
 COPY --from=install /opt/patchkiln /opt/patchkiln

@@ -1,11 +1,14 @@
 """One run of a commit's checks in one sandbox."""
 
 import stat
+import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import zip_longest
 
+from patchkiln import tracing
 from patchkiln.checks.plan import Planned
 from patchkiln.checks.pytest.orders import Message, read_message
 from patchkiln.config.policy import Check
@@ -64,7 +67,7 @@ class CheckRunner:
         while waiting:
             together = waiting if request.policy.parallel else waiting[:1]
             commands = [self._command(one, is_alone=len(together) == 1) for one in together]
-            outcomes = workspace.sandbox.run(commands)
+            outcomes = self._run_together(together, commands)
             again = [step[0] for step in zip(together, commands, outcomes, strict=True) if not self._settled(*step)]
             waiting = again + waiting[len(together) :]
             workspace.guard(
@@ -80,6 +83,29 @@ class CheckRunner:
         statuses = {result.status for result in self._results.values()}
         if "failed" in statuses and "out_of_memory" not in statuses:
             services.check_alive()
+
+    def _run_together(self, together: list[Planned], commands: list[Command]) -> list[Outcome]:
+        started, outcomes = time.time_ns(), list[Outcome]()
+        try:
+            outcomes = self._workspace.sandbox.run(commands)
+            return outcomes
+        finally:
+            for one, outcome in zip_longest(together, outcomes):
+                self._add_span(one, outcome or self._exited.get(one.name, [None])[0], started)
+
+    def _add_span(self, planned: Planned, outcome: Outcome | None, started_ns: int) -> None:
+        """A check has no outcome if its sandbox was stopped, as it is once the verdict is certain."""
+        status = result_of(planned.name, outcome).status if outcome and outcome.ending != "aborted" else "stopped"
+        tracing.add_span(
+            f"check {planned.name}",
+            started_ns,
+            started_ns + outcome.duration_ms * 10**6 if outcome else time.time_ns(),
+            error=None if status in ("passed", "stopped") else status,
+            check=planned.name,
+            status=status,
+            exit_code=outcome.exit_code if outcome else None,
+            commit=self._workspace.request.candidate,
+        )
 
     def _command(self, planned: Planned, *, is_alone: bool) -> Command:
         name, check, workspace = planned.name, planned.check, self._workspace

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Self
 
@@ -39,7 +40,8 @@ class Tasks:
                 error = raised
             self.post(ended, error)
 
-        thread = threading.Thread(target=run, name="patchkiln-sandbox", daemon=True)
+        # The context says which job the thread's log lines and spans belong to.
+        thread = threading.Thread(target=copy_context().run, args=[run], name="patchkiln-sandbox", daemon=True)
         self._running.append((thread, interrupt))
         thread.start()
         return interrupt

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from patchkiln import tracing
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import Fault
 from patchkiln.git.repository import Repository
@@ -59,7 +60,8 @@ class SlotsForRequest:
             require_approval=request.require_approval,
             all_pass=request.all_pass,
         )
-        return self.slots.run(described.model_dump_json().encode() + b"\n" + shard, receive, interrupt)
+        with tracing.span("shard"):
+            return self.slots.run(described.model_dump_json().encode() + b"\n" + shard, receive, interrupt)
 
 
 def unpack(

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from patchkiln import tracing
 from patchkiln.config.operator import match_entry
 from patchkiln.errors import (
     BadRequest,
@@ -82,6 +83,7 @@ class RedisTransport:
             from_json(f"[{brief}]")  # a record that could not be read back would break every list that it is in
         except ValueError:
             raise BadRequest("metadata: is nested too deeply") from None
+        trace = tracing.callers_context()
         reply = self._call(
             "submit",
             request.model_dump_json(),
@@ -95,6 +97,7 @@ class RedisTransport:
             digest=request.key and request.digest(),
             merge_queue=key("line", request.repo, request.branch) if request.lands and request.branch else None,
             quiet=quiet,
+            trace=json.dumps(trace) if trace else None,  # beside the request, so that a repeat may have another
             draft=request.draft,
             checks_ahead=_use_of_checks_ahead(request),
             head=None if quiet else request.head,
