@@ -1,6 +1,8 @@
+import hashlib
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -11,9 +13,11 @@ import pytest
 import redis
 
 from patchkiln import Client
+from patchkiln.queue.store import Store
+from patchkiln.queue.tokens import Tokens
 from tests.cluster import PATCHKILN, sandbox_kind, toml
 from tests.server.support import batch, patchkiln, reach
-from tests.support import make_repo, until
+from tests.support import RedisServer, make_repo, until
 
 
 def processes_in(session):
@@ -27,9 +31,13 @@ def processes_in(session):
     return [pid for pid in os.listdir("/proc") if pid.isdigit() and session_of(pid) == session]  # noqa: PTH208
 
 
+def homes(folder):
+    return {"XDG_CACHE_HOME": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}
+
+
 @contextmanager
 def up(folder, *args, stop):
-    env = os.environ | {"XDG_CACHE_HOME": str(folder.parent / "cache")}
+    env = os.environ | homes(folder.parent)
     command = [*PATCHKILN, "up", "--port", "0", *args]
     with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -61,6 +69,7 @@ def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
             port = re.search(r"port (\d+)", (state / "redis.conf").read_text())[1]
             redis.Redis.from_url(f"redis://127.0.0.1:{port}").ping()
 
+    shutil.rmtree(tmp_path / "cache")
     with up(folder, "--config", "kiln.toml", stop=signal.SIGINT) as (kiln, said):
         link = re.search(r"http\S+code=\w+", said)[0]
         with httpx.Client(base_url=link.partition("/sign-in")[0], follow_redirects=True) as browser:
@@ -71,19 +80,27 @@ def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
         assert httpx.get(another).status_code == 303
 
 
-def test_up_serves_the_current_folder(tmp_path):
+def test_up_serves_the_current_folder_and_takes_over_what_the_cache_held(tmp_path):
+    def in_cache(path):
+        return tmp_path / "cache/patchkiln/up" / hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+
     folder = make_repo(tmp_path / 'my "shop" é', {"a.txt": "a\n"}, bare=False)
-    with up(folder, "--sandbox", sandbox_kind(), stop=signal.SIGTERM) as (kiln, said):
+    old = RedisServer(in_cache(in_cache(folder) / "worker.toml")).start()
+    token = Tokens(Store(old.url)).create("ci", None, [], ["read", "submit"])
+    old.kill()
+    with up(folder, "--sandbox", sandbox_kind(), stop=signal.SIGTERM) as (_, said):
         assert "patchkiln submit my-shop " in said
+        kiln = Client(re.search(r"PATCHKILN_URL=(\S+)", said)[1], token=token)
         assert kiln.draft("my-shop").read("a.txt") == "a\n"
+        assert not old.folder.exists()
 
 
 def test_up_refuses_what_is_no_repository(tmp_path):
-    refused = patchkiln("up", tmp_path, XDG_CACHE_HOME=str(tmp_path / "cache"))
+    refused = patchkiln("up", tmp_path, **homes(tmp_path))
     assert (refused.returncode, "repository" in refused.stderr) == (2, True), refused.stderr
 
 
 def test_up_refuses_to_start_with_no_sandbox(tmp_path):
-    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
+    env = homes(tmp_path) | {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
     refused = patchkiln("up", make_repo(tmp_path / "shop", {"a.txt": "a\n"}), "--port", "0", **env)
     assert (refused.returncode, "--sandbox bubblewrap" in refused.stderr) == (3, True), refused.stderr

@@ -69,7 +69,8 @@ def up(repo: Path | None, config_path: Path | None, port: int, sandbox: str | No
     from patchkiln.server.up import config_for, run_stack
 
     configure_logging(logging.WARNING)
-    run_stack(config_path or config_for(repo or Path(), sandbox or "docker"), port, stop, _announce)
+    subject = config_path or repo or Path()
+    run_stack(config_path or config_for(subject, sandbox or "docker"), subject, port, stop, _announce)
 
 
 @click.group()

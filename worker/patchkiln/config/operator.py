@@ -49,6 +49,10 @@ def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchkiln"
 
 
+def _default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "patchkiln"
+
+
 def _hosts_ca_file() -> str | None:
     """What the host's own package tools trust. Like them, pass over a variable that names no file."""
     paths = (Path(os.environ.get(name, "")) for name in ("SSL_CERT_FILE", "PIP_CERT"))
@@ -166,6 +170,7 @@ class OperatorConfig(Table):
     )
     redis_durable: Flag = False  # the operator's word, in the place of Redis's own settings
     data_dir: Annotated[Path, AfterValidator(beside_the_file)] = Field(default_factory=_default_data_dir)
+    state_dir: Annotated[Path, AfterValidator(beside_the_file)] = Field(default_factory=_default_state_dir)
     concurrency: Positive = 2
     sandbox: Literal["docker", "bubblewrap"] = "docker"
     max_queued: Positive = 100_000  # for each entry

@@ -1,6 +1,5 @@
 """`patchkiln up`: a private Redis, a worker and the server, which start and stop as one."""
 
-import hashlib
 import json
 import os
 import re
@@ -16,8 +15,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 from patchkiln.config.operator import OperatorConfig, load_config
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.git.repository import Repository
@@ -25,6 +22,7 @@ from patchkiln.git.transport import Source
 from patchkiln.queue import registry
 from patchkiln.queue.store import Store
 from patchkiln.queue.tokens import Tokens
+from patchkiln.server import state_folder
 from patchkiln.server.app import listen, make_server, url_of
 from patchkiln.text import tail
 from patchkiln.workspace.backends import make_backend
@@ -68,41 +66,40 @@ class _Child:
         raise Fault(f"The {self.name} was not ready after {START_WAIT:.0f} s. See {self.log}.")
 
 
-def _state_folder(data_dir: Path, subject: Path) -> Path:
-    """One for each repository or operator's file, so that jobs and results are there again at the next start."""
-    folder = data_dir / "up" / hashlib.sha256(os.fsencode(subject.resolve())).hexdigest()[:12]
+def _state_folder(config: OperatorConfig, subject: Path) -> Path:
+    folder = state_folder.folder_for(config.state_dir, subject)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
 def config_for(repo: Path, sandbox: str) -> Path:
     """Write an operator's file that serves one local repository, under its folder's name."""
-    repo, data_dir = repo.resolve(), OperatorConfig().data_dir
-    with closing(Repository(Source(str(repo)), data_dir)):  # refuses what is not a repository
+    repo, config = repo.resolve(), OperatorConfig()
+    with closing(Repository(Source(str(repo)), config.data_dir)):  # refuses what is not a repository
         name = re.sub(r"[^\w.-]+", "-", repo.name.removesuffix(".git"), flags=re.ASCII).strip(".-") or "repo"
-    path = _state_folder(data_dir, repo) / "worker.toml"
+    path = _state_folder(config, repo) / "worker.toml"
     url = json.dumps(str(repo), ensure_ascii=False)
     path.write_text(f'sandbox = "{sandbox}"\n\n[repos."{name}"]\nurl = {url}\nbranches = ["agent/*"]\n', "utf-8")
     return path
 
 
-def run_stack(config_path: Path, port: int, stop: threading.Event, announce: Callable[[Ready], None]) -> None:
-    """Serve until `stop` is set, or a part dies."""
+def run_stack(
+    config_path: Path, subject: Path, port: int, stop: threading.Event, announce: Callable[[Ready], None]
+) -> None:
+    """Serve until `stop` is set, or a part dies. `subject` is what the user named: a repository, or that file."""
     config = load_config(config_path)
     try:
         make_backend(config.sandbox, config.data_dir).close()  # else the worker would start, and fail every job
     except SandboxUnavailable as error:
         hint = "\nWith no engine, use `--sandbox bubblewrap`." if config.sandbox == "docker" else ""
         raise Fault(f"{error}{hint}") from None
-    folder = _state_folder(config.data_dir, config_path)
+    folder = _state_folder(config, subject)
     with ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
-        except filelock.Timeout:
-            raise BadRequest("`patchkiln up` is already running for this") from None
+        stack.enter_context(state_folder.locked(folder))
         listener = stack.enter_context(listen("127.0.0.1", port))
         children, redis_url, token_config = [], config.redis_url, config_path.absolute()
         if "redis_url" not in config.model_fields_set:  # a Redis that the file names is used as it is
+            state_folder.carry_over(state_folder.cached_folder(config.data_dir, subject), folder)
             redis, redis_url = stack.enter_context(_private_redis(folder))
             children.append(redis)
             token_config = folder / "redis.toml"
@@ -143,7 +140,9 @@ def _private_redis(folder: Path) -> Iterator[tuple[_Child, str]]:
     durable = 'appendonly yes\nappendfsync always\nsave ""\n'
     (folder / "redis.conf").write_text(f"bind 127.0.0.1\nport {port}\nrequirepass {password}\n{durable}")
     url = f"redis://:{password}@127.0.0.1:{port}/0"
-    with _run("Redis", ["redis-server", str(folder / "redis.conf"), "--dir", str(folder)], folder) as redis:
+    files = folder / state_folder.REDIS
+    files.mkdir(exist_ok=True)
+    with _run("Redis", ["redis-server", str(folder / "redis.conf"), "--dir", str(files)], folder) as redis:
         with closing(Store(url, retries=0)) as store:
             redis.wait_until(store.ping)
         yield redis, url
