@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
+from patchkiln.errors import Fault
 from patchkiln.workspace.credentials import Credentials
 
 TOKEN = "tok_0123456789abcdefghij"
@@ -70,3 +71,16 @@ def test_a_password_is_masked_in_a_basic_login_whose_user_is_in_another_variable
     before, mask, after = masker.mask(base64.b64encode(f"{user}:{TOKEN}".encode()).decode()).partition("***")
 
     assert (mask, len(before) <= len(user) + 3, len(after.rstrip("=")) <= 1) == ("***", True, True)
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize("pack", ["gzip state", "python -m zipfile -c state.zip other state; rm state"])
+def test_a_secret_in_a_compressed_file_keeps_the_environment_from_being_used(project, pack):
+    # The secret lies across the end of the first piece that is unpacked.
+    write = "cd $PATCHKILN_ENV; touch other; (head -c 262140 /dev/zero; echo %s) > state"
+    pack += r"; printf '\37\213damaged' > a.gz"
+    shop = project(setup_secrets={"TOKEN": TOKEN})
+
+    assert shop.run({"b": ""}, setup=[f"{write % 'harmless'}; {pack}"]).passed
+    with pytest.raises(Fault, match=r"state\.(gz|zip) holds one of the setup_secrets in compressed form"):
+        shop.run({"b": ""}, setup=[f"{write % '$TOKEN'}; {pack}"])

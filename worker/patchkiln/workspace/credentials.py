@@ -1,11 +1,17 @@
 """Keeping registry credentials out of logs and out of the layers that later steps see."""
 
 import base64
+import gzip
+import io
 import math
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 from urllib.parse import quote, unquote
 
 from pydantic import SecretStr
@@ -76,8 +82,40 @@ class Credentials:
                         raise Fault(f"{problem}: use one of at least {MIN_SECRET} characters", lasting=True)
                     data = data.replace(secret, b"x" * len(secret))
                     blanked[path] = File(LINK if stat.S_ISLNK(mode) else mode, data)
+                if self._found_compressed(data, largest):
+                    problem = f"{self.mask(path)} holds one of the setup_secrets in compressed form"
+                    raise Fault(f"{problem}, where it cannot be blanked: delete it at the end of `setup`", lasting=True)
             if blanked:
                 sandbox.write(archive(blanked), delete=blanked)
+
+    def _found_compressed(self, data: bytes, limit: int) -> bool:
+        """Whether a gzip or zip file holds a secret, within the first `limit` bytes that it unpacks to."""
+        end = b""  # of the last piece, since a secret may span two
+        for piece in islice(_unpacked(data), limit // _SMALL_FILE + 1):
+            if any(len(secret) >= MIN_SECRET for secret in self.found_in(end + piece)):
+                return True
+            end = piece[-4 * len(self._spellings[0]) :]
+        return False
+
+
+def _unpacked(data: bytes) -> Iterator[bytes]:
+    """A gzip or zip file's content, in pieces of about _SMALL_FILE bytes, up to any damage. Of other data, nothing."""
+    piece = b""
+    with suppress(Exception):  # these libraries raise many kinds of error for a damaged or encrypted file
+        if data.startswith(b"\x1f\x8b"):
+            members: Iterable[Any] = [gzip.GzipFile(fileobj=io.BytesIO(data))]
+        elif data.startswith(b"PK\x03\x04"):
+            packed = zipfile.ZipFile(io.BytesIO(data))
+            members = map(packed.open, packed.infolist())
+        else:
+            return
+        for member in members:
+            while more := member.read(_SMALL_FILE):
+                piece += more
+                if len(piece) >= _SMALL_FILE:
+                    yield piece
+                    piece = b""
+    yield piece
 
 
 def _spellings(value: str) -> Iterator[str]:
