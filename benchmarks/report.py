@@ -21,7 +21,9 @@ class Series:
     who: str
     samples: list[float] = field(default_factory=list)
     first: float | None = None  # with nothing started, and nothing cached unless the data folder was kept
-    stages: dict[str, float] = field(default_factory=dict)  # the medians of `result.timings`
+    stages: dict[str, float] = field(
+        default_factory=dict
+    )  # the medians of `result.timings`, or the checks of a peer's last run
     warm_starts: int | None = None  # how many jobs found a container waiting
     background: list[float] = field(default_factory=list)  # CPU seconds from each answer until the machine was idle
 
@@ -61,8 +63,10 @@ class Report:
         click.echo(f"{ours.work}\n  {ours.who:16}{'':8}{ours.describe()}")
         for other in others:
             click.echo(f"  {other.who:16}{other.p50 / ours.p50:6.2f}x {other.describe()}")
-        if ours.stages:
-            click.echo("  stages: " + ", ".join(f"{name} {number(ms)}" for name, ms in ours.stages.items()))
+        for one in (ours, *others):
+            if one.stages:
+                stages = ", ".join(f"{name} {number(ms)}" for name, ms in one.stages.items())
+                click.echo(f"  stages of {one.who}: {stages}")
 
     def add(self, name: str, value: float, unit: str) -> None:
         self.figures.append(Figure(name, value, unit))

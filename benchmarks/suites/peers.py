@@ -7,6 +7,7 @@ failing check or test. They are given the edited files ready made, do not commit
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,6 +29,7 @@ from patchkiln_sandbox.docker.images import host_arguments, host_files
 
 Texts = dict[str, str]  # the files that differ from the project's, by path
 USER = os.getuid() or 1000  # some tests fail for root
+TIMED = "benchmark-check-time"  # in the output, before a check's name, start and end
 TIMED_OUT = 124  # the exit status of `timeout`
 
 
@@ -35,6 +37,12 @@ TIMED_OUT = 124  # the exit status of `timeout`
 class Run:
     status: int
     output: str
+
+    @property
+    def stages(self) -> dict[str, float]:
+        """How long each check took, in milliseconds. No harness that runs them all can beat the slowest."""
+        found = re.findall(rf"{TIMED} (\S+) ([\d.]+) ([\d.]+)\n", self.output)
+        return {name: (float(ended) - float(began)) * 1000 for name, began, ended in found}
 
 
 @dataclass
@@ -88,7 +96,7 @@ class Installed:
     def checks(self) -> list[str]:
         """The command for a whole job."""
         steps = [
-            self.step(check) + (" || true" if name in self.baseline.failing_linters else "")
+            _timing(name) + self.step(check) + (" || true" if name in self.baseline.failing_linters else "")
             for name, check in self.policy.checks.items()
         ]
         return self.shell(*self.policy.build, *steps)
@@ -227,6 +235,12 @@ class Kept(Peer):
 
 
 PEERS = {"fresh": Fresh, "llm-sandbox": Pooled, "kept": Kept}
+
+
+def _timing(name: str) -> str:
+    """Shell that prints when its subshell began and ended. It starts no program, so it costs the peer nothing."""
+    at_exit = f"read ended _ < /proc/uptime; echo {TIMED} {shlex.quote(name)} $began $ended"
+    return f"read began _ < /proc/uptime; trap {shlex.quote(at_exit)} EXIT; "
 
 
 def _assign(variables: dict[str, str]) -> str:

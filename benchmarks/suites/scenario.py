@@ -170,6 +170,7 @@ class Scenario:
             with peer.job(candidate) as done:
                 series.samples.append(since(started))
             expect((done.status == 0) == (edit == "good"), f"{series.who} exited with {done.status}: {done.output}")
+            series.stages = done.stages
             series.background.append(self.settle(0))
 
     def timed(self, ours: Series, job: Callable[[], JobResult]) -> JobResult:
