@@ -28,6 +28,9 @@ class HttpsRemote:
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.read_only = False
+        self.fails_with = None  # the status of every answer
+        self.answering = threading.Event()  # while it is clear, requests hang
+        self.answering.set()
         self.replies_to_lose = 0  # that many pushes take effect, and then the connection drops
         self.on_request = lambda path: None
         self.before_reply = lambda path: None  # the request has taken effect
@@ -47,6 +50,7 @@ class HttpsRemote:
         return self
 
     def __exit__(self, *_):
+        self.answering.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -68,6 +72,9 @@ class SmartHttp(BaseHTTPRequestHandler):
 
     def do_GET(self):
         remote, body = self.server.remote, self._body()
+        remote.answering.wait()
+        if status := remote.fails_with:
+            return self._reply(status, {})
         login = base64.b64encode(f"{remote.USER}:{remote.PASSWORD}".encode()).decode()
         if self.headers["Authorization"] != f"Basic {login}":
             return self._reply(401, {"WWW-Authenticate": 'Basic realm="git"'})

@@ -27,6 +27,10 @@ class SandboxUnavailable(SandboxError):
     """The backend, image or runtime is not there, so trying again will not help. The message says how to fix it."""
 
 
+class EngineDown(SandboxUnavailable):
+    """The engine does not answer. Unlike the other causes, this one may pass, as when the engine restarts."""
+
+
 class UnknownPackage(Exception):
     """A system package that was asked for does not exist or cannot be installed. The registry did answer."""
 

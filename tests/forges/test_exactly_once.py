@@ -6,6 +6,7 @@ from patchkiln import StillOpen
 from patchkiln.forges.throttle import Limit, MemoryThrottle
 from patchkiln.pipeline import land
 from patchkiln.queue.lease import RedisJobStore
+from patchkiln.queue.outages import current_outages, end_outage
 from patchkiln.queue.store import key
 from patchkiln.queue.throttle import RedisThrottle
 from tests.cluster import create
@@ -203,13 +204,15 @@ def hook(rig, says):
     (rig.repo / "hooks/pre-receive").chmod(0o755)
 
 
-def test_a_push_that_fails_at_the_server_is_tried_again(rig, github, monkeypatch):
+def test_a_push_that_fails_at_the_server_is_tried_again(rig, github):
     over_https(rig, github)
     job = submit(rig)
     for says in ("Internal Server Error", "GitLab: Internal API unreachable", "fatal error in commit_refs"):
         hook(rig, says)
         drain(rig)
         assert rig.state(job) == "unconfirmed"
+        [outage] = current_outages(rig.store)
+        end_outage(rig.store, outage)  # as a probe would, since the server still lists its branches
         rig.run_out(job)
     (rig.repo / "hooks/pre-receive").unlink()
     assert done(rig, job).pull_request.number == 1
@@ -217,8 +220,9 @@ def test_a_push_that_fails_at_the_server_is_tried_again(rig, github, monkeypatch
     hook(rig, "The message Fix the Internal Server Error names no ticket")
     assert done(rig, submit(rig, "y")).reason == "push_refused"
     hook(rig, "Internal Server Error")
-    monkeypatch.setattr(land, "MAX_PUSHES", 1)
-    assert done(rig, submit(rig, "y")).status == "error"
+    job = submit(rig, "y")
+    rig.redis.hset(f"patchkiln:job:{job.id}", "stalled", 1)  # long ago, so its deadline has passed
+    assert done(rig, job).status == "error"
 
 
 @pytest.mark.parametrize("reason", ["failure", "Internal Server Error"])

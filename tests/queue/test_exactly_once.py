@@ -95,13 +95,13 @@ def test_a_late_cancel_counts_if_the_commit_turns_out_to_have_missed(rig, monkey
 
 
 def test_every_step_survives_the_loss_of_its_reply(rig, monkeypatch):
-    real = rig.store._script
+    real = rig.store.call
 
-    def twice(**kwargs):
-        real(**kwargs)
-        return real(**kwargs)
+    def twice(*args, **kwargs):
+        real(*args, **kwargs)
+        return real(*args, **kwargs)
 
-    monkeypatch.setattr(rig.store, "_script", twice)
+    monkeypatch.setattr(rig.store, "call", twice)
     jobs = [rig.submit(create("x")), rig.submit(create("y"), require_approval=True), rig.submit(create("z"))]
     rig.checks.during = [lambda: commit_files(rig.repo, {"theirs": "t\n"})]
     for lease in reversed([rig.claim() for _ in jobs]):
@@ -117,15 +117,15 @@ def test_every_step_survives_the_loss_of_its_reply(rig, monkeypatch):
 def test_faults_back_off_and_end_in_an_error_that_can_be_retried(rig):
     job = rig.submit(update("a.txt", "one", "uno"))
     for _ in range(2):
-        rig.claim().release(Fault("the engine is away"))
+        rig.claim().release(Fault("the sandbox has gone"))
         assert rig.claim() is None
         rig.run_out(job)
-    rig.claim().release(Fault("the engine is away"))
+    rig.claim().release(Fault("the sandbox has gone"))
 
     result = job.result(0)
     assert (result.status, result.attempts, result.outputs[0]["status"]) == ("error", 3, "failed")
     assert "the patch is not the cause" in result.outputs[0]["output"]
-    assert "the engine is away" in result.outputs[0]["output"]
+    assert "the sandbox has gone" in result.outputs[0]["output"]
     again = job.retry()
     assert job.retry().id == again.id != job.id
     rig.drain()

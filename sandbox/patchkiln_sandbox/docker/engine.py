@@ -16,7 +16,7 @@ from docker.types import Mount
 from requests import PreparedRequest, Response
 from urllib3.exceptions import HTTPError
 
-from patchkiln_sandbox.api import SandboxError, SandboxUnavailable, Terminal
+from patchkiln_sandbox.api import EngineDown, SandboxError, SandboxUnavailable, Terminal
 from patchkiln_sandbox.cache import Volume
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.supervised.container import Container
@@ -46,7 +46,7 @@ def connect() -> docker.APIClient:
             version = greeter.get(f"{greeter.base_url}/_ping", timeout=TIMEOUT).headers.get("Api-Version")
         api = docker.from_env(version=version, timeout=TIMEOUT).api
     except ENGINE_ERRORS as error:
-        raise SandboxUnavailable(
+        raise (SandboxUnavailable if "Permission denied" in str(error) else EngineDown)(
             f"No Docker engine answers. Start one, or set DOCKER_HOST, and check that this user may use it. ({error})"
         ) from error
     if api.base_url.startswith("http+docker"):

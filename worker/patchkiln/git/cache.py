@@ -15,6 +15,8 @@ from filelock import lock_descriptor
 
 from patchkiln.errors import Fault
 from patchkiln.git.process import Coprocess, Git, GitFailed, os_errors_as_faults
+from patchkiln.git.waits import waiting_for_remote
+from patchkiln.interrupt import Interrupt
 
 ROOT = "git"  # under the data dir
 MARKER = "patchkiln-source"  # holds the repository's address; written last, so it also says "complete"
@@ -139,7 +141,8 @@ def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
     """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("a") as lock:
-        _acquire(lock, timeout)
+        with waiting_for_remote() as interrupt:  # the holder may be fetching
+            _acquire(lock, timeout, interrupt)
         released = threading.Event()
         heartbeat = threading.Thread(target=_beat, args=(lock, released), name="git-lock", daemon=True)
         heartbeat.start()
@@ -150,7 +153,7 @@ def locked(path: Path, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
             heartbeat.join()
 
 
-def _acquire(lock: IO[str], timeout: float) -> None:
+def _acquire(lock: IO[str], timeout: float, interrupt: Interrupt) -> None:
     began = last_beat = time.monotonic()
     last_mtime = None
     while not lock_descriptor(lock.fileno(), blocking=False):
@@ -161,6 +164,7 @@ def _acquire(lock: IO[str], timeout: float) -> None:
             raise Busy(f"another process holds {lock.name}")
         if now - last_beat >= FROZEN_AFTER:
             raise Busy(f"a process that seems to be frozen holds {lock.name}")
+        interrupt.check()
         time.sleep(0.005)
 
 

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -18,9 +19,11 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from patchkiln.errors import Fault
 from patchkiln.git.commit import COMMITTER
+from patchkiln.git.waits import waiting_for_remote
 
 T = TypeVar("T")
 
+INTERRUPT_WAIT = 0.2  # seconds
 OLDEST_GIT = 2, 34  # that of Ubuntu 22.04
 SETTINGS = {
     "core.hooksPath": os.devnull,
@@ -65,6 +68,10 @@ class GitFailed(Fault):
         self.detail = stderr.decode(errors="replace").strip()[-4000:]
         super().__init__(f"git {command} failed: {self.detail or 'it ended with no message'}")
         self.killed = "fatal: " not in self.detail  # git prints "fatal: " when it gives up by itself
+
+
+class GitTimedOut(Fault):
+    """A watched command was killed at its time-out."""
 
 
 @contextmanager
@@ -176,20 +183,24 @@ class Watched:
         timer = threading.Timer(seconds, self._keep_alive.close)
         timer.start()
         try:
-            yield
+            with waiting_for_remote(self._keep_alive.close):
+                yield
         finally:
             timer.cancel()
 
     def finish(self, timeout: float, last_request: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         """Wait for it to end. `last_request` must be short enough for a pipe."""
-        with closing(self):
+        deadline = time.monotonic() + timeout
+        with closing(self), waiting_for_remote() as interrupt:
             with suppress(BrokenPipeError), self._requests:
                 self.send(last_request)
-            try:
-                stdout, stderr = self._process.communicate(timeout=timeout)
-            except subprocess.TimeoutExpired:
-                raise Fault(f"git {self._args[0]} did not finish within {timeout:g} s") from None
-        return subprocess.CompletedProcess(self._args, self._process.returncode, stdout, stderr)
+            # Killing git would not end this wait, since a shared ssh connection keeps its pipes open.
+            while (left := deadline - time.monotonic()) > 0:
+                with suppress(subprocess.TimeoutExpired):
+                    stdout, stderr = self._process.communicate(timeout=min(left, INTERRUPT_WAIT))
+                    return subprocess.CompletedProcess(self._args, self._process.returncode, stdout, stderr)
+                interrupt.check()
+        raise GitTimedOut(f"git {self._args[0]} did not finish within {timeout:g} s")
 
     def close(self) -> None:
         with self._process, suppress(BrokenPipeError):

@@ -28,7 +28,9 @@ from patchkiln_sandbox.api import Backend, SandboxError
 
 MAX_SHOWN_DIFF = 256 << 10
 SWEEP_EVERY = 600  # seconds
-FORGE_PATIENCE = 600  # the most seconds to wait for a forge, since someone waits for this process
+# The most seconds to wait for an outage to end, since someone waits for this process. Until the job begins to land,
+# giving up loses nothing, and the cause may well be a misspelt host or a laptop with no network.
+PATIENCE, PATIENCE_ONCE_LANDING = 30, 600
 FIRST_BACKOFF, MAX_BACKOFF = 0.5, 30
 
 
@@ -113,8 +115,7 @@ def run_embedded(
     with closing(Pipeline(data_dir, checks, owns_work_tree=Source(config.url).path is not None)) as pipeline:
 
         def run() -> JobOutcome:
-            patience = min(config.delivery_timeout, FORGE_PATIENCE)
-            return _waiting_for_forge(lambda: pipeline.run(job, config, state, state), job, patience, interrupt)
+            return _outlasting_outages(lambda: pipeline.run(job, config, state, state), job, config, state)
 
         def run_until_decided() -> JobOutcome:
             outcome = run()
@@ -139,11 +140,12 @@ def run_embedded(
     return to_result(job, outcome)
 
 
-def _waiting_for_forge(
-    attempt: Callable[[], JobOutcome], job: JobRecord, patience: float, interrupt: Interrupt
+def _outlasting_outages(
+    attempt: Callable[[], JobOutcome], job: JobRecord, config: RepoConfig, state: _OnlyJob
 ) -> JobOutcome:
-    """Try again while the forge is down or busy. A commit that has landed is never reported as an error."""
-    deadline, backoff, interrupted = None, FIRST_BACKOFF, threading.Event()
+    """Try again while something is down or busy. A commit that has landed is never reported as an error."""
+    began: dict[float, float] = {}  # when it began to wait with each patience
+    backoff, interrupted = FIRST_BACKOFF, threading.Event()
     while True:
         try:
             return attempt()
@@ -151,11 +153,16 @@ def _waiting_for_forge(
             delivery = job.progress.delivery
             if not (delivery or isinstance(fault, Unavailable)):
                 raise
-            deadline = deadline or time.monotonic() + patience
-            pause = max(backoff, fault.retry_after if isinstance(fault, Unavailable) else 0)
-            with suppress(Interrupted), interrupt.cancelling(interrupted.set):
+            patience: float = PATIENCE_ONCE_LANDING if job.progress.landing else PATIENCE
+            if delivery:
+                patience = min(config.delivery_timeout, PATIENCE_ONCE_LANDING)
+            deadline, pause = began.setdefault(patience, time.monotonic()) + patience, backoff
+            if isinstance(fault, Unavailable):
+                pause = max(backoff, fault.retry_after)
+                state.emit(Event(type="stage", data={"stage": f"waiting for the {fault.service}"}))
+            with suppress(Interrupted), state.interrupt.cancelling(interrupted.set):
                 if not fault.lasting and time.monotonic() + pause < deadline and not interrupted.wait(pause):
-                    backoff = min(4 * backoff, MAX_BACKOFF)
+                    backoff = min(2 * backoff, MAX_BACKOFF)
                     continue
             if delivery is None:
                 raise

@@ -14,7 +14,6 @@ from patchkiln.jobs.job import Change, JobOutcome, Landing, errored, rejected
 from patchkiln.pipeline.context import Context
 
 MAX_MISSES = 20
-MAX_PUSHES = 120  # about an hour of them, on a worker
 CLOCK_SKEW = 24 * 3600  # seconds by which a worker's clock may be behind that of Redis
 
 
@@ -44,7 +43,7 @@ def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome |
     try:
         result = repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace, receipt=receipt)
     except PushFailed as failure:
-        if job.attempts < MAX_PUSHES:
+        if not job.overdue:
             raise
         return errored(str(failure))
     if isinstance(result, Moved):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from patchkiln import forges
 from patchkiln.config.operator import RepoConfig
+from patchkiln.git.failures import remote_failures
 from patchkiln.git.partial import explaining_missing_objects
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source, TokenLogin
@@ -31,9 +32,10 @@ class Repositories:
             repository = next((idle for idle in reversed(self._idle) if idle.source == source), None)
             if repository:
                 self._idle.remove(repository)
-        repository = repository or Repository(source, self._data_dir, owns_work_tree=self._owns_work_tree)
+        with remote_failures():
+            repository = repository or Repository(source, self._data_dir, owns_work_tree=self._owns_work_tree)
         try:
-            with explaining_missing_objects(repository):
+            with remote_failures(), explaining_missing_objects(repository):
                 yield repository
         finally:
             with self._lock:

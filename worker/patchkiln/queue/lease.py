@@ -15,6 +15,7 @@ from typing import Any, Self
 from patchkiln.errors import Fault, Unavailable
 from patchkiln.git.commit import Candidate
 from patchkiln.git.stored import StoredCandidate
+from patchkiln.git.waits import RemoteWaits
 from patchkiln.interrupt import Interrupt
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, JobOutcome, rejected, to_result
@@ -31,6 +32,7 @@ from patchkiln.tree import Tree
 from patchkiln.workspace.request import RUN_CACHE_TTL
 
 CHECK_AHEAD_AFTER = 0.25  # seconds without a further edit, since some callers send a model's turn as several
+LONG_WAIT = 1.0  # seconds from which a wait for the remote is reported
 
 
 def wait_for_job(store: Store, lane: Lane, entries: Iterable[str], seconds: float) -> bool:
@@ -50,28 +52,38 @@ class Lease:
 
     @classmethod
     def claim(cls, store: Store, lane: Lane, entries: Sequence[str], seconds: float) -> Self | None:
-        """Take the job whose turn it is, if there is one."""
+        """Take the job whose turn it is, if there is one. Raises Unavailable if this worker can take none now."""
         fence = {"token": secrets.token_hex(12), "lease": int(seconds * 1000)}
         reply, record = store.call("claim", lane=lane, entries=entries, worker=worker_name(), **fence)
-        return cls(store, fence | {"id": reply["id"]}, reply, record) if record else None
+        if outage := reply.get("outage"):
+            raise Unavailable(outage["detail"], service=outage["service"])
+        return cls(store, fence | {"id": reply["id"]}, entries, reply, record) if record else None
 
-    def __init__(self, store: Store, fence: dict[str, Any], reply: dict[str, Any], record: Record) -> None:
+    def __init__(
+        self, store: Store, fence: dict[str, Any], entries: Sequence[str], reply: dict[str, Any], record: Record
+    ) -> None:
         self.job = read_job(fence["id"], record)
+        self.job.overdue = reply["overdue"]
         self.job.progress.timings.setdefault("queue", max(0, reply["now"] - self.job.submitted_at * 1000))
         self.store, self.token, self.entry = store, str(fence["token"]), record[b"entry"].decode()
         self.joined = record.get(b"joined", b"").decode()  # the task that checks the job's draft ahead, if any
         self.events = EventBuffer()
-        self._fence = fence
+        self._fence, self._entries = fence, entries
+        self._remote = RemoteWaits(Interrupt())
         self._lock = threading.RLock()  # one call at a time, so that events stay in order
         self._move_to(reply["place"], has_offered=False)
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Keep the lease for as long as this process lives and runs the block."""
+        """Keep the lease for as long as this process lives and runs the block.
+
+        If it is lost, the block's waits for git remotes end too. The script may take it from a job that waits too long.
+        """
         done = threading.Event()
         threading.Thread(target=self._beat, args=[done], name="lease", daemon=True).start()
         try:
-            yield
+            with self._remote.watching():
+                yield
         finally:
             done.set()
 
@@ -86,9 +98,11 @@ class Lease:
             return reply
 
     def release(self, fault: Fault | None = None) -> None:
-        """Hand the job back, with the progress that was last saved. A fault counts as an attempt."""
-        wait = math.ceil(fault.retry_after * 1000) if isinstance(fault, Unavailable) else None
-        self._call("release", fault=fault and encodable(str(fault)), lasting=fault and fault.lasting, retry_after=wait)
+        """Hand the job back, with the progress that was last saved. A fault is an attempt, unless it is an outage."""
+        kind: dict[str, object] = {"lasting": fault and fault.lasting}
+        if isinstance(fault, Unavailable):
+            kind = {"service": fault.service, "retry_after": math.ceil(fault.retry_after * 1000)}
+        self._call("release", fault=fault and encodable(str(fault)), **kind)
 
     def _call(self, operation: str, *blobs: str | bytes, **arguments: object) -> dict[str, Any]:
         with self._lock:
@@ -106,9 +120,13 @@ class Lease:
         while not done.wait(HEARTBEAT):
             # The work goes on while Redis is unreachable. The token decides afterwards whether it counts.
             with suppress(Fault), self._lock:
-                reply = self._call("beat")
+                waited = self._remote.seconds
+                slow = {"waited": int(waited * 1000), "entries": self._entries} if waited > LONG_WAIT else {}
+                reply = self._call("beat", **slow)
                 if "error" in reply or (self._has_offered and reply["place"]["epoch"] != self.epoch):
                     self.interrupt.set()
+                if "error" in reply:
+                    self._remote.interrupt.set()
 
 
 class RedisJobStore:

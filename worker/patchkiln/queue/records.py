@@ -17,8 +17,9 @@ from patchkiln.jobs.job import (
     to_result,
 )
 from patchkiln.jobs.request import WITHOUT_CALLS, JobRequest
+from patchkiln.jobs.waiting import waited_too_long
 from patchkiln.queue.store import FORMAT, Record, Store, faults, key
-from patchkiln.results import Approval, JobResult, Status
+from patchkiln.results import Approval, JobResult, Status, WaitingFor
 
 # Leaves out the request, which can be large. `brief` is the request without its calls. The calls are needed only to
 # build the outputs of a job that ended without a worker.
@@ -27,6 +28,7 @@ BRIEF_FIELDS = (
     b"status",
     b"submitted",
     b"faults",
+    b"ttl",
     b"brief",
     b"progress",
     b"draft_state",
@@ -61,6 +63,7 @@ def read_job(job_id: str, record: Record) -> JobRecord:
         progress=progress,
         draft=DraftState.model_validate_json(record[b"draft_state"]) if b"draft_state" in record else None,
         attempts=int(record[b"faults"]) + 1,
+        result_ttl=int(record[b"ttl"]) / 1000,
     )
 
 
@@ -74,7 +77,7 @@ def read_result(job_id: str, record: Record) -> JobResult:
         cause = "The job was cancelled." if stored.get("cause") == "cancelled" else stored.get("detail", "")
         return to_result(job, delivery.given_up(cause) if "cause" in stored else delivery.waiting(cause))
     if "cause" in stored:
-        return to_result(job, _closed(job, stored["cause"], stored.get("detail", "")))
+        return to_result(job, _closed(job, stored["cause"], stored.get("detail", ""), stored.get("service", "worker")))
     return to_result(
         job, JobOutcome(status=cast(Status, record[b"status"].decode()), summary=stored.get("summary", ""))
     )
@@ -110,7 +113,7 @@ class RedisRunCache:
         self.unsaved[name] = value
 
 
-def _closed(job: JobRecord, cause: str, detail: str) -> JobOutcome:
+def _closed(job: JobRecord, cause: str, detail: str, awaited: WaitingFor) -> JobOutcome:
     """The outcome of a job that `close` in lua/endings.lua ended."""
     match cause, job.progress.approval:
         case "cancelled", _:
@@ -120,5 +123,5 @@ def _closed(job: JobRecord, cause: str, detail: str) -> JobOutcome:
         case "unanswered", _:
             return rejected("denied", "Rejected: the change needed approval, and nobody gave it in time.")
         case "unclaimed", _:
-            return errored("No worker picked it up before the deadline.")
+            return waited_too_long(awaited, detail)
     return errored(detail)

@@ -1,16 +1,13 @@
 """The workers that are alive, the entries of the operator's file that they serve, and the upkeep of their queues."""
 
-import json
 import os
 import socket
 from typing import Any, get_args
 
 from patchkiln.config.operator import match_entry
-from patchkiln.queue.store import Lane, Store, faults, key
+from patchkiln.queue.store import WORKER_SILENCE, Lane, Store, faults, key
 from patchkiln.results import OPEN, Model
 
-WORKER_SILENCE = 10  # seconds after which a worker is taken to be gone
-ENTRY_SILENCE = 120  # longer, so that a restart refuses no job. With no worker left, entries stay.
 REHOME_BATCH = 200
 
 
@@ -18,7 +15,7 @@ class Terms(Model):
     """How an entry's jobs are queued and kept. Times are in milliseconds."""
 
     max_queued: int
-    patience: int  # how long a job may wait for a worker
+    patience: int  # how long a job may wait for a worker, or for an outage to end
     ttl: int  # how long its result is kept
     approval_ttl: int
     refusal: str | None = None  # why no new job is accepted
@@ -44,17 +41,8 @@ def worker_name() -> str:
 
 def publish(store: Store, worker: WorkerInfo, terms: Terms) -> None:
     """Say that the worker is alive, and forget the workers and entries that have fallen silent."""
-    with faults():
-        now = _now(store)
-        pipeline = store.redis.pipeline()
-        for table, silence in (("workers", WORKER_SILENCE), ("entries", ENTRY_SILENCE)):
-            for name, value in store.redis.hgetall(key(table)).items():
-                if json.loads(value)["seen"] < now - silence:
-                    pipeline.hdel(key(table), name)
-        pipeline.hset(key("workers"), worker.name, worker.model_copy(update={"seen": now}).model_dump_json())
-        for entry in worker.entries:
-            pipeline.hset(key("entries"), entry, json.dumps(terms.model_dump() | {"seen": now}))
-        pipeline.execute()
+    described = worker.model_dump_json(exclude={"seen"})
+    store.call("publish", described, terms.model_dump_json(), name=worker.name, entries=worker.entries)
 
 
 def entries(store: Store) -> list[str]:

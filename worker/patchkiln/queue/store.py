@@ -21,6 +21,11 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     clock                string  a counter that orders jobs and numbers wake-up messages
     served               string  a counter of claims, for `turns`
 
+    Outages (lua/outages.lua, outages.py)
+    outages              hash    SERVICE:SCOPE -> what is down, and since when
+    waiting:SERVICE:SCOPE zset   the jobs that it holds
+    reaped               hash    when a worker last reaped, and the latest time in which none did
+
     Delivery (lua/deliveries.lua, throttle.py)
     deliveries:REPO:BRANCH zset  the jobs that have yet to tell the forge of a commit on that branch
     written:ACCOUNT      zset    when the latest requests that count against a forge's rate limit were sent
@@ -57,6 +62,7 @@ Celery keeps its own keys outside the prefix: the queue `patchkiln`, its binding
 """
 
 import json
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,7 +73,7 @@ import redis
 from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
-from patchkiln.errors import Fault
+from patchkiln.errors import Fault, Unavailable
 from patchkiln.queue.connection import connect
 from patchkiln.text import encodable
 
@@ -98,6 +104,7 @@ TRANSITIONS: dict[str, dict[str, str]] = {
 }
 
 MAX_ATTEMPTS = 3
+WORKER_SILENCE = 10  # seconds after which a worker is taken to be gone
 FORMAT = 1  # of job and draft records
 
 
@@ -124,7 +131,21 @@ _WAKE_MESSAGE = {
     "properties": {"delivery_tag": "wake-<id>", "delivery_info": {"exchange": "", "routing_key": ""}},
 }
 # The files of lua/ are joined in this order into one script. Each uses the local functions of those before it.
-_LUA_FILES = ("record", "ready", "idle_tasks", "merge_queue", "deliveries", "endings", "callers", "workers")
+_LUA_FILES = (
+    "record",
+    "ready",
+    "outages",
+    "waiting",
+    "idle_tasks",
+    "merge_queue",
+    "deliveries",
+    "endings",
+    "callers",
+    "workers",
+)
+_NEED_ROOM = ("submit", "claim", "offer_shard", "claim_task", "note_room")  # the operations that a full Redis refuses
+# What Redis answers during a failover, or while it cannot write to its disk.
+_NOT_WRITABLE = re.compile(r"MISCONF|READONLY|MASTERDOWN|NOREPLICAS|^BUSY |read only replica|Link with MASTER is down")
 
 
 def key(*parts: str) -> str:
@@ -147,13 +168,25 @@ class RedisFault(Fault):
         return is_certificate or isinstance(cause, redis.AuthenticationError)
 
 
+class RedisDown(RedisFault, Unavailable):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, service="redis")
+
+
+class RedisFull(RedisDown):
+    """Redis has reached its `maxmemory`."""
+
+
 @contextmanager
 def faults() -> Iterator[None]:
     """Turn Redis's errors into ours."""
     try:
         yield
+    except redis.OutOfMemoryError as error:
+        raise RedisFull("Redis is full. Raise its maxmemory, or lower result_ttl.") from error
     except redis.RedisError as error:
-        raise RedisFault(f"Redis failed: {error}") from error
+        is_down = isinstance(error, redis.ConnectionError | redis.TimeoutError) or _NOT_WRITABLE.search(str(error))
+        raise (RedisDown if is_down else RedisFault)(f"Redis failed: {error}") from error
 
 
 class Store:
@@ -166,13 +199,20 @@ class Store:
         self.url = url
         retry = Retry(ExponentialWithJitterBackoff(base=0.02, cap=1), retries)
         self.redis: Any = connect(url, retry=retry)
-        self._script = self.redis.register_script(_source())
+        source = _source()
+        # With a first line of this kind, Redis decides whether it has room before the script writes anything.
+        self._script = self.redis.register_script(f"#!lua flags=allow-oom\n{source}")
+        self._script_if_room = self.redis.register_script(f"#!lua\n{source}")
 
     def call(self, operation: str, *blobs: str | bytes, **arguments: object) -> tuple[dict[str, Any], Record]:
-        """Run one operation atomically. Gives its reply and, for a claim, the job's record."""
+        """Run one operation atomically. Gives its reply and, for a claim, the job's record.
+
+        A full Redis refuses new work. It lets work under way end, which takes a bounded amount of memory.
+        """
+        script = self._script_if_room if operation in _NEED_ROOM else self._script
         given = json.dumps({name: value for name, value in arguments.items() if value is not None})
         with faults():
-            reply, *rest = self._script(args=[operation, given, *blobs])
+            reply, *rest = script(args=[operation, given, *blobs])
         flat = rest[0] if rest else []
         return json.loads(reply), dict(zip(flat[::2], flat[1::2], strict=True))
 
@@ -189,7 +229,7 @@ def _source() -> str:
     submit_lists = [SUBMIT_QUEUE, *(f"{SUBMIT_QUEUE}\x06\x16{level}" for level in (3, 6, 9))]
     constants = (
         f"local PREFIX, FORMAT, MAX_ATTEMPTS = '{PREFIX}', {FORMAT}, {MAX_ATTEMPTS}\n"
-        f"local FINAL_EVENT = '{FINAL_EVENT}'\n"
+        f"local FINAL_EVENT, WORKER_GONE = '{FINAL_EVENT}', {WORKER_SILENCE}\n"
         f"local TRANSITIONS = cjson.decode([==[{json.dumps(TRANSITIONS)}]==])\n"
         f"local SUBMIT_LISTS = cjson.decode([==[{json.dumps(submit_lists)}]==])\n"
         f"local WAKE_MESSAGE = [==[{json.dumps(_WAKE_MESSAGE)}]==]\n"

@@ -30,10 +30,11 @@ from patchkiln.errors import (
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, JobRecord, job_id_for
 from patchkiln.jobs.request import JobRequest, PublishOptions, PullRequestOptions
+from patchkiln.jobs.waiting import with_wait
 from patchkiln.queue import registry
 from patchkiln.queue.connection import connect_async
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
-from patchkiln.queue.store import FINAL_EVENT, Record, Store, faults, key
+from patchkiln.queue.store import FINAL_EVENT, Record, RedisDown, Store, faults, key
 from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
 from patchkiln.tree import FAILED_BRANCHES
 
@@ -106,12 +107,17 @@ class RedisTransport:
 
     def look(self, job_id: str) -> JobResult:
         record = self._record(job_id, *BRIEF_FIELDS)
+        cause = {}
         if b"result" not in record:
-            self._call("tick", id=job_id)
+            try:
+                cause = self._call("tick", id=job_id)
+            except RedisDown as outage:  # it may still be read, as when its disk is full
+                cause = {"service": outage.service}
             record = self._record(job_id, *BRIEF_FIELDS)
         if b"result" not in record and record[b"status"].decode() not in OPEN:
             record |= self._record(job_id, b"request")
-        return read_result(job_id, record)
+        result = read_result(job_id, record)
+        return with_wait(result, cause["service"], cause.get("detail", "")) if cause else result
 
     def wait(self, job_id: str, wait: float) -> JobResult:
         deadline = time.monotonic() + wait
@@ -262,7 +268,10 @@ class RedisTransport:
             for job_id, (repo, present) in zip(page, found, strict=True):
                 if repo and status in (None, present.decode()) and wanted(repo.decode()):
                     with suppress(UnknownJob):
-                        result = read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
+                        is_open = present.decode() in OPEN
+                        result = (
+                            self.look(job_id) if is_open else read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
+                        )
                         yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
 
 

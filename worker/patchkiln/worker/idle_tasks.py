@@ -8,6 +8,7 @@ import structlog
 
 from patchkiln.config.operator import OperatorConfig, RepoConfig
 from patchkiln.errors import PatchkilnError
+from patchkiln.git.waits import RemoteWaits
 from patchkiln.interrupt import Interrupted
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import DraftState, JobRecord, Progress
@@ -32,7 +33,7 @@ def run_idle_task(store: Store, config: OperatorConfig, pipeline: Pipeline) -> N
     with structlog.contextvars.bound_contextvars(task=task.kind, task_id=task.id, repo=task.repo), task.heartbeat():
         try:
             # In a thread, so that the slot is free as soon as the task is stopped, even during a fetch or a pull.
-            waiting(task.interrupt, partial(_WORK[task.kind], task, config.repo(task.repo), pipeline))
+            waiting(task.interrupt, partial(_run, task, config.repo(task.repo), pipeline))
         except (Interrupted, Released, NotAhead):
             log.info("task stopped")
         except (PatchkilnError, StepFailed, OSError) as error:
@@ -41,6 +42,11 @@ def run_idle_task(store: Store, config: OperatorConfig, pipeline: Pipeline) -> N
             log.exception("task crashed")
         else:
             log.info("task done")
+
+
+def _run(task: IdleTask, config: RepoConfig, pipeline: Pipeline) -> None:
+    with RemoteWaits(task.interrupt).watching():
+        _WORK[task.kind](task, config, pipeline)
 
 
 def _run_shard(task: IdleTask, config: RepoConfig, pipeline: Pipeline) -> None:

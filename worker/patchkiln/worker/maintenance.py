@@ -1,31 +1,32 @@
 """The process beside a worker's pool, for all that must not wait for a free slot.
 
 It runs drafts' short steps and the jobs that join checks started ahead, delivers to forges, reaps expired leases,
-publishes the worker, sends webhooks and Celery replies, and cleans up. It is not a thread of the worker,
-because the worker forks.
+probes outages, publishes the worker, sends webhooks and Celery replies, and cleans up. It is not a thread of the
+worker, because the worker forks.
 """
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
 
-from patchkiln.errors import Fault, PatchkilnError
+from patchkiln.errors import PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
 from patchkiln.queue import durability
 from patchkiln.queue.feed import FeedReader, Notice, PendingReplies, take_notices
-from patchkiln.queue.lease import wait_for_job
+from patchkiln.queue.lease import Lease, wait_for_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
-from patchkiln.queue.store import Lane
+from patchkiln.queue.store import Lane, RedisFull
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.expiry import expire_branches
+from patchkiln.worker.probes import Probes
 from patchkiln.worker.receipts import pack_receipts
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
     from celery import Celery
 
 SHORT_THREADS = 4
-DELIVERY_THREADS = 4
+DELIVERIES_PER_ENTRY = 4  # at once, so that a forge that hangs delays no other
+RECOUNT_EVERY = 0.1  # seconds, while an entry has that many
 REAP_EVERY = 1.0
 SWEEP_LEASES = 3  # the janitor runs once in this many leases
 STOP_WAIT = 10.0
@@ -52,9 +54,10 @@ class Maintenance:
         self._store = self._runner.store
         self._transport = RedisTransport(self._start.redis_url)
         self._stopping, self._stop = threading.Event(), self._runner.stop
-        self._joined: list[threading.Thread] = []
+        self._jobs: dict[threading.Thread, tuple[Lane, str]] = {}  # with each one's entry
+        self._jobs_lock = threading.Lock()
         self._refusal: str | None = None
-        self._busy = threading.Semaphore(SHORT_THREADS + DELIVERY_THREADS)
+        self._busy = threading.Semaphore(SHORT_THREADS)
 
     def run(self) -> None:
         """Serve until standard input ends, which happens when the worker ends, even if it is killed.
@@ -65,15 +68,16 @@ class Maintenance:
         # Each duty gets a thread, which repeats it with this pause.
         duties: list[tuple[Callable[[], None], float]] = [
             (self._reap, REAP_EVERY),
+            (Probes(self._settings, self._start, self._store).start_due_probes, REAP_EVERY),
             (Webhooks(self._settings).start_threads, REAP_EVERY),
             (self._send_replies, 0),
             (self._start_joined_job, 0),
+            (self._start_delivery, 0),
             (self._sweep_sandboxes, sweep_every),
             (self._sweep_repositories, sweep_every),
             (self._expire_branches, sweep_every),
             (self._pack_receipts, sweep_every),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
-            *[(self._deliver, 0)] * DELIVERY_THREADS,
         ]
         for duty in duties:
             threading.Thread(target=self._repeat, args=duty, daemon=True).start()
@@ -81,9 +85,9 @@ class Maintenance:
         self._stopping.set()
         sys.stdin.buffer.read()
         self._stop.set()
-        for thread in self._joined:
+        for thread in self._running_jobs():
             thread.join(STOP_WAIT)
-        for _ in range(SHORT_THREADS + DELIVERY_THREADS):
+        for _ in range(SHORT_THREADS):
             self._busy.acquire(timeout=STOP_WAIT)
         self._runner.close()
 
@@ -91,6 +95,8 @@ class Maintenance:
         while not self._stop.is_set():
             try:
                 duty()
+            except RedisFull:  # its probe has logged that
+                self._stop.wait(REAP_EVERY)
             except (PatchkilnError, SandboxError, OSError) as error:
                 log.warning("duty failed", duty=duty.__name__, error=str(error))
                 self._stop.wait(REAP_EVERY)
@@ -119,29 +125,36 @@ class Maintenance:
         rehome(self._store)
 
     def _answer_short_step(self) -> None:
-        self._serve("short")
-
-    def _deliver(self) -> None:
-        self._serve("deliver")
-
-    def _serve(self, lane: Lane) -> None:
-        if wait_for_job(self._store, lane, self._settings.current().repos, REAP_EVERY):
+        if wait_for_job(self._store, "short", self._settings.current().repos, REAP_EVERY):
             with self._busy:
-                self._runner.run_one(lane)
+                self._runner.run_one("short")
 
     def _start_joined_job(self) -> None:
-        """Each gets a thread of its own, since it may wait for as long as the checks take."""
+        entries = list(self._settings.current().repos)
         if self._stopping.is_set():
             self._stop.wait()
-        elif wait_for_job(self._store, "joined", self._settings.current().repos, REAP_EVERY):
-            thread = threading.Thread(target=self._run_joined_job, daemon=True)
-            thread.start()
-            self._joined = [*filter(threading.Thread.is_alive, self._joined), thread]
+        elif wait_for_job(self._store, "joined", entries, REAP_EVERY) and not self._stopping.is_set():
+            self._start_job("joined", entries)
 
-    def _run_joined_job(self) -> None:
-        with suppress(Fault):  # if no job is claimed, the reaper sends another wake-up
-            if not self._stopping.is_set():
-                self._runner.run_one("joined")
+    def _start_delivery(self) -> None:
+        busy, served = Counter(self._running_jobs().values()), self._settings.current().repos
+        entries = [entry for entry in served if busy["deliver", entry] < DELIVERIES_PER_ENTRY]
+        if wait_for_job(self._store, "deliver", entries, REAP_EVERY if len(entries) == len(served) else RECOUNT_EVERY):
+            self._start_job("deliver", entries)
+
+    def _start_job(self, lane: Lane, entries: list[str]) -> None:
+        """It gets a thread of its own, since it may wait for as long as the checks or the forge take."""
+        config = self._settings.current()
+        if lease := Lease.claim(self._store, lane, entries, config.lease):
+            thread = threading.Thread(target=self._runner.run_job, args=(lease, config), daemon=True)
+            with self._jobs_lock:
+                thread.start()
+                self._jobs[thread] = lane, lease.entry
+
+    def _running_jobs(self) -> dict[threading.Thread, tuple[Lane, str]]:
+        with self._jobs_lock:
+            self._jobs = {thread: job for thread, job in self._jobs.items() if thread.is_alive()}
+            return dict(self._jobs)
 
     def _send_replies(self) -> None:
         take_notices(self._transport.store, "replies", self._reply_to)

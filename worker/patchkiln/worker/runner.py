@@ -8,7 +8,8 @@ import structlog
 
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import BadRequest, Fault, Unavailable
+from patchkiln.interrupt import Interrupted
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import JobOutcome, JobRecord
 from patchkiln.pipeline.checks import JoinedChecks, NotAhead
@@ -19,10 +20,13 @@ from patchkiln.queue.idle_tasks import Messages, wake_for_tasks
 from patchkiln.queue.lease import CHECK_AHEAD_AFTER, Lease, RedisJobStore, RedisMergeQueue, write_result
 from patchkiln.queue.store import Lane, Store
 from patchkiln.worker.idle_tasks import run_idle_task
+from patchkiln.worker.probes import probe_disk, probe_engine
 from patchkiln.worker.settings import Settings
 from patchkiln.workspace.backends import make_backend
+from patchkiln_sandbox.api import EngineDown, SandboxError
 
 REDIS_RETRIES = 30  # about half a minute, which outlasts a restart
+OUTAGE_PAUSE = 1.0  # seconds
 
 log = structlog.get_logger()
 
@@ -34,7 +38,7 @@ class JobRunner:
         """`start` has the settings that only a restart changes."""
         # A large test report makes a million objects and no cycles. The collector would add a third to its time.
         gc.set_threshold(50_000)
-        self._settings = settings
+        self._settings, self._start = settings, start
         self.store = Store(start.redis_url, REDIS_RETRIES)
         self.stop = threading.Event()  # once it is set, a job that waits for another slot's run is handed back
         checker = checker or Checker(
@@ -46,16 +50,19 @@ class JobRunner:
 
     def run_one(self, lane: Lane) -> None:
         config = self._settings.current()
-        lease = Lease.claim(self.store, lane, list(config.repos), config.lease)
-        if lease:
-            self._run_job(lease, config)
-        elif lane == "checks":
-            run_idle_task(self.store, config, self._pipeline)
+        try:
+            lease = Lease.claim(self.store, lane, list(config.repos), config.lease)
+            if lease:
+                self.run_job(lease, config)
+            elif lane == "checks":
+                run_idle_task(self.store, config, self._pipeline)
+        except Unavailable:  # nothing could be claimed, and while this slot pauses, wake-ups go to other workers
+            self.stop.wait(OUTAGE_PAUSE)
 
     def close(self) -> None:
         self._pipeline.close()
 
-    def _run_job(self, lease: Lease, config: OperatorConfig) -> None:
+    def run_job(self, lease: Lease, config: OperatorConfig) -> None:
         job, job_store = lease.job, RedisJobStore(lease)
         ahead = Messages(self.store, lease.joined, self.stop) if lease.joined else None
         checks = JoinedChecks(self._pipeline.checker, ahead) if ahead else None
@@ -71,13 +78,15 @@ class JobRunner:
             except NotAhead:
                 with suppress(Fault):  # the job is then handed back when its lease runs out
                     job_store.move_to_slot()
-            except Released:
+            except (Released, Interrupted):
                 log.info("job let go")
             except (Fault, BadRequest, OSError) as error:
-                log.warning("attempt failed", error=str(error))
-                # The pipeline turns a bad request into an outcome, unless the repository cannot even be opened.
-                lasting = isinstance(error, BadRequest)
-                _hand_back(lease, error if isinstance(error, Fault) else Fault(str(error), lasting=lasting))
+                fault = self._diagnose(error)
+                if isinstance(fault, Unavailable):
+                    log.warning("job waits", waiting_for=fault.service, error=str(fault))
+                else:
+                    log.warning("attempt failed", error=str(fault))
+                _hand_back(lease, fault)
             except Exception as error:
                 log.exception("attempt crashed")
                 _hand_back(lease, Fault(f"An unexpected {type(error).__name__}; the worker's log has the details."))
@@ -91,6 +100,19 @@ class JobRunner:
                     timer.daemon = True
                     timer.start()
 
+    def _diagnose(self, error: Fault | BadRequest | OSError) -> Fault:
+        """A full disk or an engine that is down shows as all kinds of errors, so both are asked directly."""
+        try:
+            probe_disk(self._start)
+            if isinstance(error.__cause__, SandboxError):
+                probe_engine(self._start)
+        except Unavailable as outage:
+            return outage
+        if isinstance(error.__cause__, EngineDown):  # it has come back since
+            return Unavailable(str(error), service="engine")
+        # The pipeline turns a bad request into an outcome, unless the repository cannot even be opened.
+        return error if isinstance(error, Fault) else Fault(str(error), lasting=isinstance(error, BadRequest))
+
 
 def _leaves_something_to_check(job: JobRecord, outcome: JobOutcome) -> bool:
     edits = isinstance(job.request.step, steps.Apply | steps.Undo | steps.Rebase)
@@ -98,5 +120,12 @@ def _leaves_something_to_check(job: JobRecord, outcome: JobOutcome) -> bool:
 
 
 def _hand_back(lease: Lease, fault: Fault | None) -> None:
-    with suppress(Fault):  # if Redis is unreachable too, the job is handed back when its lease runs out
+    """While Redis is down, a thread keeps trying. If the lease ran out, the job would lose an attempt."""
+    try:
         lease.release(fault)
+    except Unavailable:
+        timer = threading.Timer(OUTAGE_PAUSE, _hand_back, [lease, fault])
+        timer.daemon = True
+        timer.start()
+    except Fault as error:
+        log.warning("job not handed back", error=str(error))

@@ -20,6 +20,14 @@ def make_backend(kind: BackendName, data_dir: Path, pool_size: int = 0, pool_idl
             assert_never(kind)
 
 
+def ping_backend(kind: BackendName) -> None:
+    """Raises EngineDown if the backend has an engine, and that does not answer."""
+    if kind == "docker":
+        from patchkiln_sandbox.docker.engine import connect
+
+        connect().close()
+
+
 def any_backend(data_dir: Path) -> Backend:
     """Docker if an engine answers, else bubblewrap, which refuses a policy that names an image."""
     try:

@@ -12,8 +12,9 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from patchkiln import helpers
-from patchkiln.errors import Fault
+from patchkiln.errors import Fault, Unavailable
 from patchkiln.interrupt import Interrupt
+from patchkiln.text import some
 from patchkiln.tree import REGULAR, File
 from patchkiln.workspace.checkout import checked_out
 from patchkiln.workspace.credentials import Credentials
@@ -21,7 +22,18 @@ from patchkiln.workspace.finder import Finder
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.tracked import TrackedFiles, files_below, written_in_copy
 from patchkiln.workspace.workspace import StepFailed, Workspace
-from patchkiln_sandbox.api import ENV, REFUSALS, REPO, Backend, Egress, Limits, Sandbox, Spec
+from patchkiln_sandbox.api import (
+    ENV,
+    REFUSALS,
+    REPO,
+    Backend,
+    Egress,
+    Limits,
+    Sandbox,
+    SandboxError,
+    SandboxUnavailable,
+    Spec,
+)
 from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
 from patchkiln_sandbox.storage import digest
 
@@ -44,6 +56,7 @@ _UNREACHABLE = re.compile(
 )
 # pip, cargo, npm and pnpm announce that they will try again. Such a line does not mean that they gave up.
 _WILL_RETRY = re.compile(r"Retry\(total=[1-9]|tr(y|ies) remaining|will retry|retries left|retrying in", re.IGNORECASE)
+_HOST = re.compile(rb"(?:://(?:[^/@\s]{1,500}@)?|\bgit@)([\w.-]+(?::\d+)?)")
 _PROGRESS = re.compile(r"\s*(Collecting|Download(ing|ed)|Using cached|Successfully|Requirement already)\b")
 
 
@@ -61,12 +74,7 @@ class Environments:
     def describe(self, request: CheckRequest) -> Environment:
         """The environment that the candidate needs, built or not."""
         policy, config, tree = request.policy, request.config, request.repository.tree(request.candidate)
-        if policy.system_packages:
-            image = waiting(
-                request.interrupt, lambda: self._backend.pin(policy.image, policy.system_packages, egress(request))
-            )
-        else:
-            image = self._backend.pin(policy.image)
+        image = self._with_packages(request) if policy.system_packages else self._backend.pin(policy.image)
         has_layer = bool(policy.setup or policy.prepare) or helpers.PREFIX in policy.model_dump_json(include=_COMMANDS)
         files = self._finder.setup_files(request) if has_layer else []
         inputs = (
@@ -95,6 +103,16 @@ class Environments:
         sandbox = self._backend.open(_spec_for_setup(request, environment))
         with closing(sandbox), request.interrupt.cancelling(sandbox.kill):
             _set_up(request, environment, sandbox)
+
+    def _with_packages(self, request: CheckRequest) -> str:
+        policy = request.policy
+        pin = partial(self._backend.pin, policy.image, policy.system_packages, egress(request))
+        try:
+            return waiting(request.interrupt, pin)
+        except SandboxError as error:
+            if ends_unanswered(str(error)) and not isinstance(error, SandboxUnavailable):
+                raise Unavailable(str(error), service="registry") from error
+            raise
 
 
 def _spec_for_setup(request: CheckRequest, environment: Environment) -> Spec:
@@ -169,8 +187,23 @@ def run_online(workspace: Workspace, name: str, scripts: list[str]) -> None:
         if refusals := _refusals(workspace):
             raise StepFailed("setup_failed", f"{failure}\n{refusals}", failure.verdict.checks) from None
         if ends_unanswered(failure.verdict.checks[0].log):
-            raise Fault(f"a registry did not answer, and {failure}") from None
+            message = f"a registry did not answer, and {failure}"
+            if hosts := _hosts_added(workspace):  # perhaps misspelt, and then no wait would help
+                raise Fault(f"{message}\nThe batch names a new host: {some(sorted(hosts))}") from None
+            raise Unavailable(message, service="registry") from None
         raise
+
+
+def _hosts_added(workspace: Workspace) -> set[str]:
+    """The hosts that the changed setup files name with the batch, and not without it."""
+    request = workspace.request
+    paths = [path for path in workspace.tracked.sent if path in request.differences]
+
+    def hosts(commit: str) -> set[str]:
+        files = filter(None, (checked_out(request.repository, commit, path) for path in paths))
+        return {host.decode() for file in files for host in _HOST.findall(file.data)}
+
+    return hosts(request.candidate) - hosts(request.parent)
 
 
 def ends_unanswered(log: str) -> bool:

@@ -38,12 +38,12 @@ class TrackedFiles:
     def __init__(self, request: CheckRequest, sent: Collection[str] = (), *, partial: bool = False) -> None:
         self._checkout = _Checkout(request.repository, request.candidate)
         self._removed = {path for path, (_, new) in request.differences.items() if new is None}
-        self._sent, self._partial = sent, partial
+        self.sent, self._partial = sent, partial
 
     def altered(self, sandbox: Sandbox) -> dict[str, Alteration]:
         if self._partial:
-            return self._checkout.compare(sandbox, set(self._sent))
-        written = list({*written_in_copy(sandbox), *self._sent})
+            return self._checkout.compare(sandbox, set(self.sent))
+        written = list({*written_in_copy(sandbox), *self.sent})
         suspects = self._checkout.suspects(written) | self._removed
         return self._checkout.compare(sandbox, suspects) | self._checkout.in_submodules(sandbox, written)
 

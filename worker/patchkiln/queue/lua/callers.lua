@@ -38,14 +38,18 @@ function operations.submit()
 end
 
 -- Applies a deadline that has passed, even when no worker is alive to reap. A parked job has no deadline of its own,
--- so that of the first job in its merge queue is applied.
+-- so that of the first job in its merge queue is applied. Gives what the job waits for.
 function operations.tick()
   local job = load(args.id)
   if job and job.state == 'undelivered' then wake_first_delivery(job.deliveries) end
   local id = job and job.state == 'parked' and redis.call('ZRANGE', job.merge_queue, 0, 0)[1] or args.id
   local due = redis.call('ZSCORE', key('timers'), id)
   if due and tonumber(due) <= now then on_timer(id) end
-  return {}
+  job = job and load(args.id)
+  local cause = job and waiting_for(job)
+  local first = cause and cause.service == 'merge_queue' and load(id)
+  local ahead = first and waiting_for(first)
+  return ahead and ahead.service ~= 'slot' and ahead.service ~= 'retry' and ahead or cause or {}
 end
 
 function operations.cancel()
@@ -68,7 +72,7 @@ function operations.decide()
   set(job, { decision = ARGV[3] })
   if args.approved then
     move(job, 'approve')
-    set(job, { ending = false })
+    set(job, { ending = false, approved = now, stalled = false })
     set_status(job, 'queued')
     make_ready(job)
   else

@@ -101,7 +101,8 @@ local function spare_slots(entry)
   local spare, workers, entries, stoppable = 0, {}, {}, {}
   for _, text in ipairs(redis.call('HVALS', key('workers'))) do
     local worker = cjson.decode(text)
-    if set_of(worker.entries)[entry] and not worker.stopping and worker.seen > now / 1000 - WORKER_SILENCE then
+    local takes_jobs = not worker.stopping and worker.seen > now / 1000 - WORKER_SILENCE and not host_outage(worker.name)
+    if takes_jobs and set_of(worker.entries)[entry] then
       spare, workers[worker.name] = spare + worker.slots, true
       for _, other in ipairs(worker.entries) do entries[other] = true end
     end

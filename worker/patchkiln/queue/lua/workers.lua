@@ -2,16 +2,35 @@
 -- Candidates follow, and then cached runs of checks.
 
 local REAP_BATCH, LANDED_CANDIDATE_TTL = 200, 600000
+local ENTRY_SILENCE = 120 -- seconds; long, so that a restart refuses no job. With no worker left, entries stay.
+-- For how many milliseconds a job may wait for its remote while other jobs need its slot, or its thread of a
+-- maintenance process. It doubles each time that the job gives way, so a remote that is merely slow gets its jobs done.
+local REMOTE_PATIENCE = { checks = 5000, joined = 5000, short = 1000 }
+
+local function take_unless_held(lane, entries)
+  for _ = 1, OUTAGE_BATCH do
+    local job = take_ready(lane, entries)
+    local outage = job and remote_outage(job)
+    if not outage then return job end
+    hold(job, outage)
+  end
+  wake_workers(lane)
+end
 
 function operations.claim()
   local id = redis.call('HGET', key('held'), args.token)
   local job = id and load(id)
   if not job then
-    job = take_ready(args.lane, args.entries)
+    local outage = args.lane == 'checks' and host_outage(args.worker)
+    if outage then
+      wake_workers(args.lane) -- passes the wake-up on
+      return { outage = outage }
+    end
+    job = take_unless_held(args.lane, args.entries)
     if not job then return {} end
     redis.call('ZADD', key('turns', job.lane), 'XX', redis.call('INCR', key('served')), job.entry)
     move(job, 'claim')
-    set(job, { token = args.token, worker = args.worker })
+    set(job, { token = args.token, worker = args.worker, lease = args.lease, spared = false, cause = false })
     redis.call('HSET', key('held'), args.token, job.id)
     set_timer(job, args.lease)
     set_status(job, 'running')
@@ -19,10 +38,28 @@ function operations.claim()
     wake_workers(job.lane)
     if job.lane == 'checks' then wake_for_tasks() end
   end
-  return { id = job.id, place = place(job), now = now }, redis.call('HGETALL', key('job', job.id))
+  return { id = job.id, place = place(job), now = now, overdue = is_overdue(job) }, redis.call('HGETALL', key('job', job.id))
+end
+
+-- ARGV[3] is the worker's WorkerInfo, and ARGV[4] the Terms of its entries.
+function operations.publish()
+  local _, heard_since = latest_silence()
+  for name, silence in pairs({ workers = WORKER_GONE, entries = ENTRY_SILENCE }) do
+    local known = now - heard_since > 1000 * WORKER_GONE and redis.call('HGETALL', key(name)) or {}
+    for index = 1, #known, 2 do
+      if cjson.decode(known[index + 1]).seen < now / 1000 - silence then redis.call('HDEL', key(name), known[index]) end
+    end
+  end
+  -- Added as text, since cjson would turn an empty list into an object.
+  local function seen_now(json) return string.format('%s,"seen":%.3f}', json:sub(1, -2), now / 1000) end
+  redis.call('HSET', key('workers'), args.name, seen_now(ARGV[3]))
+  for _, entry in ipairs(args.entries) do redis.call('HSET', key('entries'), entry, seen_now(ARGV[4])) end
+  return {}
 end
 
 function operations.reap()
+  note_reap()
+  reap_outages()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('timers'), '-inf', now, 'LIMIT', 0, REAP_BATCH)) do
     on_timer(id)
   end
@@ -61,13 +98,34 @@ local function as_holder(act)
       redis.call('SET', key('run', name), ARGV[4 + #args.candidates + index], 'EX', args.run_ttl)
     end
     for _, event in ipairs(args.events) do emit(job, event[1], event[2]) end
+    if job.spared or (job.cause and not args.waited) then set(job, { spared = false, cause = false }) end
     -- Renew the lease only once a fifth of it has passed, because every write waits for the disk.
     if redis.call('ZSCORE', key('timers'), job.id) - now < args.lease * 0.8 then set_timer(job, args.lease) end
     return act(job) or (job.token and { place = place(job) }) or { error = 'released' }
   end
 end
 
-operations.beat = as_holder(function() end)
+-- Whether work that may be for another repository waits for what the job occupies.
+local function is_in_the_way(job)
+  local lane, served = job.lane == 'short' and 'short' or 'checks', set_of(args.entries)
+  for _, entry in ipairs(redis.call('ZRANGE', key('turns', lane), 0, -1)) do
+    if served[entry] and (entry ~= job.repo or lane == 'short') then return true end
+  end
+  return lane == 'checks' and redis.call('EXISTS', unpack(SUBMIT_LISTS)) > 0
+end
+
+-- `waited` is for how many milliseconds the job has been waiting for its remote, if that is long.
+operations.beat = as_holder(function(job)
+  local patience = args.waited and REMOTE_PATIENCE[job.lane]
+  if not patience then return end
+  local detail = 'It is slow to answer.'
+  if args.waited > patience * 2 ^ (job.yields or 0) and is_in_the_way(job) then
+    set(job, { yields = (job.yields or 0) + 1 })
+    release_for_outage(job, 'remote', detail, 0)
+  elseif not job.cause then
+    set(job, { cause = cjson.encode({ service = 'remote', detail = detail }) })
+  end
+end)
 
 operations.offer = as_holder(function(job)
   if not job.epoch or tonumber(job.epoch) ~= args.epoch then return end
@@ -77,7 +135,10 @@ end)
 
 operations.park = as_holder(function(job)
   local present = place(job)
-  if not present.first and present.epoch == args.epoch then move(job, 'park') end
+  if not present.first and present.epoch == args.epoch then
+    move(job, 'park')
+    set(job, { stalled = false })
+  end
 end)
 
 -- The commit point: from here on the job cannot be cancelled until a worker knows whether the commit landed.
@@ -87,10 +148,12 @@ end)
 
 operations.miss = as_holder(function(job)
   if job.state ~= 'running' then move(job, 'miss') end
+  set(job, { stalled = false })
   if job.cancel then close(job, 'cancel', 'cancelled', 'cancelled') end
 end)
 
 operations.release = as_holder(function(job)
+  if args.service then return release_for_outage(job, args.service, args.fault, args.retry_after) end
   release(job, args.fault, args.lasting, args.retry_after or 0)
 end)
 

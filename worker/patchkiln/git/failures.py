@@ -1,0 +1,41 @@
+"""Tell a remote that is down from one that refuses us, by what git, curl and ssh say."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from patchkiln.errors import Unavailable
+from patchkiln.git.process import GitFailed, GitTimedOut
+
+# The server has answered, or our own settings are wrong. These come first, since git then adds that it was hung up on.
+_NEEDS_A_PERSON = re.compile(
+    r"Authentication failed|could not read (Username|Password)|(returned error:|HTTP) 4(00|01|03|04|07|10)\b"
+    r"|Permission denied \(|Host key verification failed|Too many authentication failures"
+    r"|certificate (verification failed|problem)|certificate subject name|error setting certificate"
+    r"|repository .*not found|does not appear to be a git repository|access denied or repository not exported",
+    re.IGNORECASE,
+)
+_RATE_LIMITED = re.compile(r"^remote: .*rate limit", re.IGNORECASE | re.MULTILINE)
+_NO_ANSWER = re.compile(
+    r"(returned error:|HTTP|code|response) (5\d\d|408|429)\b|RPC failed; curl|unable to access '"
+    r"|Could not resolve|unable to (connect to|look up)|ssh: connect to host|kex_exchange_identification"
+    r"|Connection (refused|reset|timed out|closed|to \S+ closed)|Broken pipe|not responding|i/o timeout|no such host"
+    r"|early EOF|remote end hung up|unexpected disconnect|Could not read from remote repository"
+    r"|expected flush after ref listing|Server error",
+    re.IGNORECASE,
+)
+
+
+@contextmanager
+def remote_failures() -> Iterator[None]:
+    """Raise an outage as Unavailable, and mark a refusal as lasting. Any other failure may follow one job."""
+    try:
+        yield
+    except GitTimedOut as error:
+        raise Unavailable(str(error), service="remote") from error
+    except GitFailed as error:
+        if _NEEDS_A_PERSON.search(error.detail) and not _RATE_LIMITED.search(error.detail):
+            error.lasting = True
+        elif _NO_ANSWER.search(error.detail):
+            raise Unavailable(str(error), service="remote") from error
+        raise
