@@ -60,8 +60,8 @@ class Copy:
         write_snapshot(self.repository, self.snapshot, out)
         self._unpack(out.getvalue())
 
-    def advance(self, parent, commit):
-        change = delta(self.repository, self.snapshot, parent, commit, newer_than=time.time() - 2)
+    def advance(self, parent, commit, branch=None):
+        change = delta(self.repository, self.snapshot, parent, commit, newer_than=time.time() - 2, branch=branch)
         subprocess.run(["rm", "-rf", "--", *change.delete], cwd=self.root, check=True)
         self._unpack(change.tar)
         return change

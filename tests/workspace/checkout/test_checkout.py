@@ -10,6 +10,7 @@ import pytest
 from patchkiln.errors import Fault
 from patchkiln.tree import EXECUTABLE, LINK, REGULAR, File
 from patchkiln.workspace.checkout import checked_in, checked_out, delta, write_snapshot
+from patchkiln.workspace.checkout.history import DEPTH
 from tests.support import commit_files, git, make_repo
 from tests.workspace.checkout.copies import Copy, candidate, contents, real_checkout
 
@@ -168,7 +169,8 @@ def test_head_is_the_parent_wherever_the_snapshot_is(origin, repository, tmp_pat
 
 def test_copy_holds_nothing_else(origin, repository, tmp_path):
     old_blob = git(origin, "rev-parse", "main:lib/a.py")
-    base = commit_files(origin, {"lib/a.py": "a = 2\n"})
+    for number in range(DEPTH + 1):
+        base = commit_files(origin, {"lib/a.py": f"b = {number}\n"})
     secret = commit_files(origin, {"secret": "s"}, branch="other")
     git(origin, "tag", "-am", "Elsewhere", "elsewhere", secret)
     repository.refresh()
@@ -179,7 +181,7 @@ def test_copy_holds_nothing_else(origin, repository, tmp_path):
     objects = set(copy.sh("git cat-file --batch-all-objects --batch-check='%(objectname)'").split())
     assert base in objects
     assert not objects & {old_blob, secret, rival, git(origin, "rev-parse", "elsewhere")}
-    assert copy.sh("git remote; git for-each-ref") == ""
+    assert copy.sh("git remote; git for-each-ref --format='%(refname:short)'").split() == ["main", "origin/main"]
     assert not any(bytes(tmp_path) in file.read_bytes() for file in copy.repo.rglob("*") if file.is_file())
 
 

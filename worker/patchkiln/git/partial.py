@@ -25,7 +25,7 @@ def explaining_missing_objects(repository: Repository) -> Iterator[None]:
         yield
     except Fault as fault:
         path = repository.source.path
-        if not (path and _MISSING.search(str(fault)) and _is_partial(repository)):
+        if not (path and _MISSING.search(str(fault)) and is_partial(repository)):
             raise
         raise Fault(
             f"{path} is a partial clone, and has not fetched all the files that this job needs. "
@@ -35,6 +35,6 @@ def explaining_missing_objects(repository: Repository) -> Iterator[None]:
         ) from fault
 
 
-def _is_partial(repository: Repository) -> bool:
+def is_partial(repository: Repository) -> bool:
     objects = read_text(repository.git_dir / "objects/info/alternates")
     return bool(objects and any(Path(objects).glob("pack/*.promisor")))

@@ -103,7 +103,7 @@ def _read(path: str, _version: int) -> Snapshot | None:
     return Snapshot.model_validate(note) if note else None
 
 
-_NOTE_FORMAT = 5  # part of each key, so that no note of another shape is ever read
+_NOTE_FORMAT = 6  # part of each key, so that no note or snapshot of another shape is ever read
 _GENERATIONS = 8
 _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
@@ -265,7 +265,8 @@ def _after_running(basis: Basis, below: Snapshot, written: Iterable[str]) -> dic
 
 def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> None:
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
-    change = delta(request.repository, snapshot.commit, request.parent, request.candidate, newer_than=snapshot.finished)
+    commits = snapshot.commit, request.parent, request.candidate
+    change = delta(request.repository, *commits, newer_than=snapshot.finished, branch=request.branch)
     emptied, removed = _stale_bytecode(request, snapshot)
     differences = request.since(snapshot.commit)
     if snapshot.caches:

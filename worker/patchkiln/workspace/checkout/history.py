@@ -1,6 +1,7 @@
-"""The commits and tags that a sandbox's copy holds.
+"""The commits, branches and tags that a sandbox's copy holds.
 
-It gets the history of its HEAD, and only the tags on that history, since the others would give away other branches.
+It gets every commit of its HEAD's history, which `git describe` needs, but the files of only the recent ones. Its
+branches and tags all point into that history, since anything else would give away other branches.
 """
 
 import time
@@ -10,10 +11,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from patchkiln.git.partial import is_partial
 from patchkiln.git.process import as_lines
 from patchkiln.git.refs import read_text
-from patchkiln.git.repository import Repository
+from patchkiln.git.repository import DETACHED, Repository
 
+DEPTH = 20  # commits besides HEAD whose files the copy holds
 SHORT_WALK = 32  # commits
 SENT_TAGS = "snapshot-tags"  # a folder in the private git dir
 SENT_TAGS_LIFE = 30 * 86400  # seconds
@@ -33,12 +36,56 @@ def commits_beyond(repository: Repository, snapshot: str, head: str) -> set[str]
     """The history of `head` that the snapshot lacks."""
     # Most often a few commits have landed in a row, and following them saves starting git.
     commits, commit = set[str](), head
-    while commit != snapshot and len(commits) < SHORT_WALK and len(parents := repository.objects.parents(commit)) == 1:
+    while commit != snapshot and len(commits) < SHORT_WALK and len(before := repository.objects.parents(commit)) == 1:
         commits.add(commit)
-        commit = parents[0]
+        commit = before[0]
     if commit == snapshot:
         return commits
     return set(repository.git("rev-list", head, f"^{snapshot}", "--").decode().split())
+
+
+def with_files(repository: Repository, head: str, branch_tips: Iterable[str] = ()) -> list[str]:
+    """The commits whose files the copy holds, nearest first. A partial clone lacks old files, so it gives HEAD's."""
+    if _is_partial(repository):
+        return [head]
+    return list(dict.fromkeys([*_recent(repository, head), *branch_tips]))
+
+
+_is_partial = lru_cache(maxsize=64)(is_partial)
+
+
+def _recent(repository: Repository, head: str) -> list[str]:
+    """`head` and the DEPTH commits nearest to it."""
+    boundary, commits = shallow_boundary(repository), [head]
+    for commit in commits:
+        if len(commits) > DEPTH:
+            break
+        if commit not in boundary:
+            commits += [parent for parent in parents(repository, commit) if parent not in commits]
+    return commits[: DEPTH + 1]
+
+
+@lru_cache(maxsize=1024)
+def parents(repository: Repository, commit: str) -> tuple[str, ...]:
+    """As the commit names them, whether or not a shallow repository has them."""
+    return repository.objects.commit(commit).parents
+
+
+def branches(repository: Repository, head: str, target: str | None) -> dict[str, str]:
+    """The target branch is at `head`, and the default branch is where `head` forked from it."""
+    found, default = {}, repository.default_branch()
+    if default != target and (tip := repository.tip(default)):
+        on_default = set(_recent(repository, tip))
+        near = next((commit for commit in _recent(repository, head) if commit in on_default), None)
+        found[default] = near or _merge_base(repository, tip, head)
+    if target:
+        found[target] = head
+    return {name: commit for name, commit in found.items() if commit and name != DETACHED}
+
+
+@lru_cache(maxsize=64)
+def _merge_base(repository: Repository, one: str, other: str) -> str | None:
+    return repository.objects.merge_base(one, other)
 
 
 class Tag(NamedTuple):

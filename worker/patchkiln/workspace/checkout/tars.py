@@ -1,7 +1,10 @@
 """The two tars that make a sandbox's copy of a repository. Their members start with `repo/`.
 
 A snapshot is a whole checkout of one commit, and is written once. A delta turns a snapshot into a job's candidate, at a
-cost that follows the change. The copy's .git has a detached HEAD and tags, but no remote, branch or hook.
+cost that follows the change. The copy's .git has a detached HEAD and what `history` chooses, but no remote or hook.
+
+The root trees of commits are loose objects, and all else is packed. So git.sh can remove the root trees of the commits
+that are no longer recent, and a check sees the same depth of history whatever the age of the snapshot.
 """
 
 import io
@@ -9,10 +12,11 @@ import os
 import posixpath
 import subprocess
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import Lock
@@ -22,7 +26,7 @@ from cachetools import LRUCache, cached
 
 from patchkiln.errors import Fault
 from patchkiln.git import trees
-from patchkiln.git.formats import GitObject, index_file, is_folder, object_format, pack_files
+from patchkiln.git.formats import GitObject, index_file, is_folder, object_format, object_header, pack_files
 from patchkiln.git.process import (
     as_lines,
     os_errors_as_faults,
@@ -36,10 +40,12 @@ from patchkiln.workspace.checkout.conversion import ATTRIBUTES, Attributes, chec
 from patchkiln.workspace.checkout.external import open_submodule
 from patchkiln_sandbox.api import REPO, ROOT
 from patchkiln_sandbox.archive import Archive
+from patchkiln_sandbox.storage import digest
 
 GIT_SHIM_DIR = f"{ROOT}/{REPO}/.git/patchkiln/bin"
 AGE = 10  # seconds by which a snapshot's files are backdated, so that whatever is built from them is newer
 CHUNK = 1 << 20
+CACHED_BYTES = 8 << 20  # of the objects that recent commits have added
 
 # Our index knows each file's size and mtime, but not its inode or ctime. Old commits have no trees in the copy, so gc
 # would fail.
@@ -77,13 +83,23 @@ def _write_checkout(archive: Archive, repository: Repository, commit: str) -> No
     index = index_file(tracked, archive.mtime, object_format(commit))
     replace(git_dir, mtime=min(git_dir.mtime + 1, int(time.time()))).file("index", index)
     on_history = history.tags_on(repository, commit)
-    _write_refs(git_dir, commit, on_history)
+    _write_refs(git_dir, commit, on_history, {})
     if boundary := history.shallow_boundary(repository):
         git_dir.file("shallow", as_lines(boundary))
     tag_objects = history.tag_objects(on_history)
     history.record_sent_tags(repository, commit, tag_objects)
-    contents = (entry.oid for entry in entries.values() if entry.mode != SUBMODULE)
-    _write_pack(git_dir, repository, commit, [*tag_objects, repository.tree_id(commit), *contents])
+    recent = history.with_files(repository, commit)
+    _write_root_trees(git_dir, repository, recent)
+    _write_pack(git_dir, repository, commit, [*tag_objects, *_contents(repository, recent)])
+
+
+def _contents(repository: Repository, commits: list[str]) -> list[str]:
+    """All that is below these commits' root trees. A folder is listed even if it is the same as one of those."""
+    roots = (repository.tree(commit).list("") for commit in commits)
+    tops = {entry.oid for root in roots for entry in root.values() if entry.mode != SUBMODULE}
+    return (
+        repository.git("rev-list", "--objects", "--no-object-names", "--stdin", input=as_lines(tops)).decode().split()
+    )
 
 
 def _list_tree(repository: Repository, commit: str) -> dict[str, Entry]:
@@ -137,7 +153,7 @@ def _blob_stream(repository: Repository, oids: Iterable[str]) -> Iterator[IO[byt
 
 
 def _write_pack(git_dir: Archive, repository: Repository, commit: str, oids: Iterable[str]) -> None:
-    """One pack of `oids` and every commit, which `git describe` and `git log` need. Old trees and blobs stay out."""
+    """One pack of `oids` and every commit, which `git describe` and `git log` need."""
     wanted = repository.git("rev-list", commit) + as_lines(oids)
     with scratch_repository(object_format(commit), objects_from=repository.git_dir) as scratch:
         packs = scratch.git_dir / "objects/pack"
@@ -164,8 +180,12 @@ class Delta:
 
 
 @os_errors_as_faults()
-def delta(repository: Repository, snapshot: str, parent: str, commit: str, *, newer_than: float) -> Delta:
-    """Turn the copy of `snapshot` into the files of `commit`, with HEAD at `parent` and the difference staged.
+def delta(
+    repository: Repository, snapshot: str, parent: str, commit: str, *, newer_than: float, branch: str | None = None
+) -> Delta:
+    """Turn the copy of `snapshot` into the files of `commit`, with the difference from `parent` staged.
+
+    HEAD and the target `branch` are at `parent`.
 
     Written files are dated now, or in the whole second after `newer_than` if that is later, because build tools
     and Python's bytecode cache take a file with an old time to be unchanged.
@@ -195,7 +215,7 @@ def delta(repository: Repository, snapshot: str, parent: str, commit: str, *, ne
             else:
                 archive.file(path, repository.blob(entry.oid), entry.mode)
 
-    _update_git_dir(archive.inside(".git"), repository, snapshot, parent, commit)
+    _update_git_dir(archive.inside(".git"), repository, snapshot, parent, commit, branch)
     archive.finish()
     delete = [f"{REPO}/{path}" for path in sorted(set(_paths_to_delete(after, differences)))]
     return Delta(out.getvalue(), delete, len(differences.keys() | written.keys()))
@@ -228,25 +248,56 @@ def _under_new_attributes(
     }
 
 
-def _update_git_dir(git_dir: Archive, repository: Repository, snapshot: str, parent: str, commit: str) -> None:
+def _update_git_dir(
+    git_dir: Archive, repository: Repository, snapshot: str, parent: str, commit: str, branch: str | None
+) -> None:
     """Add the objects that the snapshot's .git lacks, and move its HEAD to `parent`."""
     objects = repository.objects
     boundary = history.shallow_boundary(repository)
     commits = history.commits_beyond(repository, snapshot, parent)
     on_history = history.tags_on(repository, snapshot, commits)
+    branches = history.branches(repository, parent, branch)
+    recent, held = history.with_files(repository, parent, branches.values()), history.with_files(repository, snapshot)
+    new = [one for one in recent if one not in held]
+
     kinds = dict.fromkeys(commits, "commit")
     kinds |= dict.fromkeys(history.tag_objects(on_history) - history.sent_tags(repository, snapshot), "tag")
-    for old, new in ((snapshot, parent), (parent, commit)):
-        for kind, oid in trees.added_objects(objects, repository.tree_id(old), repository.tree_id(new)):
-            kinds[oid] = kind
-
-    pack = (GitObject(kind, objects.read(kind, oid), oid) for oid, kind in kinds.items())
+    for kind, oid in trees.added_objects(objects, repository.tree_id(parent), repository.tree_id(commit)):
+        kinds[oid] = kind
+    pack = [GitObject(kind, objects.read(kind, oid), oid) for oid, kind in kinds.items()]
+    pack += _old_files(repository, held, new)
     for name, data in pack_files(pack, object_format(parent)).items():
         git_dir.file(f"objects/pack/{name}", data)
-    _write_refs(git_dir, parent, on_history)
+    _write_root_trees(git_dir, repository, new)
+    _write_refs(git_dir, parent, on_history, branches)
     if commits & boundary:
         git_dir.file("shallow", as_lines(boundary))
-    git_dir.file("patchkiln/to-stage", as_lines([repository.tree_id(commit)]))  # git.sh reads this
+
+    # git.sh reads these.
+    git_dir.file("patchkiln/to-stage", as_lines([repository.tree_id(commit)]))
+    git_dir.file("patchkiln/trees-to-keep", _loose_names(repository, recent))
+    edge = (one for one in recent if not set(history.parents(repository, one)).issubset(recent))
+    git_dir.file("patchkiln/edge", as_lines(edge))
+
+
+def _old_files(repository: Repository, held: list[str], new: list[str]) -> Iterator[GitObject]:
+    """What the `new` commits hold and the `held` ones lack, but for root trees. Both lists are nearest first."""
+    whole, last = set(held), held[0]
+    for commit in reversed(new):
+        base = next((one for one in history.parents(repository, commit) if one in whole), last)
+        yield from _added(repository, base, commit)
+        whole.add(last := commit)
+
+
+def _size(objects: list[GitObject]) -> int:
+    return sum(200 + len(item.data) for item in objects) + 200
+
+
+# Every job sends the same few commits, until the snapshot is renewed.
+@cached(LRUCache(CACHED_BYTES, _size), lock=Lock())
+def _added(repository: Repository, old: str, new: str) -> list[GitObject]:
+    added = trees.added_objects(repository.objects, repository.tree_id(old), repository.tree_id(new))
+    return [GitObject(kind, repository.objects.read(kind, oid), oid) for kind, oid in islice(added, 1, None)]
 
 
 def _folders_above(path: str) -> Iterator[str]:
@@ -257,9 +308,30 @@ def _folders_above(path: str) -> Iterator[str]:
 # What both tars use.
 
 
-def _write_refs(git_dir: Archive, head: str, tags: Iterable[history.Tag]) -> None:
+def _write_refs(git_dir: Archive, head: str, tags: Iterable[history.Tag], branches: Mapping[str, str]) -> None:
+    """Scripts that are written for CI name a branch as `origin/main` as often as `main`."""
+    refs = {f"{folder}/{name}": oid for folder in ("heads", "remotes/origin") for name, oid in branches.items()}
+    refs |= {f"tags/{tag.name}": tag.oid for tag in tags}
     git_dir.file("HEAD", as_lines([head]))
-    git_dir.file("packed-refs", as_lines(f"{tag.oid} refs/tags/{tag.name}" for tag in tags))
+    git_dir.file("packed-refs", as_lines(f"{oid} refs/{name}" for name, oid in refs.items()))
+
+
+def _write_root_trees(git_dir: Archive, repository: Repository, commits: list[str]) -> None:
+    """With a list of them, which stays beside those of the layers below."""
+    if commits:
+        for oid in {repository.tree_id(commit) for commit in commits}:
+            git_dir.file(f"objects/{oid[:2]}/{oid[2:]}", _loose_tree(repository, oid))
+        git_dir.file(f"patchkiln/trees-sent-{digest(commits)}", _loose_names(repository, commits))
+
+
+@cached(LRUCache(CACHED_BYTES // 4, len), lock=Lock())
+def _loose_tree(repository: Repository, oid: str) -> bytes:
+    data = repository.objects.read("tree", oid)
+    return zlib.compress(object_header("tree", data) + data, 0)
+
+
+def _loose_names(repository: Repository, commits: list[str]) -> bytes:
+    return as_lines([" ".join(f"{oid[:2]}/{oid[2:]}" for oid in map(repository.tree_id, commits))])
 
 
 def _write_submodule(archive: Archive, repository: Repository, commit: str, path: str, oid: str) -> None:
