@@ -24,6 +24,7 @@ from patchkiln.results import (
     Status,
 )
 from patchkiln.text import encodable, first_line
+from patchkiln.tracing import TraceContext
 
 
 class Change(NamedTuple):
@@ -178,6 +179,7 @@ class JobRecord:
     progress: Progress
     draft: DraftState | None = None  # as it was when the job was submitted
     attempts: int = 1
+    trace: TraceContext | None = None  # its caller's; None for work that is not traced
     overdue: bool = False  # outages have held it past its deadline
     result_ttl: float | None = None  # None: nothing keeps the job, so nothing can run it a second time
 

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from patchkiln import tracing
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig
 from patchkiln.errors import Fault, Unavailable, UnknownJob
@@ -105,7 +106,7 @@ def run_embedded(
     interrupt: Interrupt,
 ) -> JobResult:
     """`decide` is shown why approval is needed, and the diff. `interrupt` cancels, unless the commit has won."""
-    job = JobRecord(new_job_id(), request, time.time(), Progress())
+    job = JobRecord(new_job_id(), request, time.time(), Progress(), trace=tracing.callers_context())
     config = replace(config, public_url=None)  # no server has this job's page
     data_dir = operator.data_dir
     runs = RunFolder(data_dir / "runs")

@@ -63,6 +63,7 @@ def read_job(job_id: str, record: Record) -> JobRecord:
         progress=progress,
         draft=DraftState.model_validate_json(record[b"draft_state"]) if b"draft_state" in record else None,
         attempts=int(record[b"faults"]) + 1,
+        trace=json.loads(record.get(b"trace", b"{}")),
         result_ttl=int(record[b"ttl"]) / 1000,
     )
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import structlog
 
+from patchkiln import tracing
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig
 from patchkiln.errors import BadRequest, Fault, Unavailable
@@ -61,12 +62,15 @@ class JobRunner:
 
     def close(self) -> None:
         self._pipeline.close()
+        tracing.flush()
 
     def run_job(self, lease: Lease, config: OperatorConfig) -> None:
         job, job_store = lease.job, RedisJobStore(lease)
         ahead = Messages(self.store, lease.joined, self.stop) if lease.joined else None
         checks = JoinedChecks(self._pipeline.checker, ahead) if ahead else None
-        context = structlog.contextvars.bound_contextvars(job_id=job.id, repo=job.request.repo, attempt=job.attempts)
+        context = structlog.contextvars.bound_contextvars(
+            job_id=job.id, repo=job.request.repo, attempt=job.attempts, **tracing.log_fields(job.trace or {}, job.id)
+        )
         with context, lease.heartbeat():
             try:
                 repo = config.repo(job.request.repo)
