@@ -50,6 +50,25 @@ class Tree(Protocol):
         """A folder's children by name. The root is ""; what is not a folder has none."""
 
 
+class Subtree(NamedTuple):
+    """The files in one folder of a tree, named from there."""
+
+    tree: Tree
+    folder: str
+
+    def entry(self, path: str) -> Entry | None:
+        return self.tree.entry(self._from_root(path))
+
+    def read(self, path: str) -> bytes:
+        return self.tree.read(self._from_root(path))
+
+    def list(self, folder: str) -> Mapping[str, Entry]:
+        return self.tree.list(self._from_root(folder))
+
+    def _from_root(self, path: str) -> str:
+        return path if self.folder == "." else f"{self.folder}/{path}".rstrip("/")
+
+
 FAILED_BRANCHES = "patchkiln/failed/"  # only `publish` writes below it
 OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # The rules of git-check-ref-format.

@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchkiln.checks.baseline import Baseline
-from patchkiln.checks.fixers import files_to_fix, needs_lock, run_fixers
+from patchkiln.checks.fixers import needs_fixers, run_fixers
 from patchkiln.checks.plan import Planned, files_of, plan, plan_all
+from patchkiln.checks.projects import affected_projects, environments_by_relevance, in_project, side_by_side
 from patchkiln.checks.pytest.mapper import Mapper
 from patchkiln.checks.pytest.maps import SuiteMaps, note_red
 from patchkiln.checks.pytest.orders import function_of
 from patchkiln.checks.records import Records, Remembered
 from patchkiln.checks.runner import CheckRunner, start_up
-from patchkiln.checks.sharing import serve_shard
+from patchkiln.checks.sharing import check_of, serve_shard
 from patchkiln.checks.watch import Watch
-from patchkiln.config.paths import matcher
 from patchkiln.config.policy import Check, holds_tests
+from patchkiln.config.projects import checks_for
 from patchkiln.errors import BadRequest, Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.verdict import CheckRuns, Verdict, judged_result
@@ -31,6 +32,7 @@ from patchkiln.workspace.services import ServiceFailed, Services
 from patchkiln.workspace.tracked import describe
 from patchkiln.workspace.workspace import StepFailed, ending, result_of
 from patchkiln_sandbox.api import Backend, DiskFull, SandboxError, SandboxUnavailable, UnknownPackage
+from patchkiln_sandbox.storage import digest
 
 
 class Checker:
@@ -47,19 +49,22 @@ class Checker:
     def check(self, request: CheckRequest) -> CheckRuns:
         """Run the checks that are due on the candidate and, where the gate needs it, on its parent."""
         _refuse_nul(*request.extra_args)
-        due = _due(request)
-        skipped = {name: CheckRun(result=CheckResult(name=name, status="skipped")) for name in request.policy.checks}
-        if not due and not request.policy.build:
-            return CheckRuns(list(skipped.values()))
-        with self._provisioner(request) as provisioner:
-            try:
-                return self._check(provisioner, request, due, skipped)
-            except StepFailed as failure:
-                return CheckRuns(failed_step=failure.verdict, sandbox=provisioner.backend.name)
+        due = self._due(request)
+        work = [
+            (one, names)
+            for one in request.by_environment
+            if (names := [name for name in one.policy.checks if name in due])
+            or (one.policy.build and not one.policy.project)
+        ]
+        if not work:
+            return CheckRuns(list(_skipped(request).values()))
+        if request.policy.projects:
+            return side_by_side(request, work, self._check_environment, _skipped(request))
+        return self._check_environment(*work[0])
 
     def fix(self, request: CheckRequest) -> Changes | Verdict:
         """What `lock` and `fix` change on top of the candidate, or why they failed."""
-        if files_to_fix(request) is None and not needs_lock(self._finder, request):
+        if not needs_fixers(self._finder, request):
             return {}
         with self._provisioner(request) as provisioner:
             try:
@@ -70,6 +75,7 @@ class Checker:
     def execute(self, request: CheckRequest, command: str, timeout: float | None = None) -> Verdict:
         """Run a command where a check would run. Nothing that it writes is kept."""
         _refuse_nul(command)
+        request = environments_by_relevance(self._finder, request, command)[0]
         with self._provisioner(request) as provisioner:
             try:
                 with (
@@ -77,16 +83,19 @@ class Checker:
                     provisioner.open(request, provisioner.environments.describe(request)) as workspace,
                 ):
                     start_up(workspace, Services(workspace))
-                    [outcome] = workspace.sandbox.run([workspace.command("exec", command, timeout=timeout)])
+                    [outcome] = workspace.sandbox.run([workspace.command("exec", command, cwd=".", timeout=timeout)])
                     altered = workspace.tracked.altered(workspace.sandbox)
             except StepFailed as failure:
-                return failure.verdict.model_copy(update={"sandbox": provisioner.backend.name})
+                return in_project(request, failure.verdict).model_copy(update={"sandbox": provisioner.backend.name})
         result = result_of("exec", outcome)
         if altered:
             result.log += f"\n[These changes to tracked files are not kept]\n{describe(altered)}\n"
+        summary = f"The command {ending(result)}."
+        if project := request.policy.project:
+            summary += f" It had the environment of project {project}. For another's, start with `cd FOLDER &&`."
         return Verdict(
             reason=None if outcome.ok else "checks_failed",
-            summary=f"The command {ending(result)}.",
+            summary=summary,
             checks=[result],
             sandbox=provisioner.backend.name,
             warm=workspace.sandbox.warm,
@@ -94,16 +103,25 @@ class Checker:
 
     def run_shard(self, request: CheckRequest, shard: bytes, send: Callable[[bytes], None]) -> None:
         """Run a shard of a check for the job in another slot, which `request.other_slots` there has sent."""
+        due, wanted = self._due(request), check_of(shard)
+        [request] = (one for one in request.by_environment if wanted in one.policy.checks)
+        checks = {name: check for name, check in request.policy.checks.items() if name in due}
         with self._provisioner(request) as provisioner:
-            serve_shard(provisioner, request, plan_all(request, _due(request), request.present), shard, send)
+            serve_shard(provisioner, request, plan_all(request, checks, request.present), shard, send)
 
     def environment_key(self, request: CheckRequest) -> str:
-        """A digest of the image and of all that `setup` sees."""
+        """A digest of the image and of all that `setup` sees, for each environment that the request needs."""
+        due = self._due(request)
+        needed = [one for one in request.by_environment if not one.policy.project or due & one.policy.checks.keys()]
         with self._provisioner(request) as provisioner:
-            return provisioner.environments.describe(request).key
+            return digest([provisioner.environments.describe(one).key for one in needed])
+
+    def environments(self, request: CheckRequest) -> list[CheckRequest]:
+        """The request for each environment, with those that the batch affects first."""
+        return environments_by_relevance(self._finder, request)
 
     def changed_setup_files(self, request: CheckRequest) -> list[str]:
-        return self._finder.changed_setup_files(request)
+        return sorted({path for one in request.by_environment for path in self._finder.changed_setup_files(one)})
 
     def why_unusable(self, request: CheckRequest) -> str | None:
         """What keeps the policy from judging even a commit with no batch on it. Red tests do not."""
@@ -125,9 +143,27 @@ class Checker:
             self._started.renewer.close()
             self._started.backend.close()
 
-    def _check(
-        self, provisioner: Provisioner, request: CheckRequest, due: dict[str, Check], skipped: dict[str, CheckRun]
-    ) -> CheckRuns:
+    def _due(self, request: CheckRequest) -> set[str]:
+        checks = request.policy.checks
+        if unknown := [name for name in request.only if name not in checks]:
+            raise BadRequest(f"no check is named {unknown[0][:100]!r}; the policy has: {', '.join(checks) or 'none'}")
+        if request.only:
+            return set(request.only)
+        demanded = {
+            name
+            for name, check in checks.items()
+            if request.all_pass or (request.must_pass and holds_tests(check.report))
+        }
+        return demanded | checks_for(request.policy, request.differences, affected_projects(self._finder, request))
+
+    def _check_environment(self, request: CheckRequest, names: list[str]) -> CheckRuns:
+        with self._provisioner(request) as provisioner:
+            try:
+                return self._check(provisioner, request, {name: request.policy.checks[name] for name in names})
+            except StepFailed as failure:
+                return CheckRuns(failed_step=in_project(request, failure.verdict), sandbox=provisioner.backend.name)
+
+    def _check(self, provisioner: Provisioner, request: CheckRequest, due: dict[str, Check]) -> CheckRuns:
         environment = provisioner.environments.describe(request)
         records = Records(request, environment.key)
         planned = plan_all(request, due, request.present)
@@ -135,7 +171,7 @@ class Checker:
         to_run = [one for one in planned if one.name not in reused]
         is_own_parent = bool(to_run) and request.candidate == request.parent
         baseline = Baseline(provisioner, self._finder, self._maps, request, {} if is_own_parent else due)
-        runs = skipped | reused
+        runs = _skipped(request) | reused
         if due and not to_run:
             baseline.confirm(runs)
             return CheckRuns(list(runs.values()), baseline.runs)
@@ -198,18 +234,8 @@ def _blaming_services(provisioner: Provisioner, request: CheckRequest, checks: l
         raise StepFailed("checks_failed", f"{summary}\n{failure}") from None
 
 
-def _due(request: CheckRequest) -> dict[str, Check]:
-    checks = request.policy.checks
-    if unknown := [name for name in request.only if name not in checks]:
-        raise BadRequest(f"no check is named {unknown[0][:100]!r}; the policy has: {', '.join(checks) or 'none'}")
-    if request.only:
-        return {name: check for name, check in checks.items() if name in request.only}
-
-    def is_due(check: Check) -> bool:
-        is_demanded = request.all_pass or (bool(request.must_pass) and holds_tests(check.report))
-        return not check.paths or is_demanded or any(map(matcher(check.paths), request.differences))
-
-    return {name: check for name, check in checks.items() if is_due(check)}
+def _skipped(request: CheckRequest) -> dict[str, CheckRun]:
+    return {name: CheckRun(result=CheckResult(name=name, status="skipped")) for name in request.policy.checks}
 
 
 def _refuse_nul(*texts: str) -> None:

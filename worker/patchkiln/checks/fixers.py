@@ -4,7 +4,9 @@ from contextlib import closing
 from dataclasses import replace
 
 from patchkiln.checks.plan import changed_list
+from patchkiln.checks.projects import in_project
 from patchkiln.config.paths import matcher
+from patchkiln.config.projects import owner_finder
 from patchkiln.git.commit import COMMITTER, Candidate, Signature
 from patchkiln.text import encodable, some
 from patchkiln.tree import Changes
@@ -22,27 +24,49 @@ from patchkiln_sandbox.archive import archive
 _NAMED = 20  # files in a refusal
 
 
-def needs_lock(finder: Finder, request: CheckRequest) -> bool:
-    return bool(request.policy.lock and finder.changed_setup_files(request))
-
-
-def files_to_fix(request: CheckRequest) -> list[str] | None:
-    """The batch's files that `fix` is given. None if it need not run."""
-    policy = request.policy
-    if not policy.fix:
-        return None
-    return (list(filter(matcher(policy.fix_when), request.present)) or None) if policy.fix_when else request.present
+def needs_fixers(finder: Finder, request: CheckRequest) -> bool:
+    return any(_needs_lock(finder, one) or _files_to_fix(request, one) is not None for one in request.by_environment)
 
 
 def run_fixers(provisioner: Provisioner, finder: Finder, request: CheckRequest) -> Changes:
-    changes = _lock(provisioner, finder, request) if needs_lock(finder, request) else {}
-    locked = _with_changes(request, changes) if changes and request.policy.fix else request
-    if (files := files_to_fix(locked)) is not None:
-        changed = changed_list(files)
-        with provisioner.open(locked, provisioner.environments.describe(locked), [changed]) as workspace:
-            workspace.run("fix", request.policy.fix, "checks_failed", changed.env)
-            changes |= _collect(workspace, "fix", request.policy.fix_paths)
+    """Each step sees what those before it have changed."""
+    changes: Changes = {}
+
+    def so_far(one: CheckRequest) -> CheckRequest:
+        return _with_changes(one, changes) if changes else one
+
+    for one in request.by_environment:
+        try:
+            if _needs_lock(finder, one):
+                changes |= _lock(provisioner, finder, so_far(one))
+            if one.policy.fix and (files := _files_to_fix(request, locked := so_far(one))) is not None:
+                changed = changed_list(files, cwd=one.policy.folder)
+                with provisioner.open(locked, provisioner.environments.describe(locked), [changed]) as workspace:
+                    workspace.run("fix", one.policy.fix, "checks_failed", changed.env)
+                    changes |= _collect(workspace, "fix", one.policy.fix_paths)
+        except StepFailed as failure:
+            failure.verdict = in_project(one, failure.verdict)
+            raise
     return changes
+
+
+def _needs_lock(finder: Finder, request: CheckRequest) -> bool:
+    return bool(request.policy.lock and finder.changed_setup_files(request))
+
+
+def _files_to_fix(whole: CheckRequest, request: CheckRequest) -> list[str] | None:
+    """The batch's files that one environment's `fix` is given. None if it need not run."""
+    policy, projects = request.policy, whole.policy.projects
+    if not policy.fix:
+        return None
+    if not (policy.fix_when or policy.project):
+        return request.present
+    files = list(filter(matcher(policy.fix_when or ["*"]), request.present))
+    if policy.project:
+        own = {name for name, project in projects.items() if policy.project in (name, project.member_of)}
+        owners = owner_finder(whole.policy)
+        files = [path for path in files if own.intersection(owners(path))]
+    return files or None
 
 
 def _lock(provisioner: Provisioner, finder: Finder, request: CheckRequest) -> Changes:

@@ -60,10 +60,14 @@ def plan(name: str, check: Check, changed: Iterable[str], args: Sequence[str] = 
     return Planned(name, check, changed_list(changed, check.paths, check.cwd), orders, args)
 
 
-def plan_all(request: CheckRequest, checks: Mapping[str, Check], changed: Collection[str]) -> list[Planned]:
+def given_arguments(request: CheckRequest, checks: Mapping[str, Check]) -> set[str]:
     """A caller's extra arguments are meant for the tests, unless it has named the checks or none seems to run tests."""
     tests = {name for name, check in checks.items() if holds_tests(check.report) or recognise(check.run)}
-    given = checks.keys() if request.only or not tests else tests
+    return set(checks) if request.only or not tests else tests
+
+
+def plan_all(request: CheckRequest, checks: Mapping[str, Check], changed: Collection[str]) -> list[Planned]:
+    given = given_arguments(request, checks)
     return [plan(name, check, changed, request.extra_args if name in given else ()) for name, check in checks.items()]
 
 

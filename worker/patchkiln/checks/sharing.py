@@ -84,6 +84,10 @@ def run_shard(
     return run_apart(provisioner, request, environment, planned, wanted, hear)
 
 
+def check_of(shard: bytes) -> str:
+    return _Order.model_validate_json(shard).check
+
+
 def serve_shard(
     provisioner: Provisioner, request: CheckRequest, planned: list[Planned], data: bytes, send: Callable[[bytes], None]
 ) -> None:

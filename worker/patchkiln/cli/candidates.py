@@ -47,8 +47,9 @@ def checkout(job_id: str, branch: str | None) -> None:
 @click.command()
 @click.argument("job_id", metavar="JOB")
 @click.option("--image", metavar="I", help="An image of this machine's, in the place of the policy's.")
+@click.option("--project", metavar="P", help="In a monorepo, whose environment; by default a changed project's.")
 @operator_file
-def shell(job_id: str, image: str | None, config_path: Path | None) -> None:
+def shell(job_id: str, image: str | None, project: str | None, config_path: Path | None) -> None:
     """Open a terminal in a sandbox on this machine, with a job's candidate, its environment and its services.
 
     Run it in a clone of the repository, or give an operator's file that has its entry. It exits as the shell does.
@@ -72,7 +73,7 @@ def shell(job_id: str, image: str | None, config_path: Path | None) -> None:
     if clone:
         clone.fetch(bundle.prerequisites)
     config = local_repo(clone.top, {}, operator) if clone else operator.repo(job.repo)
-    sys.exit(open_shell(operator, config, policy, image, bundle))
+    sys.exit(open_shell(operator, config, policy, image, bundle, project))
 
 
 def _find(kiln: Client, job_id: str) -> tuple[JobResult, str]:

@@ -1,5 +1,6 @@
 """Find out whether jobs would work here, and how to fix it if not."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -8,6 +9,8 @@ from pathlib import Path
 from patchkiln import forges
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import OperatorConfig, RepoConfig, local_repo, match_entry
+from patchkiln.config.policy import POLICY_FILE
+from patchkiln.config.projects import dependencies
 from patchkiln.errors import Fault, PatchkilnError
 from patchkiln.git.commit import COMMITTER
 from patchkiln.git.process import git_version
@@ -18,6 +21,7 @@ from patchkiln.pipeline.repositories import Repositories
 from patchkiln.queue import durability
 from patchkiln.queue.store import RedisFault, Store
 from patchkiln.text import tail
+from patchkiln.tree import Subtree
 from patchkiln.workspace.backends import any_backend, make_backend
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import SandboxError
@@ -114,23 +118,39 @@ def _repository(config: RepoConfig, repository: Repository, checks: Checker) -> 
         return
     yield f"{config.name}: policy", True, f"checks: {', '.join(policy.checks)}"
 
+    whole = CheckRequest(config, policy, repository, tip, tip, tip, Interrupt(), emit=lambda _: None)
+    for name, needs in dependencies(policy, repository.tree(tip)).items():
+        folder = policy.projects[name].folder
+        if folder != "." and not repository.tree(tip).list(folder):
+            yield f"{config.name}: project {name}", False, f"{branch} has no folder {folder}; correct {POLICY_FILE}"
+        elif needs:
+            yield f"{config.name}: project {name}", True, f"is also checked for a change to {', '.join(sorted(needs))}"
+    for request in whole.by_environment:
+        label = f"{config.name}: {request.policy.project}" if request.policy.project else f"{config.name}:"
+        try:
+            yield from _environment(label, request, checks, branch) if request.policy.checks else ()
+        except Fault as fault:
+            if not request.policy.project:
+                raise
+            yield f"{label} environment", False, str(fault)
+
+
+def _environment(label: str, request: CheckRequest, checks: Checker, branch: str) -> Iterator[Finding]:
+    policy = request.policy
     # Without Python code to look for, this still proves the image, setup, prepare, build and services.
-    folder, modules = find_code(repository.tree(tip))
-    probe = import_probe(modules, folder) if modules else "true"
-    request = CheckRequest(config, policy, repository, tip, tip, tip, Interrupt(), emit=lambda _: None)
+    is_other_language = policy.project and "python" not in (policy.image or "python")
+    tree = Subtree(request.repository.tree(request.tip), policy.folder)
+    folder, modules = ("", []) if is_other_language else find_code(tree)
+    probe = f"cd {shlex.quote(policy.folder)} && {import_probe(modules, folder)}" if modules else "true"
     verdict = checks.execute(request, probe)
     if verdict.passed:
-        yield (
-            f"{config.name}: environment",
-            True,
-            f"checks load {', '.join(modules)} from the copy" if modules else "built",
-        )
+        yield f"{label} environment", True, f"checks load {', '.join(modules)} from the copy" if modules else "built"
         request = replace(request, only=list(policy.checks))
         verdict = request.gate.decide(checks.check(request))
         warning = "" if verdict.passed else f"as {branch} stands, they reject every batch that does not fix this:\n"
-        yield f"{config.name}: checks", verdict.passed, warning + verdict.summary
+        yield f"{label} checks", verdict.passed, warning + verdict.summary
     elif verdict.checks and verdict.checks[0].name == "exec":
         advice = "Install the project in `prepare` (`pip install --no-deps -e .`), or set PYTHONPATH in `env`."
-        yield f"{config.name}: environment", False, f"{tail(verdict.checks[0].log)}\n{advice}"
+        yield f"{label} environment", False, f"{tail(verdict.checks[0].log)}\n{advice}"
     else:
-        yield f"{config.name}: environment", False, verdict.summary
+        yield f"{label} environment", False, verdict.summary

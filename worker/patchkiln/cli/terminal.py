@@ -16,6 +16,7 @@ from functools import partial
 import click
 
 from patchkiln.checks.plan import Planned, files_of, plan_all
+from patchkiln.checks.projects import environments_by_relevance
 from patchkiln.cli.clone import Bundle
 from patchkiln.cli.display import progress
 from patchkiln.config.operator import OperatorConfig, RepoConfig
@@ -45,7 +46,12 @@ _TERM = "xterm-256color"  # the image may not know the person's own
 
 
 def open_shell(
-    operator: OperatorConfig, config: RepoConfig, policy: Policy | None, image: str | None, bundle: Bundle
+    operator: OperatorConfig,
+    config: RepoConfig,
+    policy: Policy | None,
+    image: str | None,
+    bundle: Bundle,
+    project: str | None = None,
 ) -> int:
     """Returns the shell's exit status. The candidate goes only into our own cache, and not into the person's clone.
 
@@ -60,8 +66,10 @@ def open_shell(
         repository.git("unpack-objects", "-q", input=bundle.pack)
         parent = next(iter(bundle.prerequisites), commit)
         policy = policy or config.policy_in(repository.tree(parent))
-        policy = policy.model_copy(update={"image": image}) if image else policy
         request = CheckRequest(config, policy, repository, parent, commit, parent, Interrupt(), lambda _: None)
+        policy = _policy_of_project(finder, request, project)
+        policy = policy.model_copy(update={"image": image}) if image else policy
+        request = replace(request, policy=policy)
         _guard_setup(finder, request)
         with progress() as on_event:
             request = replace(request, emit=on_event)
@@ -71,7 +79,8 @@ def open_shell(
             stack.callback(sweep_now_and_then, backend, operator)
             workspace, problems = _set_up(stack, Provisioner(backend, finder, data_dir, background=False), request)
         checks = f"`check [NAME]` runs the checks: {', '.join(policy.checks)}. " * bool(policy.checks)
-        greeting = f"Candidate {commit[:12]}, in {backend.name} with no network. {checks}Nothing here is kept."
+        subject = f"Candidate {commit[:12]}" + (f", project {policy.project}" if policy.project else "")
+        greeting = f"{subject}, in {backend.name} with no network. {checks}Nothing here is kept."
         click.echo(printable("\n".join([*problems, greeting])), err=True)
         command = workspace.command(None, _SHELL, env={"TERM": _TERM})
         with workspace.sandbox.terminal(command, *_size()) as terminal:
@@ -88,6 +97,16 @@ def _guard_setup(finder: Finder, request: CheckRequest) -> None:
         raise BadRequest(f"the candidate changes {changed[0]}, so its setup may not have the setup_secrets")
     question = f"The candidate changes {changed[0]}, and what that installs runs outside {policy.runtime}. Go on?"
     click.confirm(printable(question), abort=True, err=True)
+
+
+def _policy_of_project(finder: Finder, request: CheckRequest, name: str | None) -> Policy:
+    """By default that of a project which the candidate changes."""
+    projects = request.policy.projects
+    if name is None:
+        return environments_by_relevance(finder, request)[0].policy
+    if name not in projects:
+        raise BadRequest(f"no project is named {name[:100]!r}; the policy has: {', '.join(projects) or 'none'}")
+    return next(one for one in request.policy.by_environment() if one.project == (projects[name].member_of or name))
 
 
 def _set_up(stack: ExitStack, provisioner: Provisioner, request: CheckRequest) -> tuple[Workspace, list[str]]:

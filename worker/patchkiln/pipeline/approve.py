@@ -11,6 +11,7 @@ import hashlib
 from collections.abc import Sequence
 
 from patchkiln.config.policy import POLICY_FILE
+from patchkiln.config.projects import unlisted_projects
 from patchkiln.jobs.job import JobOutcome
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.rules import CandidateUnderPolicy, leaves_runtime
@@ -53,6 +54,11 @@ def _reasons(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequ
     if subject.guarded_setup_files and leaves_runtime(policy):
         subjects[f"The batch changes what is installed, and installers run outside {policy.runtime}."] = None
     subjects |= {encodable(f"{path} is protected."): tree.entry(path) for path in subject.violations.protected}
+    if policy.projects:
+        before = context.repository.tree(subject.change.parent)
+        added = (path for path, file in subject.files.items() if file and not before.entry(path))
+        for folder in unlisted_projects(policy, added):
+            subjects[encodable(f"{folder} is a new project, which {POLICY_FILE} gives no checks yet.")] = None
     return {
         hashlib.sha256(repr((policy.fingerprint, reason, subject)).encode()).hexdigest(): reason
         for reason, subject in subjects.items()

@@ -45,6 +45,9 @@ class Checks:
     def execute(self, request: CheckRequest, command: str, timeout: float | None) -> Verdict:
         return self._checker.execute(request, command, timeout)
 
+    def environments(self, request: CheckRequest) -> list[CheckRequest]:
+        return self._checker.environments(request)
+
     def changed_setup_files(self, request: CheckRequest) -> list[str]:
         return self._checker.changed_setup_files(request)
 

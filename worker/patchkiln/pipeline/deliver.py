@@ -8,7 +8,8 @@ else in it.
 from typing import TYPE_CHECKING
 
 from patchkiln import forges
-from patchkiln.config.paths import matcher
+from patchkiln.config.policy import Policy
+from patchkiln.config.projects import ProjectGraph, checks_for
 from patchkiln.errors import BadRequest, ConfigError
 from patchkiln.git.commit import TRAILER
 from patchkiln.git.repository import DETACHED
@@ -81,19 +82,20 @@ def _without_status(context: Context, delivery: Delivery, results: list[CheckRes
     """The results whose status would mislead, each with the reason."""
     repository, commit = context.repository, delivery.commit
     try:
-        checks = context.policy_at(commit).checks
+        policy = context.policy_at(commit)
     except ConfigError:
-        checks = {}
+        policy = Policy()
     # A forge takes the last commit's status for the whole branch, and a person's commits have had no checks.
     target, changed = repository.tip(delivery.into) or context.default_tip(), []
     if repository.others_work(commit, [target], context.config.committer):
         changed = list(repository.compare(repository.objects.merge_base(target, commit) or target, commit))
-    reasons = {}
+    affected = ProjectGraph(policy, repository.tree(target)).affected(changed)
+    reasons, called_for = {}, checks_for(policy, changed, affected) if changed else set()
     for result in results:
-        check = checks.get(result.name)
+        check = policy.checks.get(result.name)
         if check is None and result.status != "passed":  # no later run would replace that of a failed `setup`
             reasons[result.name] = "it is not one of the policy's checks."
-        elif check and result.status == "skipped" and any(map(matcher(check.paths), changed)):
+        elif check and result.status == "skipped" and result.name in called_for:
             reasons[result.name] = "it was skipped, but a person's commits are on the branch. all_pass runs it."
     return reasons
 

@@ -3,7 +3,9 @@
 The script is fixed. The caller's path and pattern reach it only as the values of variables.
 """
 
+import posixpath
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 
 from patchkiln.errors import BadRequest
@@ -12,6 +14,7 @@ from patchkiln.jobs.job import JobOutcome, rejected
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.rules import CandidateUnderPolicy, check_request
 from patchkiln.text import MAX_LINE_CHARS, MAX_WINDOW_LINES, numbered_window
+from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import ENV, REPO, ROOT
 
 TIMEOUT = 60
@@ -19,7 +22,7 @@ _REFUSED = 3  # the script's exit status when it has printed why it gives nothin
 
 # Where the installers of Python, Node, Go and Rust put packages, and then the image's own.
 _FOLDERS = f"""
-{ROOT}/{ENV}/lib/python*/site-packages {ROOT}/{REPO}/.venv/lib/python*/site-packages {ROOT}/{REPO}/node_modules
+{ROOT}/{ENV}/lib/python*/site-packages "$project"/.venv/lib/python*/site-packages "$project"/node_modules
 {ROOT}/{ENV}/lib/node_modules {ROOT}/{ENV}/go/pkg/mod {ROOT}/{ENV}/cargo/registry/src/*
 /opt/patchkiln/tools /usr/local/lib/python3*/*-packages /usr/lib/python3/dist-packages /usr/lib/python3.*
 """.split()
@@ -63,10 +66,21 @@ _MAX_TEXT = 16 << 10
 
 
 def read_installed(context: Context, subject: CandidateUnderPolicy, step: steps.Installed) -> JobOutcome:
+    """In a monorepo the environments are tried in turn, starting with those of the draft's own projects."""
+    requests = context.checks.environments(check_request(context, subject))
+    *others, last = [one for one in requests if one.policy.setup] or requests[:1]
+    for request in others:
+        with suppress(BadRequest):
+            return _read(context, request, step)
+    return _read(context, last, step)
+
+
+def _read(context: Context, request: CheckRequest, step: steps.Installed) -> JobOutcome:
     # Neither is needed to read a package, and a draft that breaks the build may need to read one most.
-    policy = subject.policy.model_copy(update={"build": [], "services": {}})
-    request = replace(check_request(context, subject), policy=policy, emit=lambda _: None)
+    policy = request.policy.model_copy(update={"build": [], "services": {}})
+    request = replace(request, policy=policy, emit=lambda _: None)
     values = {"path": step.path, "pattern": step.pattern or "", "start": str(step.start or 1)}
+    values["project"] = posixpath.normpath(f"{ROOT}/{REPO}/{policy.folder}")
     variables = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
     verdict = context.checks.execute(request, variables + _SCRIPT, TIMEOUT)
     if verdict.checks and verdict.checks[0].name == "exec" and verdict.checks[0].exit_code == _REFUSED:

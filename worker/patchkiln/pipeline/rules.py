@@ -93,7 +93,8 @@ def under_policy(
             subject = _repaired_if_broken(context, subject, policy_from)
     if not (context.config.setup_secrets or leaves_runtime(subject.policy)):
         return subject
-    lock_files = filter(matcher(subject.policy.lock_paths if subject.policy.lock else []), files)
+    locking = (one for one in subject.policy.by_environment() if one.lock)
+    lock_files = (path for one in locking for path in filter(matcher(one.lock_paths), files))
     setup_files = context.checks.changed_setup_files(check_request(context, subject))
     return replace(subject, guarded_setup_files=sorted({*setup_files, *lock_files}))
 
@@ -103,7 +104,7 @@ def leaves_runtime(policy: Policy) -> bool:
 
     Such a runtime has a network stack of its own, and cannot reach the proxy that `setup` and `lock` use.
     """
-    return policy.runtime not in (None, "runc") and bool(policy.setup or policy.lock)
+    return policy.runtime not in (None, "runc") and any(one.setup or one.lock for one in policy.by_environment())
 
 
 def refusal(context: Context, subject: CandidateUnderPolicy) -> JobOutcome | None:

@@ -174,7 +174,7 @@ class Attempt:
         if isinstance(subject, JobOutcome):
             return subject
         fixed: fix.Fixed | Verdict = fix.Fixed(change.candidate)
-        if change.candidate != change.parent and (subject.policy.fix or subject.policy.lock):
+        if change.candidate != change.parent and any(one.fix or one.lock for one in subject.policy.by_environment()):
             if outcome := self._admit(subject):
                 return self._record_question(outcome)
             with self._stage("fix"):

@@ -54,6 +54,7 @@ _STATES_A_VERSION = re.compile(rb"""^\w*version\w*[^=\n]*= *[("']""", re.I | re.
 _IS_A_SCRIPT = re.compile(rb"\A#!|__main__")
 _BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+\.pyc")
 _TOP_FOLDERS = ("", "src", "lib")  # where an installer finds the names that a project is imported by
+_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 _COPY = f"{ROOT}/{REPO}"
 _WRITABLE = (f"{ROOT}/", "/tmp/", f"{HOME}/")  # where a step can make a link into the copy
 
@@ -196,10 +197,12 @@ def _relaxed(inputs: Inputs, tree: Tree, used: set[str], written: list[str], scr
     if not is_editable_install:
         return inputs.model_copy(update={"examined": frozenset(p for p in files - opened if p.endswith(_MODULES))})
     with_data = {posixpath.dirname(path) for path in opened - modules}
+    projects = {"", *(posixpath.dirname(path) for path in files if posixpath.basename(path) in _PACKAGING)}
+    top_folders = {posixpath.join(project, top).rstrip("/") for project in projects for top in _TOP_FOLDERS}
     return inputs.model_copy(
         update={
             "examined": frozenset(files - opened),
-            "extensible": inputs.listed.difference(_TOP_FOLDERS, with_data),
+            "extensible": inputs.listed.difference(top_folders, with_data),
             "version_modules": frozenset(version_modules),
         }
     )

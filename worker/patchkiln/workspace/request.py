@@ -79,6 +79,16 @@ class CheckRequest:
         return Gate(self.policy, diff, self.must_pass, self.require_approval, self.all_pass)
 
     @property
+    def by_environment(self) -> list[CheckRequest]:
+        """The same request for each environment of a monorepo. Everything that opens a sandbox takes one of these."""
+        if not self.policy.projects:
+            return [self]
+        requests = [replace(self, policy=policy) for policy in self.policy.by_environment()]
+        for request in requests:
+            vars(request)["_compared"] = self._compared
+        return requests
+
+    @property
     def present(self) -> list[str]:
         """The batch's files that the candidate has."""
         return [path for path, (_, new) in self.differences.items() if new]

@@ -29,7 +29,7 @@ FAR = 500  # files, from which a new snapshot is better than an update
 MOST_UPDATES = 4  # layers; the next one goes on the first again
 SLOW_PREPARE = 3.0  # seconds, from which a job does better to keep what `prepare` made for the next one
 BRANCHES_KEPT = 3  # snapshots of each sort in a family, for branches that have drifted apart
-SPECS_REMEMBERED = 16  # for each repository
+SPECS_REMEMBERED = 16  # for each project
 
 log = structlog.get_logger()
 
@@ -42,13 +42,14 @@ class Snapshots:
         self.index = SnapshotIndex(backend, data_dir)
         self.builder = SnapshotBuilder(backend, self.index)
         self._lock = threading.Lock()
-        self._specs: dict[str, OrderedDict[Spec, None]] = {}  # those that this process may have spares for
+        # By repository and project, those that this process may have spares for.
+        self._specs: dict[tuple[str, str | None], OrderedDict[Spec, None]] = {}
         self._failed: set[tuple[str, str]] = set()  # what could not be built, and for which commit or layer
 
     def find(self, request: CheckRequest, basis: Basis) -> Snapshot | None:
         """The best snapshot that can serve the request, if there is one."""
         with self._lock:
-            started = {spec.layers[-1] for spec in self._specs.get(request.config.name, ()) if self._background}
+            started = {spec.layers[-1] for spec in self._specs.get(_user(request), ()) if self._background}
         for prepared in (True, False) if request.policy.prepare else (False,):
             # A newer one comes first only once the Renewer has started its spares.
             nearest = _nearest(request, self._usable(basis, prepared, first=started))
@@ -110,7 +111,7 @@ class Snapshots:
             return replace(stacked(environment, snapshot.layers), background=True)
         spec = _spec(request, environment, snapshot)
         with self._lock:
-            seen = self._specs.setdefault(request.config.name, OrderedDict())
+            seen = self._specs.setdefault(_user(request), OrderedDict())
             superseded = [] if spec in seen else [old for old in seen if _settings(old) != _settings(spec)]
             seen[spec] = None
             seen.move_to_end(spec)
@@ -129,7 +130,7 @@ class Snapshots:
         if (new.trusted or not old.trusted) and bool(new.prepared) >= bool(old.prepared):
             retired = _spec(request, environment, old)
             with self._lock:
-                self._specs[request.config.name].pop(retired, None)
+                self._specs[_user(request)].pop(retired, None)
             self._backend.retire(retired)
 
     def drop_superseded(self, request: CheckRequest, newest: Snapshot) -> None:
@@ -248,6 +249,10 @@ def best_effort(what: str, request: CheckRequest) -> Iterator[None]:
 
 def _spec(request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
     return replace(stacked(environment, snapshot.layers), ahead=ahead_of(request))
+
+
+def _user(request: CheckRequest) -> tuple[str, str | None]:
+    return request.config.name, request.policy.project
 
 
 def _settings(spec: Spec) -> Spec:

@@ -43,12 +43,16 @@ class Workspace:
         script: str,
         *,
         env: Mapping[str, str] | None = None,
-        cwd: str = ".",
+        cwd: str | None = None,
         timeout: float | None = None,
     ) -> Command:
         """A command with the policy's variables. Its output becomes live events if it has a name."""
         command = policy_command(
-            self.request, script, env={**self.credentials.env, **(env or {})}, cwd=cwd, timeout=timeout
+            self.request,
+            script,
+            env={**self.credentials.env, **(env or {})},
+            cwd=cwd or self.request.policy.folder,
+            timeout=timeout,
         )
         return replace(command, on_output=self._live_log(name) if name else None)
 
