@@ -114,7 +114,7 @@ class Rig:
         return set(git(self.repo, "ls-tree", "-r", "--name-only", branch).split()) - set(FILES)
 
     def leftovers(self):
-        patterns = ("timers", "held", "ready:*", "turns:*", "line:*", "deliveries:*", "index:queued", "index:running")
+        patterns = ("timers", "held", "ready:*", "turns:*", "line:*", "deliveries:*", "list:*:queued", "list:*:running")
         return [name for pattern in patterns for name in self.redis.keys(key(pattern))]
 
 

@@ -135,7 +135,7 @@ class Storm(ExitStack):
         return worker
 
     def open_jobs(self):
-        return sum(self.redis.client.zcard(key("index", status)) for status in ("queued", "running"))
+        return sum(self.redis.client.zcard(key("list", "all", "", status)) for status in ("queued", "running"))
 
     def busy_until(self, condition):
         """Keep the workers fed, so that a trap has something to catch."""

@@ -57,7 +57,7 @@ def assert_exactly_once(storm):
     announced = Counter(fields[b"job"].decode() for _, fields in redis.xrange(key("feed")))
     assert {announced[result.job_id] for result in [*results.values(), *checks.values()]} == {1}
     # The rest are the steps that opened and edited drafts. An idle task is neither announced nor listed.
-    listed = {job.decode() for job in redis.zrange(key("index", "final"), 0, -1)}
+    listed = {job.decode().partition(":")[0] for job in redis.zrange(key("list", "all", "", ""), 0, -1)}
     assert announced == dict.fromkeys(listed, 1)
     others = listed.difference(result.job_id for result in [*results.values(), *checks.values()])
     assert {storm.client.transport.brief(job).request.step.action for job in others} <= {"open", "apply"}

@@ -67,3 +67,15 @@ def test_a_draft_is_rebuilt_and_lands(rig):
 def test_a_token_keeps_its_rights(rig):
     grant = Tokens(rig.store).find(NAMES["token"])
     assert (grant.name, grant.repos, grant.branches, grant.rights) == ("sample", ["shop"], ["main"], ["read", "submit"])
+
+
+def test_jobs_are_listed_and_found_by_short_id(rig):
+    assert rig.client.job(NAMES["finished"][:8]).id == NAMES["finished"]
+    assert [(job.job_id, job.subject) for job in rig.client.jobs("shop", branch="main")] == [
+        (NAMES["queued"], "Add a file"),
+        (NAMES["awaiting"], ""),
+        (NAMES["finished"], ""),
+    ]
+    rig.drain()
+    assert [job.job_id for job in rig.client.jobs(status="committed")] == [NAMES["queued"]]
+    assert (rig.client.jobs(status="queued"), rig.redis.keys(key("index", "*"))) == ([], [])

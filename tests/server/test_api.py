@@ -233,4 +233,4 @@ def test_schemathesis_finds_no_fault(service, token, tmp_path):
     done = subprocess.run(
         [*command, "-H", f"Authorization: Bearer {token}"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "Tested: 17" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 18" in done.stdout, done.stdout + done.stderr

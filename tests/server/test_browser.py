@@ -142,3 +142,21 @@ def test_a_sender_can_deny_its_job_but_not_approve_it(service, page):
     page.driver.get(f"{service.url}/jobs/unknown")
     page.shows("h1", "Not found")
     page.look("not-found")
+
+
+def test_filtering_the_queue_and_unfolding_a_draft(service, page, reviewer):
+    draft, branch = service.direct.draft("checked"), unique()
+    draft.apply([create("x.txt")])
+    draft.land(branch=branch, message=f"{MARKUP}\u202e")
+    page.driver.get(service.url)
+    page.shows("#jobs tbody tr", f"{MARKUP}\u27e8U+202E\u27e9")
+    page.shows("#jobs .draft", "3 steps")
+    page.find("[name=since]").send_keys("1 hour ago")
+    page.find("[name=branch]").send_keys(branch, "\n")
+    page.shows(".filters", "Clear")
+    assert len(page.driver.find_elements(By.CSS_SELECTOR, "#jobs tbody tr")) == 1
+    page.look("filtered")
+    page.driver.get(page.find("#jobs .draft").get_attribute("href"))
+    page.shows("#jobs h2", f"Steps of draft {draft.id[:8]}")
+    assert len(page.driver.find_elements(By.CSS_SELECTOR, "#jobs tbody tr")) == 3
+    page.look("steps")

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from patchkiln.errors import WrongState as WrongState
     from patchkiln.results import Event as Event
     from patchkiln.results import JobResult as JobResult
+    from patchkiln.results import ListedJob as ListedJob
+    from patchkiln.results import WorkerStatus as WorkerStatus
 
 # Names load on first use, so that `patchkiln run` does not pay for the Redis client.
 _EXPORTS = {
@@ -34,7 +36,7 @@ _EXPORTS = {
     "client.job": "Job",
     "errors": "BadRequest Fault KeyReused NotAllowed PatchkilnError QueueFull RequestTooLarge StaleDraft StillOpen "
     "UnknownDraft UnknownJob UnknownRepository WrongState",
-    "results": "Event JobResult",
+    "results": "Event JobResult ListedJob WorkerStatus",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

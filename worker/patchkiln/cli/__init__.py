@@ -26,6 +26,8 @@ _MODULES = {
     "images": "images",
     "worker": "services",
     "submit": "jobs",
+    "jobs": "listing",
+    "workers": "listing",
     "status": "jobs",
     "logs": "jobs",
     "cancel": "jobs",

@@ -1,14 +1,15 @@
 """Show jobs to a person, and turn a result into an exit status."""
 
+import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
 import click
 
 from patchkiln.results import Event, JobResult
-from patchkiln.text import clip, describe_event, plain, printable
+from patchkiln.text import clip, describe_event, plain, printable, spell_out
 
 EXIT_REJECTED = 1
 EXIT_BAD_REQUEST = 2
@@ -16,7 +17,7 @@ EXIT_FAULT = 3
 
 MAX_ROWS = 30
 _COLOURS = {
-    "green": ("committed", "verified", "staged", "unchanged", "applied", "passed"),
+    "green": ("committed", "verified", "staged", "unchanged", "applied", "passed", "idle", "working"),
     "red": ("rejected", "error", "failed", "timed_out", "out_of_memory"),
 }
 
@@ -37,9 +38,15 @@ def progress() -> Iterator[Callable[[Event], None]]:
         if sys.stderr.isatty():
             click.echo(f"\r\x1b[K{_one_line(text, 78)}", nl=False, err=True)
 
+    def make_room(_: logging.LogRecord) -> bool:
+        show("")
+        return True
+
+    logging.getLogger("patchkiln").addFilter(make_room)  # the client's warnings take the place of the line
     try:
         yield lambda event: show(describe_event(event))
     finally:
+        logging.getLogger("patchkiln").removeFilter(make_room)
         show("")
 
 
@@ -54,28 +61,36 @@ def finish(result: JobResult, as_json: bool) -> NoReturn:
 def _describe(result: JobResult) -> None:
     # A long batch is cut short, so its failed calls go first.
     calls = result.calls if len(result.calls) <= MAX_ROWS else sorted(result.calls, key=lambda c: c.state != "failed")
-    _table(("CALL", "STATE", "PATHS"), [(call.call_id, call.state, ", ".join(call.paths)) for call in calls])
-    _table(("CHECK", "STATUS", "TIME"), [(c.name, c.status, f"{c.duration_ms / 1000:.2f} s") for c in result.checks])
+    _short_table(("CALL", "STATE", "PATHS"), [(call.call_id, call.state, ", ".join(call.paths)) for call in calls])
+    _short_table(
+        ("CHECK", "STATUS", "TIME"), [(c.name, c.status, f"{c.duration_ms / 1000:.2f} s") for c in result.checks]
+    )
     sandbox = f", checked in {result.sandbox}" if result.sandbox else ""
     click.echo(f"Job {result.job_id}: {_coloured(result.status, bold=True)}{sandbox}")
     if result.summary:
         click.echo(printable(result.summary))
 
 
-def _table(header: tuple[str, str, str], rows: list[tuple[str, str, str]]) -> None:
-    if not rows:
-        return
-    shown = [tuple(_one_line(cell, 200) for cell in row) for row in rows[:MAX_ROWS]]
-    first, second = (max(len(row[column]) for row in [header, *shown]) for column in (0, 1))
-    click.secho(f"{header[0]:{first}}  {header[1]:{second}}  {header[2]}", dim=True)
-    for name, state, detail in shown:
-        click.echo(f"{name:{first}}  {_coloured(state)}{' ' * (second - len(state))}  {detail}")
-    click.echo(f"and {len(rows) - MAX_ROWS} more\n" if len(rows) > MAX_ROWS else "")
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """The second column is coloured as a status."""
+    cells = [[_one_line(cell, 1000) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    click.secho("  ".join(map(str.ljust, header, widths)).rstrip(), dim=True)
+    for row in cells:
+        first, status, *rest = map(str.ljust, row, widths)
+        click.echo("  ".join([first, _coloured(status), *rest]).rstrip())
+
+
+def _short_table(header: tuple[str, str, str], rows: list[tuple[str, str, str]]) -> None:
+    if rows:
+        table(header, [[clip(cell, 200) for cell in row] for row in rows[:MAX_ROWS]])
+        click.echo(f"and {len(rows) - MAX_ROWS} more\n" if len(rows) > MAX_ROWS else "")
 
 
 def _one_line(text: str, limit: int) -> str:
-    return clip(" ".join(plain(text).split()), limit)
+    return clip(spell_out(" ".join(plain(text).split())), limit)
 
 
-def _coloured(word: str, bold: bool | None = None) -> str:
-    return click.style(word, fg=next((name for name, words in _COLOURS.items() if word in words), "yellow"), bold=bold)
+def _coloured(status: str, bold: bool | None = None) -> str:
+    word = status.partition(" ")[0]
+    return click.style(status, next((name for name, words in _COLOURS.items() if word in words), "yellow"), bold=bold)

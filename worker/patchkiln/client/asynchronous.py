@@ -140,6 +140,7 @@ class AsyncClient:
         self.transport = self.sync.transport
 
     jobs = _threaded(Client.jobs)
+    workers = _threaded(Client.workers)
 
     async def submit(self, repo: str, calls: object, **options: Unpack[SubmitOptions]) -> AsyncJob:
         return AsyncJob(self.transport, (await asyncio.to_thread(self.sync.submit, repo, calls, **options)).id)

@@ -6,10 +6,12 @@ from typing import Self, Unpack
 from patchkiln.client.draft import STEP_TIMEOUT, Draft
 from patchkiln.client.job import Job, SubmitOptions, raise_unless_ok
 from patchkiln.client.transport import connect
+from patchkiln.errors import BadRequest
 from patchkiln.intake import read_batch
+from patchkiln.jobs.query import JobQuery, Moment, seconds
 from patchkiln.jobs.request import JobRequest
 from patchkiln.jobs.steps import DRAFT_TTL
-from patchkiln.results import JobResult, Status
+from patchkiln.results import ListedJob, Status, WorkerStatus
 
 
 class Client:
@@ -28,13 +30,36 @@ class Client:
         return Job(self.transport, self.transport.submit(request))
 
     def job(self, job_id: str) -> Job:
+        """The id's first eight characters are enough, unless another job has them too."""
         return Job(self.transport, self.transport.look(job_id).job_id)
 
     def jobs(
-        self, repo: str | None = None, *, status: Status | None = None, limit: int = 50, before: float | None = None
-    ) -> list[JobResult]:
-        """Jobs without their calls and checks, newest first. For more, pass the last one's `submitted_at`."""
-        return self.transport.jobs(repo, status, limit, before)
+        self,
+        repo: str | None = None,
+        *,
+        branch: str | None = None,
+        status: Status | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        draft: str | None = None,
+        fold: bool = False,
+        limit: int = 50,
+        before: float | None = None,
+    ) -> list[ListedJob]:
+        """Jobs without their calls and checks, newest first. For more, pass the last one's `submitted_at` as `before`.
+
+        Dates are in this machine's zone unless they name one. With `fold`, a draft has one row: its newest step.
+        """
+        try:
+            since, until = (seconds(moment, None, end_of_day=end) for moment, end in ((since, False), (until, True)))
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+        filters = {"repo": repo, "branch": branch, "status": status, "since": since, "until": until, "draft": draft}
+        return self.transport.jobs(JobQuery.of(**filters, fold=fold, limit=limit, before=before))
+
+    def workers(self) -> list[WorkerStatus]:
+        """Those that are alive."""
+        return self.transport.workers()
 
     def draft(
         self,

@@ -10,11 +10,12 @@ from patchkiln.client.job import Job, JobOptions, LandOptions, raise_unless_ok
 from patchkiln.client.transport import Transport
 from patchkiln.intake import read_batch
 from patchkiln.jobs import steps
+from patchkiln.jobs.query import JobQuery
 from patchkiln.jobs.request import JobRequest
 from patchkiln.results import DraftInfo, JobResult
 
 STEP_TIMEOUT = 60.0  # for steps that start no sandbox
-_JOBS_SEARCHED = 200  # for the last check of a draft that was resumed
+_STEPS_SEARCHED = 200  # for the last check of a draft that was resumed
 
 
 class Draft:
@@ -170,8 +171,8 @@ class Draft:
     def last_run(self) -> JobResult | None:
         """The draft's newest check, command or landing, which has the logs."""
         if self._last_run is None:
-            recent = self._transport.jobs(self.repo, None, _JOBS_SEARCHED, None)
-            ran = next((job for job in recent if job.draft == self.id and job.sandbox), None)
+            recent = self._transport.jobs(JobQuery(draft=self.id, limit=_STEPS_SEARCHED))
+            ran = next((job for job in recent if job.sandbox), None)
             return ran and self._transport.look(ran.job_id)
         return self._last_run.status()
 

@@ -15,8 +15,9 @@ from pydantic_core import to_json
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, UnknownDraft, UnknownJob
 from patchkiln.jobs import steps
+from patchkiln.jobs.query import JobQuery
 from patchkiln.jobs.request import JobRequest, PublishOptions
-from patchkiln.results import Approval, DraftInfo, Event, JobResult, Status
+from patchkiln.results import Approval, DraftInfo, Event, JobResult, ListedJob, WorkerStatus
 
 T = TypeVar("T")
 
@@ -92,17 +93,19 @@ class HttpTransport:
         body = options.model_copy(update={"key": options.key or secrets.token_hex(16)}).model_dump_json()
         return _read(JobResult, self._send("POST", f"{_job_path(job_id)}/publish", content=body)).job_id
 
-    def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
-        found: list[JobResult] = []
-        while (wanted := min(limit - len(found), _PAGE)) > 0:
-            query = {"repo": repo, "status": status, "limit": wanted, "before": before}
-            params = {name: value for name, value in query.items() if value is not None}
-            page = _read(list[JobResult], self._send("GET", "/jobs", params=params))
+    def jobs(self, query: JobQuery) -> list[ListedJob]:
+        found: list[ListedJob] = []
+        params = query.model_dump(exclude_defaults=True)
+        while (wanted := min(query.limit - len(found), _PAGE)) > 0:
+            page = _read(list[ListedJob], self._send("GET", "/jobs", params=params | {"limit": wanted}))
             found += page
             if len(page) < wanted:
                 break
-            before = page[-1].submitted_at
+            params["before"] = page[-1].submitted_at
         return found
+
+    def workers(self) -> list[WorkerStatus]:
+        return _read(list[WorkerStatus], self._send("GET", "/workers"))
 
     def draft(self, draft_id: str) -> DraftInfo:
         return _read(DraftInfo, self._send("GET", _draft_path(draft_id)))

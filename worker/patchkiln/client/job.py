@@ -1,5 +1,6 @@
 """A handle on one job, and the options that a job is submitted with."""
 
+import logging
 import math
 import os
 import time
@@ -10,13 +11,18 @@ from patchkiln.client.transport import Transport
 from patchkiln.errors import BadRequest, Fault, StillOpen
 from patchkiln.jobs.fields import user_name
 from patchkiln.jobs.request import Answer, JobRequest, Priority, PublishOptions
-from patchkiln.results import Approval, Event, JobResult
+from patchkiln.results import SHORT_ID, Approval, Event, JobResult
+from patchkiln.text import plain
 
 CANCEL_WAIT = 60.0
 OUTAGE_LIMIT = 60.0  # how long to keep trying a server that does not answer, as during a restart
 RETRY_PAUSE = 0.1
 # How long one poll may block. It grows while the job is silent, so that waiting for an idle job costs little.
 SHORTEST_POLL, LONGEST_POLL = 2.0, 20.0
+# A job that waits for anything else, such as a worker or a remote, may wait until a person acts.
+_ORDINARY_WAITS = (None, "slot", "merge_queue", "approval", "retry")
+
+log = logging.getLogger("patchkiln")
 
 
 class JobOptions(TypedDict, total=False):
@@ -61,6 +67,7 @@ class Poller:
         self._last_reply = self._last_event = time.monotonic()
         self._deadline = math.inf if timeout is None else self._last_reply + timeout
         self._job_is_final = False
+        self._waiting_for: str | None = None
 
     @property
     def wait(self) -> float:
@@ -73,10 +80,12 @@ class Poller:
     def is_result(self, current: JobResult) -> bool:
         """Whether this is the final result. If it is not and the time is up, raises StillOpen."""
         self._last_reply = time.monotonic()
+        self._warn_of_outage(current)
         if not current.final and self._last_reply >= self._deadline:
             # A caller who took this for a failure would not learn that the commit is on its branch.
             landed = "\n".join(["", *current.summary.split("\n")[:2]]) if current.commit else ""
-            raise StillOpen(f"job {self._job_id} is {current.status} after {self._timeout} s{landed}")
+            waits = f"\n{current.summary}" if current.waiting_for not in _ORDINARY_WAITS else ""
+            raise StillOpen(f"job {self._job_id} is {current.status} after {self._timeout} s{landed or waits}")
         return current.final
 
     def deliver(self, events: list[Event], current: JobResult | None) -> Iterator[Event]:
@@ -86,6 +95,8 @@ class Poller:
         job is final, one more poll picks up the events that came in between.
         """
         self._last_reply = time.monotonic()
+        if current:
+            self._warn_of_outage(current)
         self.done = self._job_is_final or bool(events and events[-1].final)
         self._job_is_final = current is not None and current.final
         if events:
@@ -99,6 +110,12 @@ class Poller:
         if time.monotonic() > min(self._deadline, self._last_reply + OUTAGE_LIMIT):
             raise fault
         return RETRY_PAUSE
+
+    def _warn_of_outage(self, current: JobResult) -> None:
+        """Unless the program has set up logging, Python prints this to standard error."""
+        if current.waiting_for != self._waiting_for and current.waiting_for not in _ORDINARY_WAITS:
+            log.warning("Job %s: %s", self._job_id[:SHORT_ID], " ".join(plain(current.summary).split()))
+        self._waiting_for = current.waiting_for
 
 
 class Job:

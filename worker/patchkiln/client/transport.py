@@ -7,8 +7,9 @@ import os
 from typing import Protocol, Self
 
 from patchkiln import errors
+from patchkiln.jobs.query import JobQuery
 from patchkiln.jobs.request import JobRequest, PublishOptions
-from patchkiln.results import Approval, DraftInfo, Event, JobResult, Model, Status
+from patchkiln.results import Approval, DraftInfo, Event, JobResult, ListedJob, Model, WorkerStatus
 
 MEDIA_TYPE = "application/problem+json"
 _TYPE_PREFIX = "urn:patchkiln:error:"
@@ -34,7 +35,7 @@ class Transport(Protocol):
         """Record the job, and give its id."""
 
     def look(self, job_id: str) -> JobResult:
-        """The job as it is now."""
+        """The job as it is now. This and `draft` take a short id too."""
 
     def wait(self, job_id: str, wait: float) -> JobResult:
         """The job as soon as it is final, or as it is after `wait` seconds."""
@@ -55,7 +56,9 @@ class Transport(Protocol):
     def publish(self, job_id: str, options: PublishOptions) -> str:
         """Start the job that publishes that one's candidate, and give its id."""
 
-    def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]: ...
+    def jobs(self, query: JobQuery) -> list[ListedJob]: ...
+
+    def workers(self) -> list[WorkerStatus]: ...
 
     def draft(self, draft_id: str) -> DraftInfo: ...
 

@@ -5,8 +5,9 @@ import socket
 from typing import Any, get_args
 
 from patchkiln.config.operator import match_entry
+from patchkiln.queue.lists import open_jobs
 from patchkiln.queue.store import WORKER_SILENCE, Lane, Store, faults, key
-from patchkiln.results import OPEN, Model
+from patchkiln.results import Model
 
 REHOME_BATCH = 200
 
@@ -80,12 +81,11 @@ def workers(store: Store) -> list[WorkerInfo]:
 def backlog(store: Store) -> dict[str, Backlog]:
     """The open jobs by status."""
     with faults():
-        now, found = _now(store), {}
-        for status in OPEN:
-            oldest = store.redis.zrange(key("index", status), 0, 0, withscores=True)
-            age = now - oldest[0][1] / 1e6 if oldest else 0
-            found[str(status)] = Backlog(jobs=store.redis.zcard(key("index", status)), oldest_age=age)
-    return found
+        now = _now(store)
+    return {
+        status: Backlog(jobs=jobs, oldest_age=now - (oldest or now))
+        for status, (jobs, oldest) in open_jobs(store).items()
+    }
 
 
 def _now(store: Store) -> float:

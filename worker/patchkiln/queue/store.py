@@ -6,12 +6,19 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     job:ID               hash    the job's record, and a `reply:TASK` field for each Celery request that waits for it
     events:ID            stream  its live events
     key:DIGEST           string  the job that an idempotency key names
-    index:STATUS         zset    jobs by time, for queued, running, awaiting_approval and final
     timers               zset    when each job's lease, backoff, deadline or approval runs out
     held                 hash    attempt token -> job, so that a claim whose reply was lost can be repeated
     draft:ID             hash    repo, head, state, and the task that checks it ahead
-    candidate:REPO:ID    string  a candidate commit
+    candidate:REPO:ID    string  a candidate commit, as git/stored.py writes it
     run:DIGEST           string  cached results of checks
+
+    Lists (lua/lists.lua, lists.py)
+    list:OWNER:BRANCH:STATUS zset jobs by time. OWNER is all, repo:NAME or draft:ID; an empty BRANCH or STATUS is any.
+    listings             hash    job -> its repo, branch, draft and status, which say which lists it is in
+    unlist               zset    final jobs, by when each expires
+    ids                  zset    "ID REPO" for each listed job and draft, in order, for short ids
+    repos                set     the repositories that have listed jobs
+    index:STATUS         zset    an earlier release's list, until it is first read and moved to those above
 
     Scheduling (lua/ready.lua, lua/merge_queue.lua)
     ready:LANE:ENTRY     zset    claimable jobs, by rank and then by age
@@ -46,6 +53,8 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     feed                 stream  final results and approval requests, for webhooks, Celery replies and metrics
     webhooks:ENDPOINT    zset    its unsent messages, by when each is next due
     webhook:ENDPOINT:ID  hash    a message's body, and how often it has been tried
+    paused:webhook-ENDPOINT string expires with the endpoint's `Retry-After`, and never after a 410
+    endpoints            hash    a URL's digest -> ENDPOINT
 
     Expiry of branches (branch_ages.py)
     expiring             set     the repositories of patterns with a `branch_ttl` that jobs have named
@@ -133,6 +142,7 @@ _WAKE_MESSAGE = {
 # The files of lua/ are joined in this order into one script. Each uses the local functions of those before it.
 _LUA_FILES = (
     "record",
+    "lists",
     "ready",
     "outages",
     "waiting",

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import heapq
 import json
 import re
 import time
@@ -28,22 +27,23 @@ from patchkiln.errors import (
     WrongState,
 )
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import DraftState, JobRecord, job_id_for
+from patchkiln.jobs.job import DraftState, JobRecord, Progress, job_id_for
+from patchkiln.jobs.query import JobQuery
 from patchkiln.jobs.request import JobRequest, PublishOptions, PullRequestOptions
 from patchkiln.jobs.waiting import with_wait
-from patchkiln.queue import registry
+from patchkiln.queue import lists, registry
+from patchkiln.queue.activity import worker_statuses
 from patchkiln.queue.connection import connect_async
 from patchkiln.queue.records import BRIEF_FIELDS, check_format, read_job, read_result
 from patchkiln.queue.store import FINAL_EVENT, Record, RedisDown, Store, faults, key
-from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, Status
+from patchkiln.results import OPEN, Approval, DraftInfo, Event, JobResult, ListedJob, WorkerStatus
+from patchkiln.text import first_line
 from patchkiln.tree import FAILED_BRANCHES
 
 EVENT_ID = r"^[0-9]{1,19}(-[0-9]{1,19})?$"
 _RANKS = {"interactive": 1, "normal": 2, "background": 3}
 _RETRY_AFTER = 5.0
 _MAX_WAIT = 20.0  # seconds, and within the socket's timeout
-_PAGE = 100
-_MAX_SCANNED = 20_000
 
 _REFUSALS: dict[str, tuple[Callable[[str], PatchkilnError], str]] = {
     "unknown_job": (UnknownJob, "there is no job {id!r:.100}, or its result has expired"),
@@ -85,11 +85,13 @@ class RedisTransport:
         except ValueError:
             raise BadRequest("metadata: is nested too deeply") from None
         trace = tracing.callers_context()
+        job = JobRecord(job_id_for(request), request, submitted_at=0, progress=Progress())
         reply = self._call(
             "submit",
             request.model_dump_json(),
             brief,
-            id=job_id_for(request),
+            id=job.id,
+            listing=None if quiet else lists.listing(job),
             repo=request.repo,
             entry=entry,
             lane="short" if request.is_short else "checks",
@@ -106,6 +108,7 @@ class RedisTransport:
         return str(reply["id"])
 
     def look(self, job_id: str) -> JobResult:
+        job_id = lists.full_id(self.store, job_id)
         record = self._record(job_id, *BRIEF_FIELDS)
         cause = {}
         if b"result" not in record:
@@ -197,20 +200,23 @@ class RedisTransport:
             )
         )
 
-    def jobs(
-        self,
-        repo: str | None,
-        status: Status | None,
-        limit: int,
-        before: float | None,
-        visible: Callable[[str], bool] = lambda repo: True,
-    ) -> list[JobResult]:
-        indexes = [status if status in OPEN else "final"] if status else [*OPEN, "final"]
-        newest = heapq.merge(*(self._index(name, before) for name in indexes), key=lambda row: -row[1])
-        rows = islice(newest, _MAX_SCANNED)
-        return list(islice(self._matching(rows, lambda name: repo in (None, name) and visible(name), status), limit))
+    def jobs(self, query: JobQuery, visible: lists.Visible = None) -> list[ListedJob]:
+        if query.draft:
+            query = query.model_copy(update={"draft": lists.full_id(self.store, query.draft, visible, UnknownDraft)})
+        matching = (
+            job
+            for job in self._listed(lists.find(self.store, query, visible))
+            if query.status in (None, job.status)  # it may have moved on since the list was read
+            and query.repo in (None, job.repo)
+            and (visible is None or visible(job.repo))
+        )
+        return list(islice(matching, query.limit))
+
+    def workers(self) -> list[WorkerStatus]:
+        return worker_statuses(self.store, None)
 
     def draft(self, draft_id: str) -> DraftInfo:
+        draft_id = lists.full_id(self.store, draft_id, unknown=UnknownDraft)
         with faults():
             record = self.store.redis.hgetall(key("draft", draft_id))
         if not record:
@@ -245,34 +251,17 @@ class RedisTransport:
             raise refusal("unknown_job", id=job_id)
         return {field: value for field, value in zip(fields, values, strict=True) if value is not None}
 
-    def _index(self, name: str, before: float | None) -> Iterator[tuple[bytes, float]]:
-        below = "+inf" if before is None else f"({round(before * 1e6)}"
-        while True:
-            with faults():
-                rows = self.store.redis.zrevrangebyscore(key("index", name), below, "-inf", 0, _PAGE, withscores=True)
-            yield from rows
-            if len(rows) < _PAGE:
-                return
-            below = f"({rows[-1][1]:.0f}"
-
-    def _matching(
-        self, rows: Iterator[tuple[bytes, float]], wanted: Callable[[str], bool], status: Status | None
-    ) -> Iterator[JobResult]:
-        while page := [row[0].decode() for row in islice(rows, _PAGE)]:
-            pipeline = self.store.redis.pipeline(transaction=False)
-            for job_id in page:
-                pipeline.hmget(key("job", job_id), "repo", "status")
-            with faults():
-                found = pipeline.execute()
-            # A job may have expired, and stays in the index until the reaper removes it.
-            for job_id, (repo, present) in zip(page, found, strict=True):
-                if repo and status in (None, present.decode()) and wanted(repo.decode()):
-                    with suppress(UnknownJob):
-                        is_open = present.decode() in OPEN
-                        result = (
-                            self.look(job_id) if is_open else read_result(job_id, self._record(job_id, *BRIEF_FIELDS))
-                        )
-                        yield result.model_copy(update={"outputs": [], "calls": [], "checks": []})
+    def _listed(self, rows: Iterator[lists.Row]) -> Iterator[ListedJob]:
+        for job_id, count in rows:
+            with suppress(UnknownJob):  # it has expired, and stays in the lists until the reaper removes it
+                record = self._record(job_id, *BRIEF_FIELDS)
+                result = self.look(job_id) if record[b"status"].decode() in OPEN else read_result(job_id, record)
+                job = read_job(job_id, record)
+                request = job.request
+                fields: dict[str, Any] = dict(result) | {"outputs": [], "calls": [], "checks": []}
+                fields["subject"] = result.subject or first_line(request.message or "")
+                fields["draft"] = lists.listing(job).get("draft")  # an open job's result may not name it yet
+                yield ListedJob(**fields, step=request.step and request.step.action, steps=count)
 
 
 def _use_of_checks_ahead(request: JobRequest) -> str | None:

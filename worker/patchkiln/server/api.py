@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response, params
+from fastapi.dependencies.utils import get_flat_params
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
@@ -22,10 +23,11 @@ from patchkiln.client.asynchronous import AsyncJob
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, PatchkilnError, RequestTooLarge, StillOpen
 from patchkiln.intake import MAX_REQUEST_BYTES
+from patchkiln.jobs.query import JobQuery
 from patchkiln.jobs.request import PublishOptions
 from patchkiln.queue.tokens import Tokens
 from patchkiln.queue.transport import EVENT_ID
-from patchkiln.results import DraftInfo, Event, JobResult, Status
+from patchkiln.results import DraftInfo, Event, JobResult, ListedJob, WorkerStatus
 from patchkiln.server.caller import Caller
 from patchkiln.server.submissions import Decision, DraftStep, JobBody, Opening, Submission, accept, parse
 
@@ -44,12 +46,28 @@ Who = Annotated[Caller, Depends(_caller)]
 
 
 async def _visible_job(job_id: str, caller: Who) -> AsyncJob:
-    await asyncio.to_thread(caller.need_job, job_id)
-    return AsyncJob(caller.transport, job_id)
+    return AsyncJob(caller.transport, await asyncio.to_thread(caller.job_id, job_id))
 
 
 VisibleJob = Annotated[AsyncJob, Depends(_visible_job)]
 LastEventId = Annotated[str, Header(alias="Last-Event-ID", pattern=EVENT_ID)]
+
+
+class PageOfJobs(JobQuery):
+    limit: int = Field(default=50, ge=1, le=500)
+
+
+async def refuse_unknown_parameters(request: Request) -> None:
+    """FastAPI ignores them, and all but the last of a repeated one. A mistyped filter would then list everything."""
+    if not request.query_params:
+        return
+    fields = get_flat_params(request.scope["route"].dependant)
+    known = [field.alias for field in fields if not isinstance(field.field_info, params.Path | params.Header)]
+    for name in request.query_params:
+        if name not in known:
+            raise BadRequest(f"There is no query parameter {name!r:.100} here. It takes {', '.join(known) or 'none'}.")
+        if len(request.query_params.getlist(name)) > 1:
+            raise BadRequest(f"The query parameter {name} is given more than once.")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -128,15 +146,15 @@ async def get_job(job: VisibleJob, wait: Wait = 0) -> JobResult:
 
 
 @router.get("/jobs")
-async def list_jobs(
-    caller: Who,
-    repo: str | None = None,
-    status: Status | None = None,
-    limit: Annotated[int, Query(ge=1, le=500)] = 50,
-    before: Annotated[float | None, Query(ge=0, le=1e11, description="The last job's `submitted_at`.")] = None,
-) -> list[JobResult]:
+async def list_jobs(caller: Who, query: Annotated[PageOfJobs, Query()]) -> list[ListedJob]:
     """Jobs without their calls and checks, newest first."""
-    return await asyncio.to_thread(caller.jobs, repo, status, limit, before)
+    return await asyncio.to_thread(caller.jobs, query)
+
+
+@router.get("/workers")
+async def list_workers(caller: Who) -> list[WorkerStatus]:
+    """The live workers that serve any of the token's repositories."""
+    return await asyncio.to_thread(caller.workers)
 
 
 @router.get("/jobs/{job_id}/diff", response_class=PlainTextResponse)

@@ -12,7 +12,7 @@ from typing import Any
 
 import structlog
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -25,7 +25,7 @@ from patchkiln.queue.store import RedisFault, Store
 from patchkiln.queue.tokens import Grant, Tokens
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.server import api, page
-from patchkiln.server.api import PROBLEMS, Who, describe
+from patchkiln.server.api import PROBLEMS, Who, describe, refuse_unknown_parameters
 from patchkiln.server.caller import Caller
 from patchkiln.server.metrics import Metrics
 from patchkiln.server.page import is_page, render, session_of
@@ -65,6 +65,7 @@ def make_app(redis_url: str) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
         responses=PROBLEMS,
+        dependencies=[Depends(refuse_unknown_parameters)],
     )
     app.state.tokens = Tokens(transport.store)
     app.add_middleware(AuthMiddleware, transport=transport)
@@ -93,7 +94,9 @@ def make_app(redis_url: str) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
-        causes = "; ".join(f"{cause['loc'][-1]}: {cause['msg']}" for cause in error.errors())
+        causes = "; ".join(
+            f"{cause['loc'][-1]}: {cause['msg'].removeprefix('Value error, ')}" for cause in error.errors()
+        )
         return _refuse(request, Problem.of(BadRequest(causes)))
 
     @app.exception_handler(HTTPException)

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from patchkiln.errors import NotAllowed, UnknownJob
+from patchkiln.errors import BadRequest, NotAllowed, UnknownDraft, UnknownJob
 from patchkiln.git.commit import TRAILER
 from patchkiln.jobs import steps
+from patchkiln.jobs.query import JobQuery
 from patchkiln.jobs.request import JobRequest, PublishOptions
+from patchkiln.queue import lists
+from patchkiln.queue.activity import worker_statuses
 from patchkiln.queue.records import read_candidate
 from patchkiln.queue.tokens import Grant, add_writers, read_writers
 from patchkiln.queue.transport import RedisTransport, refusal
-from patchkiln.results import Approval, DraftInfo, JobResult, Status
+from patchkiln.results import Approval, DraftInfo, JobResult, ListedJob, Status, WorkerStatus
 
 
 @dataclass(frozen=True)
@@ -36,43 +39,57 @@ class Caller:
         self._need_to_see_jobs_of(job.submitted_by)  # a key may have named another token's job
         return job
 
-    def need_job(self, job_id: str) -> None:
-        """Refuse unless the token may see the job."""
+    def job_id(self, given: str) -> str:
+        """The full id of a job that the token may see. A short id is looked for only in the token's repositories."""
+        job_id = self._full_id(given)
         self._need_to_see_jobs_of(self._sender(job_id))
+        return job_id
 
     def look(self, job_id: str) -> JobResult:
-        self.need_job(job_id)
-        return self.transport.look(job_id)
+        return self.transport.look(self.job_id(job_id))
 
-    def jobs(self, repo: str | None, status: Status | None, limit: int, before: float | None) -> list[JobResult]:
+    def jobs(self, query: JobQuery) -> list[ListedJob]:
         self.grant.need("read")
-        return self.transport.jobs(repo, status, limit, before, self.grant.covers)
+        return self.transport.jobs(query, self._visible)
+
+    def open_jobs(self) -> dict[Status, lists.OpenJobs]:
+        self.grant.need("read")
+        return lists.open_jobs(self.transport.store, self._visible)
+
+    def workers(self) -> list[WorkerStatus]:
+        self.grant.need("read")
+        found = worker_statuses(self.transport.store, self._visible)
+        for worker in found:
+            worker.repos = list(filter(self.grant.touches_entry, worker.repos))
+        return [worker for worker in found if worker.repos or self._visible is None]
 
     def draft(self, draft_id: str) -> DraftInfo:
-        draft = self.transport.draft(draft_id)
+        draft = self.transport.draft(self._full_id(draft_id, UnknownDraft))
         if not self.grant.covers(draft.repo):
             raise refusal("unknown_draft", draft=draft_id)
         return draft
 
     def cancel(self, job_id: str) -> None:
-        self.grant.need("submit", self.look(job_id).branch)
-        self.transport.cancel(job_id)
+        job = self.look(job_id)
+        self.grant.need("submit", job.branch)
+        self.transport.cancel(job.job_id)
 
     def retry(self, job_id: str) -> JobResult:
         job = self.look(job_id)
         self.grant.need("submit", job.branch)
-        again = self.transport.retry(job_id)
+        again = self.transport.retry(job.job_id)
         add_writers(self.transport.store, again, self.grant.name, *self._writers(job))
         return self.look(again)
 
     def publish(self, job_id: str, options: PublishOptions) -> JobResult:
         job = self.look(job_id)
         self.grant.need("submit", job.branch)
-        publishing = self.transport.publish(job_id, options, by=self.grant.name)
+        publishing = self.transport.publish(job.job_id, options, by=self.grant.name)
         add_writers(self.transport.store, publishing, self.grant.name, *self._writers(job))
         return self.look(publishing)
 
     def decide(self, job_id: str, candidate: str, approved: bool, note: str) -> None:
+        job_id = self._full_id(job_id)
         self._sender(job_id)  # refuses a job of another repository
         job = self.transport.look(job_id)
         self.grant.need("approve", job.branch)
@@ -88,6 +105,15 @@ class Caller:
         if self.grant.name in self._writers(job):
             return f"the token {self.grant.name} sent or wrote part of this job, so another must approve it"
         return None
+
+    @property
+    def _visible(self) -> lists.Visible:
+        return None if self.grant.repos is None else self.grant.covers
+
+    def _full_id(self, given: str, unknown: type[BadRequest] = UnknownJob) -> str:
+        if lists.is_short_id(given):
+            self.grant.need("read")  # it is a search, and may name other tokens' jobs
+        return lists.full_id(self.transport.store, given, self._visible, unknown)
 
     def _sender(self, job_id: str) -> str | None:
         """A job of another repository is refused just as one that does not exist."""

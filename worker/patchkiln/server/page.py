@@ -3,26 +3,25 @@
 import hmac
 import re
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from patchkiln.client.candidates import candidate_of, fetch_bundle
 from patchkiln.client.job import Job
 from patchkiln.errors import NotAllowed, PatchkilnError, StillOpen
-from patchkiln.queue import registry
+from patchkiln.jobs.query import JobQuery
 from patchkiln.queue.tokens import SESSION_TTL, Grant, Tokens
-from patchkiln.results import OPEN, JobResult
-from patchkiln.server.api import SMALL_BODY, LastEventId, VisibleJob, Who, follow, read_body
+from patchkiln.results import JobResult, Status
+from patchkiln.server.api import SMALL_BODY, LastEventId, PageOfJobs, VisibleJob, Who, follow, read_body
 from patchkiln.server.caller import Caller
 from patchkiln.server.submissions import Decision, validate
 from patchkiln.server.views import fill_template, plain_log
 from patchkiln.text import describe_event
 
-LISTED = 50
 DIFF_WAIT = 5.0
 _JOB_PATH = re.compile(r"/jobs/\w+", re.ASCII)
 _PAGE_PATHS = re.compile(r"/(|sign-in|sign-out|jobs/.*)", re.DOTALL)
@@ -57,16 +56,21 @@ GuardedForm = Annotated[dict[str, str], Depends(_guarded_form)]
 
 
 @router.get("/")
-def show_queue(request: Request, caller: Who, before: Annotated[float | None, Query(ge=0, le=1e11)] = None) -> Response:
-    grant = caller.grant
-    open_jobs = {status: caller.jobs(None, status, LISTED + 1, None) for status in OPEN}
-    recent = caller.jobs(None, None, LISTED + 1, before)
-    workers = [
-        (worker, entries)
-        for worker in registry.workers(caller.transport.store)
-        if (entries := [entry for entry in worker.entries if grant.touches_entry(entry)])
-    ]
-    return render(request, "queue.html", open_jobs=open_jobs, recent=recent, workers=workers, listed=LISTED)
+def show_queue(request: Request, caller: Who, query: Annotated[PageOfJobs, Query()]) -> Response:
+    filters = {name: value for name, value in request.query_params.items() if value}  # as they were typed
+    fold = query.fold if "fold" in filters else not query.draft
+    jobs = caller.jobs(query.model_copy(update={"fold": fold, "limit": query.limit + 1}))
+    return render(
+        request,
+        "queue.html",
+        open_jobs=caller.open_jobs(),
+        awaiting=[] if filters else caller.jobs(JobQuery(status="awaiting_approval")),
+        jobs=jobs[: query.limit],
+        has_more=len(jobs) > query.limit,
+        filters=filters,
+        statuses=get_args(Status),
+        workers=caller.workers(),
+    )
 
 
 @router.get("/jobs/{job_id}")
@@ -90,6 +94,13 @@ def download_bundle(job_id: str, caller: Who) -> Response:
     headers = {"Content-Disposition": f'attachment; filename="{job.job_id}.bundle"'}
     bundle = fetch_bundle(caller.transport, job.repo, candidate_of(job))
     return Response(bundle, media_type="application/octet-stream", headers=headers)
+
+
+@router.get("/jobs/{job_id}/waiting", response_class=PlainTextResponse)
+def show_waiting(job_id: str, caller: Who) -> str:
+    """What an open job waits for. No event tells of a change in that, so the job's page asks."""
+    job = caller.look(job_id)
+    return plain_log(job.summary) if job.waiting_for else ""
 
 
 @router.get("/jobs/{job_id}/live", response_class=EventSourceResponse)

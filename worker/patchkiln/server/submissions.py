@@ -109,7 +109,8 @@ def _submit_in_subprocess(redis_url: str, grant: Grant, *request: Any) -> JobRes
 
 
 def _submit(caller: Caller, kind: JobBody, body: bytes, key: str | None, draft_id: str | None) -> JobResult:
-    fields = {"repo": caller.draft(draft_id).repo, "draft": draft_id} if draft_id else {}
+    draft = caller.draft(draft_id) if draft_id else None
+    fields = {"repo": draft.repo, "draft": draft.id} if draft else {}
     given: dict[str, Any] = dict(parse(kind, body))
     if key is not None:
         if given["key"] not in (None, key):

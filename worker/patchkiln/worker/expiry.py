@@ -15,6 +15,7 @@ from patchkiln import forges
 from patchkiln.config.operator import OWN_BRANCHES, OperatorConfig, RepoConfig, match_entry
 from patchkiln.errors import BadRequest, PatchkilnError
 from patchkiln.git.repository import Repository
+from patchkiln.jobs.query import JobQuery
 from patchkiln.pipeline.repositories import Repositories
 from patchkiln.queue.branch_ages import BranchAges
 from patchkiln.queue.throttle import RedisThrottle
@@ -79,7 +80,8 @@ def _in_use(config: RepoConfig, transport: RedisTransport) -> set[str | None]:
     Raises if the forge cannot say.
     """
     # Jobs come first, since one that ends meanwhile has opened its pull request by then.
-    jobs = [job for status in OPEN for job in transport.jobs(config.name, status, sys.maxsize, None)]
+    queries = (JobQuery(repo=config.name, status=status, limit=sys.maxsize) for status in OPEN)
+    jobs = [job for query in queries for job in transport.jobs(query)]
     names = {name for job in jobs for name in (job.branch, job.base)}
     forge = forges.connect(config, RedisThrottle(transport.store))
     return names | {name for pull in (forge.open_pull_requests() if forge else ()) for name in (pull.branch, pull.into)}

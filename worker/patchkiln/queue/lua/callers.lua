@@ -32,7 +32,7 @@ function operations.submit()
     ttl = args.quiet and QUIET_TTL or terms.ttl, patience = terms.patience, approval_ttl = terms.approval_ttl,
   })
   if args.key then redis.call('SET', args.key, args.id) end
-  set_status(job, 'queued')
+  set_status(job, 'queued', args.listing)
   make_ready(job)
   return { id = args.id }
 end

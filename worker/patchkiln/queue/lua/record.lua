@@ -56,16 +56,6 @@ local function emit(job, kind, data)
   redis.call('XADD', key('events', job.id), 'MAXLEN', '~', MAX_EVENTS, id, 'type', kind, 'data', data)
 end
 
-local function set_status(job, status)
-  if job.status == status then return end
-  if not job.quiet then
-    if job.status then redis.call('ZREM', key('index', job.status), job.id) end
-    redis.call('ZADD', key('index', job.state == 'done' and 'final' or status), job.submitted, job.id)
-  end
-  set(job, { status = status })
-  emit(job, 'status', cjson.encode({ status = status }))
-end
-
 local function announce(job, figures)
   if job.quiet then return end
   redis.call('XADD', key('feed'), 'MAXLEN', '~', MAX_FEED, '*',

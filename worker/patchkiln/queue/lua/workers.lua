@@ -69,9 +69,7 @@ function operations.reap()
   wake_workers('deliver')
   wake_for_tasks()
   running_tasks() -- forgets those whose lease has run out
-  for _, id in ipairs(redis.call('ZRANGE', key('index', 'final'), 0, REAP_BATCH)) do
-    if redis.call('EXISTS', key('job', id)) == 0 then redis.call('ZREM', key('index', 'final'), id) end
-  end
+  unlist_expired()
   return {}
 end
 

@@ -21,13 +21,28 @@ function followJob(url) {
   return source;
 }
 
+async function refreshWaiting(notice) {
+  try {
+    const response = !document.hidden && (await fetch(`${location.pathname}/waiting`));
+    if (response.ok) notice.textContent = await response.text();
+  } catch {
+    // The server is away; the next turn tries again.
+  } finally {
+    setTimeout(refreshWaiting, 3000, notice);
+  }
+}
+
+const isInUse = () => main().contains(document.activeElement) || !getSelection().isCollapsed;
+
 async function refreshQueue() {
   try {
-    if (document.hidden || main().contains(document.activeElement) || !getSelection().isCollapsed) return;
+    if (document.hidden || isInUse()) return;
     const response = await fetch(location.href);
     if (response.status === 401) location.reload();
     if (response.ok) {
       const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+      if (isInUse()) return;
+      fresh.querySelector(".filters").replaceWith(document.querySelector(".filters")); // with what was typed
       main().replaceWith(fresh.querySelector("main"));
     }
   } catch {
@@ -49,4 +64,5 @@ if (main().dataset.live) {
   document.addEventListener("visibilitychange", look);
   look();
 }
+if (document.getElementById("waiting")) setTimeout(refreshWaiting, 3000, document.getElementById("waiting"));
 if ("refresh" in main().dataset) setTimeout(refreshQueue, 3000);
