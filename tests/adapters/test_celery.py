@@ -2,17 +2,40 @@
 
 import gc
 import json
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from celery import Celery, chord
+from celery.exceptions import TaskRevokedError
 
 from patchkiln import Client
+from patchkiln.errors import Fault
+from patchkiln.queue.celery_tasks import TaskInbox
+from patchkiln.queue.store import SUBMIT_QUEUE, key
+from patchkiln.worker.celery_task import SubmitTask
 from tests.cluster import Worker, create
+from tests.rig import rig
 from tests.scripted_model import DEFINITION, USE
 from tests.shops import Shop
 from tests.support import until
+
+__all__ = ["rig"]
+
+# Takes a task as a worker does, and is killed when the named function has returned for the first time.
+KILLED_AFTER = """
+import os, pkgutil, sys
+from pathlib import Path
+from patchkiln.worker import maintenance, settings
+
+place, name = sys.argv[2].rsplit(".", 1)
+owner = pkgutil.resolve_name(place)
+real = getattr(owner, name)
+setattr(owner, name, lambda *args, **kwargs: (real(*args, **kwargs), os.kill(os.getpid(), 9)))
+maintenance.Maintenance(settings.Settings(Path(sys.argv[1])))._take_task("patchkiln")
+"""
 
 
 def backend_on(url):
@@ -113,3 +136,85 @@ def test_a_task_outlives_the_worker_that_took_it(lone_backend, redis_server, tmp
             worker.start()
             approve()
             assert [task.get(60)["commit"]] == shop.commits()
+
+
+def take_task(rig, *, due=False):
+    """Serve one message as a worker does. With `due`, any that is held has been held long enough."""
+    for name in rig.redis.zrange(key("celery", "due"), 0, -1) if due else ():
+        rig.redis.zadd(key("celery", "due"), {name: 0})
+    config = rig.config.model_copy(update={"redis_url": rig.store.url})
+    SubmitTask(config, rig.store).start(TaskInbox(rig.store).take(SUBMIT_QUEUE, 600), config)
+
+
+def waiting_tasks(rig):
+    return rig.redis.llen(SUBMIT_QUEUE) + rig.redis.hlen(key("celery", "taken"))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "patchkiln.queue.celery_tasks:TaskInbox.take",
+        "patchkiln:Client.submit",
+        "patchkiln.queue.broker:Channel._put",  # the first of the two tasks that follow
+    ],
+)
+def test_a_worker_that_is_killed_with_the_task_loses_and_repeats_nothing(rig, lone_backend, step):
+    rig.configure(settings={"redis_url": rig.store.url, "data_dir": rig.folder / "data"})
+    options = {"branch": "main", "key": "k"}
+    if step.endswith("_put"):  # the job has ended, so the reply is sent at once
+        rig.submit(create("x"), **options)
+        rig.drain()
+    first = submit(lone_backend, "shop", [create("x")], **options).set(link=lone_backend.signature("audit"))
+    task = (first | lone_backend.signature("notify")).delay().parent
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER, rig.folder / "worker.toml", step])
+    assert (killed.returncode, rig.redis.llen(SUBMIT_QUEUE)) == (-signal.SIGKILL, 0)
+
+    rig.submit(create("x"), **options)
+    rig.drain()
+    take_task(rig, due=True)
+    assert ([task.get(60)["job_id"]], waiting_tasks(rig)) == (rig.landed(), 0)
+    assert [next_task(lone_backend)[0] for _ in range(rig.redis.llen("celery"))] == ["audit", "notify"]
+
+
+def test_a_full_redis_keeps_the_task(rig, lone_backend):
+    submit(lone_backend, "shop", [create("x")]).delay()
+    rig.redis.config_set("maxmemory", 1)
+    with pytest.raises(Fault):
+        take_task(rig)
+    rig.redis.config_set("maxmemory", 0)
+    take_task(rig)
+    assert (len(rig.client.jobs()), waiting_tasks(rig)) == (1, 0)
+
+
+def test_a_countdown_an_expiry_an_errback_and_the_first_protocol(rig, lone_backend):
+    task = submit(lone_backend, "shop", [create("x")])
+    task.apply_async(countdown=3600)
+    take_task(rig)
+    [(_, due)] = rig.redis.zrange(key("celery", "due"), 0, -1, withscores=True)
+    assert (rig.client.jobs(), due > time.time() + 3000) == ([], True)
+
+    expired = task.apply_async(expires=-1)
+    take_task(rig)
+    with pytest.raises(TaskRevokedError):
+        expired.get(60)
+
+    failed = submit(lone_backend, "shop", []).apply_async(link_error=lone_backend.signature("alarm"))
+    take_task(rig)
+    assert (failed.state, next_task(lone_backend)) == ("FAILURE", ("alarm", [failed.id]))
+
+    with Celery(broker=rig.store.url, set_as_current=False) as old:
+        old.conf.task_protocol = 1
+        submit(old, "shop", [create("x")], metadata={"old": True}).apply_async(compression="gzip")
+    take_task(rig)
+    assert [job.metadata for job in rig.client.jobs()] == [{"old": True}]
+
+
+def test_a_message_that_cannot_be_used_stops_no_other(rig, lone_backend):
+    rig.redis.lpush(SUBMIT_QUEUE, "not a message")
+    lone_backend.send_task("patchkiln.submit", ("shop", [create("x")]), queue="patchkiln", serializer="pickle")
+    misnamed = lone_backend.send_task("patchkiln.sumbit", queue="patchkiln")
+    short = submit(lone_backend, "shop").delay()
+    for _ in range(4):
+        take_task(rig)
+    assert (rig.client.jobs(), waiting_tasks(rig)) == ([], 0)
+    assert ("only the task" in str(misnamed.result), "'calls'" in str(short.result)) == (True, True)

@@ -5,17 +5,59 @@ another app. It also reads a URL in its own way: it accepts any certificate, and
 So the broker and the result backend get their connections' options from connection.py.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, cast
 
 from celery import Celery
 from celery.backends.redis import RedisBackend
 from celery.loaders.app import AppLoader
 from kombu.transport import redis as kombu_redis
+from kombu.utils.json import dumps
 
 from patchkiln.queue.connection import connection_options
+from patchkiln.queue.store import key
+
+# Push the message ARGV[2], which is number ARGV[1] of its reply, unless that many have been pushed.
+_PUT_ONCE = """
+if tonumber(redis.call('GET', KEYS[1]) or 0) >= tonumber(ARGV[1]) then return end
+redis.call('LPUSH', KEYS[2], ARGV[2])
+redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[3])
+"""
+
+
+@dataclass
+class _Reply:
+    key: str
+    ttl: int
+    sent: int = 0
+
+
+_REPLY: ContextVar[_Reply] = ContextVar("celery_reply")
+
+
+@contextmanager
+def sending_once(name: str, ttl: float) -> Iterator[None]:
+    """If a block with this name ran before, on any worker, the tasks that it got to send are not sent again."""
+    token = _REPLY.set(_Reply(key("celery", "sent", name), ceil(ttl)))
+    try:
+        yield
+    finally:
+        _REPLY.reset(token)
 
 
 class Channel(kombu_redis.Channel):
+    def _put(self, queue: str, message: dict[str, Any], **kwargs: Any) -> None:
+        """A worker sends tasks only in reply to one, within `sending_once`."""
+        reply, base = _REPLY.get(), cast(Any, self)
+        name = base._q_for_pri(queue, base._get_message_priority(message, reverse=False))
+        with base.conn_or_acquire() as client:
+            client.eval(_PUT_ONCE, 2, reply.key, name, reply.sent + 1, dumps(message), reply.ttl)
+        reply.sent += 1
+
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         options = dict(self.connection.client.transport_options["redis"])  # type: ignore[union-attr, index]
         self.connection_class = options.pop("connection_class")

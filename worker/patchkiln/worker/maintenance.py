@@ -1,7 +1,7 @@
 """The process beside a worker's pool, for all that must not wait for a free slot.
 
 It runs drafts' short steps and the jobs that join checks started ahead, delivers to forges, reaps expired leases,
-probes outages, publishes the worker, sends webhooks and Celery replies, and cleans up. It is not a thread of the
+probes outages, publishes the worker, serves the Celery task, sends webhooks, and cleans up. It is not a thread of the
 worker, because the worker forks.
 """
 
@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from patchkiln.errors import PatchkilnError
 from patchkiln.git.janitor import sweep_repositories
 from patchkiln.logs import configure_logging
 from patchkiln.queue import durability
+from patchkiln.queue.celery_tasks import SUBMIT_LISTS, TaskInbox
 from patchkiln.queue.feed import FeedReader, Notice, PendingReplies, take_notices
 from patchkiln.queue.lease import Lease, wait_for_job
 from patchkiln.queue.registry import Terms, WorkerInfo, publish, reap, rehome, worker_name
@@ -35,7 +36,7 @@ from patchkiln.workspace.backends import make_backend
 from patchkiln_sandbox.api import Backend, SandboxError
 
 if TYPE_CHECKING:
-    from celery import Celery
+    from patchkiln.worker.celery_task import SubmitTask
 
 SHORT_THREADS = 4
 DELIVERIES_PER_ENTRY = 4  # at once, so that a forge that hangs delays no other
@@ -70,6 +71,7 @@ class Maintenance:
             (self._reap, REAP_EVERY),
             (Probes(self._settings, self._start, self._store).start_due_probes, REAP_EVERY),
             (Webhooks(self._settings).start_threads, REAP_EVERY),
+            *[(update_wrapper(partial(self._take_task, name), self._take_task), 0) for name in SUBMIT_LISTS],
             (self._send_replies, 0),
             (self._start_joined_job, 0),
             (self._start_delivery, 0),
@@ -156,14 +158,17 @@ class Maintenance:
             self._jobs = {thread: job for thread, job in self._jobs.items() if thread.is_alive()}
             return dict(self._jobs)
 
+    def _take_task(self, submit_list: str) -> None:
+        config = self._settings.current()
+        if message := TaskInbox(self._store).take(submit_list, config.lease):
+            self._celery_task.start(message, config)
+
     def _send_replies(self) -> None:
         take_notices(self._transport.store, "replies", self._reply_to)
 
     def _reply_to(self, notice: Notice) -> None:
         def answer(request: bytes) -> None:
-            from patchkiln.worker.app import send_reply
-
-            send_reply(self._celery, request, self._transport.look(notice.job_id).model_dump(mode="json"))
+            self._celery_task.reply(request, self._transport.look(notice.job_id).model_dump(mode="json"))
 
         if notice.status not in OPEN:
             PendingReplies(self._transport.store).answer_each(notice.job_id, answer)
@@ -185,11 +190,11 @@ class Maintenance:
         return FeedReader(self._store)
 
     @cached_property
-    def _celery(self) -> "Celery":
-        """Celery is loaded only for the first reply, so that an idle worker stays small."""
-        from patchkiln.worker.app import make_app
+    def _celery_task(self) -> "SubmitTask":
+        """Celery is loaded only for the first task, so that an idle worker stays small."""
+        from patchkiln.worker.celery_task import SubmitTask
 
-        return make_app(self._start)
+        return SubmitTask(self._start, self._store)
 
     @cached_property
     def _backend(self) -> Backend:

@@ -1,0 +1,270 @@
+"""Redis goes back to a real dump, or a person rewinds a branch, and no job lands a second time."""
+
+import shutil
+
+import pytest
+
+from patchkiln.git import receipts
+from patchkiln.git.repository import Repository
+from patchkiln.jobs.request import JobRequest
+from patchkiln.queue.store import key
+from tests.cluster import create
+from tests.git.helpers import script
+from tests.git_servers import HttpsRemote
+from tests.queue.test_exactly_once import crash_at_landing
+from tests.support import commit_files, git, until
+
+# It applies again to its own result, so nothing but a record of the landing keeps it from landing twice.
+ENTRY = {"type": "update_file", "path": "b.txt", "diff": "@@\n b\n+entry\n"}
+ONLY_BRANCHES = "! grep -v ' refs/heads/'"
+
+
+@pytest.fixture
+def remote(rig, tmp_path):
+    with HttpsRemote(tmp_path) as server:
+        rig.configure(url=server.url("shop.git", server.PASSWORD), ca_file=server.ca_file)
+        yield server
+
+
+@pytest.fixture(params=["local", "remote"])
+def anywhere(request, rig):
+    if request.param == "remote":
+        request.getfixturevalue("remote")
+    land_and_pack(rig)
+
+
+def land_and_pack(rig):
+    """Until a repository has packed receipts, its branches are searched too, which would hide a lost receipt."""
+    rig.submit(create("first"), branch="bot/first")
+    rig.drain()
+    pack(rig)
+
+
+def pack(rig):
+    with rig.pipelines["first"].repositories.open(rig.config.repo("shop")) as repository:
+        repository.pack_receipts()
+
+
+def receipt_refs(rig):
+    return git(rig.repo, "for-each-ref", "--format=%(refname:strip=2)", "refs/patchkiln").split()
+
+
+@pytest.fixture
+def back_up(redis_server):
+    """Gives a function that restores the dump."""
+
+    def back_up():
+        redis_server.client.save()
+        dump = (redis_server.folder / "dump.rdb").read_bytes()
+
+        def restore():
+            redis_server.kill()
+            folder = redis_server.folder / "appendonlydir"
+            shutil.rmtree(folder)
+            folder.mkdir()
+            (folder / "appendonly.aof.1.base.rdb").write_bytes(dump)
+            (folder / "appendonly.aof.manifest").write_text("file appendonly.aof.1.base.rdb seq 1 type b\n")
+            redis_server.start()
+
+        return restore
+
+    return back_up
+
+
+def finish(rig, job, host):
+    if rig.state(job) in ("running", "landing"):
+        rig.run_out(job)
+    rig.drain(host)
+    if (approval := job.status().approval) and not job.status().final:
+        job.approve(approval.candidate)
+        rig.drain(host)
+    return job.result(0)
+
+
+@pytest.mark.parametrize("state", ["queued", "running", "awaiting_approval", "landing"])
+def test_a_restored_job_reports_the_commit_that_landed(rig, anywhere, back_up, monkeypatch, state):
+    job = rig.submit(ENTRY, require_approval=state == "awaiting_approval")
+    if state == "landing":
+        crash_at_landing(rig, monkeypatch, after=False)
+    elif state == "awaiting_approval":
+        rig.drain()
+    elif state == "running":
+        rig.claim()
+    assert rig.state(job) == state
+    restore = back_up()
+    commit_files(rig.repo, {"before": "1"})  # so the commit that lands is not the candidate in the backup
+    landed = finish(rig, job, "first")
+    tip = commit_files(rig.repo, {"after": "1"})
+
+    restore()
+    assert rig.state(job) == state
+    again = finish(rig, job, "second")
+    assert (again.status, again.commit, again.diffstat) == ("committed", landed.commit, landed.diffstat)
+    assert (again.calls[0].state, rig.tip(), rig.leftovers()) == ("applied", tip, [])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("branch", ["main", None])
+def test_a_key_that_redis_has_forgotten_names_the_same_job(rig, anywhere, back_up, monkeypatch, branch, is_packed):
+    restore = back_up()
+    landed = finish(rig, rig.submit(ENTRY, branch=branch, key="k"), "first")
+    if branch is None:  # merged and removed
+        git(rig.repo, "branch", "-D", landed.branch)
+    if is_packed:
+        monkeypatch.setattr(receipts, "PACK_AT", 1)
+        pack(rig)
+        assert receipt_refs(rig) == ["receipts"]
+    branches = git(rig.repo, "for-each-ref", "refs/heads")
+
+    restore()
+    again = finish(rig, rig.submit(ENTRY, branch=branch, key="k"), "second")
+    assert (again.job_id, again.commit, again.branch) == (landed.job_id, landed.commit, landed.branch)
+    assert git(rig.repo, "for-each-ref", "refs/heads") == branches
+    git(rig.repo, "fsck", "--strict")
+
+
+def test_a_key_whose_result_has_expired_names_a_new_job(rig, anywhere):
+    for _ in range(2):
+        job = rig.submit(ENTRY, key="nightly")
+        rig.redis.hset(key("job", job.id), "ttl", 1)
+        assert rig.work(rig.claim()).commit == rig.tip()
+        until(lambda job=job: not rig.redis.exists(key("job", job.id), *rig.redis.keys(key("key", "*"))))
+    assert git(rig.repo, "show", "main:b.txt") == "b\nentry\nentry"
+
+
+@pytest.mark.parametrize("is_in_backup", [True, False])
+def test_a_draft_lands_once_and_goes_on_from_its_commit(rig, back_up, is_in_backup):
+    land_and_pack(rig)
+    draft = open_draft(rig, ENTRY)
+    restore = None if is_in_backup else back_up()
+    job = draft.land(branch="main", key="k", wait=False)
+    restore = restore or back_up()
+    landed = finish(rig, job, "first")
+    tip = commit_files(rig.repo, {"b.txt": "b\nentry, reworded\n"})
+
+    restore()
+    again = finish(rig, rig.client.resume_draft(draft.id).land(branch="main", key="k", wait=False), "second")
+    assert (again.commit, again.head, rig.tip()) == (landed.commit, landed.commit, tip)
+
+
+def test_a_repeated_landing_keeps_the_edits_that_a_draft_has_gained(rig, back_up):
+    draft = open_draft(rig, ENTRY)
+    restore = back_up()
+    landed = finish(rig, draft.land(branch="main", key="k", wait=False), "first")
+
+    restore()
+    draft = rig.client.resume_draft(draft.id)
+    edited = finish(rig, draft.apply([create("more")], wait=False), "first")
+    again = finish(rig, draft.land(branch="main", key="k", wait=False), "first")
+    assert (again.commit, again.head) == (landed.commit, edited.head)
+
+
+def open_draft(rig, call):
+    opened = rig.client.transport.submit(JobRequest.of(repo="shop", step={"action": "open"}))
+    rig.drain()
+    draft = rig.client.resume_draft(opened)
+    finish(rig, draft.apply([call], wait=False), "first")
+    return draft
+
+
+def test_published_work_that_a_person_removed_stays_removed(rig, anywhere, back_up):
+    red = rig.submit(create("bad"))
+    rig.drain()
+    job = red.publish(wait=False)
+    restore = back_up()
+    published = finish(rig, job, "first")
+    git(rig.repo, "branch", "-D", published.branch)
+
+    restore()
+    assert finish(rig, job, "second").commit == published.commit
+    assert git(rig.repo, "for-each-ref", "refs/heads/patchkiln") == ""
+
+
+def test_a_forgotten_attempt_that_lands_late_wins(rig, anywhere, back_up, monkeypatch):
+    job, start = rig.submit(ENTRY), rig.tip()
+    restore = back_up()
+    pushes = []
+    real = Repository.land
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+
+        def freeze(*args, **kwargs):
+            pushes.append(lambda: real(*args, **kwargs))
+            raise KeyboardInterrupt
+
+        patch.setattr(Repository, "land", freeze)
+        rig.run(rig.claim())
+
+    def land_late_and_rewind():
+        pushes[0]()
+        git(rig.repo, "update-ref", "refs/heads/main", start)
+        git(rig.repo, "reflog", "expire", "--expire=all", "--all")
+
+    restore()
+    rig.checks.during = [land_late_and_rewind]
+    assert (finish(rig, job, "second").status, rig.tip()) == ("committed", start)
+
+
+@pytest.mark.parametrize("then_pushes", [False, True])
+@pytest.mark.parametrize("server", ["plain", "not atomic", "only branches"])
+def test_a_rewind_of_a_remote_stands(rig, remote, monkeypatch, server, then_pushes):
+    limit(rig, server)
+    job, tip = rig.submit(ENTRY), rig.tip()
+    crash_at_landing(rig, monkeypatch, after=True)
+    commit = rig.tip()
+    git(rig.repo, "update-ref", "refs/heads/main", tip)
+    if then_pushes:
+        tip = commit_files(rig.repo, {"theirs": "t\n"})
+
+    result = finish(rig, job, "second")
+    assert (rig.tip(), commit[:12] in result.summary, "dropped" in result.summary) == (tip, True, True)
+    assert (result.status, result.commit) == (
+        ("rejected", None) if server == "only branches" else ("committed", commit)
+    )
+
+
+def limit(rig, server):
+    if server == "not atomic":
+        git(rig.repo, "config", "receive.advertiseAtomic", "false")
+    elif server == "only branches":
+        script(rig.repo / "hooks/pre-receive", ONLY_BRANCHES)
+    elif server == "hidden":
+        git(rig.repo, "config", "receive.hideRefs", "refs/patchkiln")
+
+
+@pytest.mark.parametrize("server", ["not atomic", "only branches", "hidden"])
+def test_a_server_that_refuses_receipts_is_searched_instead(rig, remote, back_up, monkeypatch, server):
+    limit(rig, server)
+    restore = back_up()
+    job = rig.submit(ENTRY, key="k")
+    crash_at_landing(rig, monkeypatch, after=False)  # the server has not seen the commit, so it is pushed
+    landed = finish(rig, job, "first")
+    pushes = []
+    remote.on_request = lambda path: path.endswith("/git-receive-pack") and pushes.append(path)
+    assert finish(rig, rig.submit(create("later")), "first").status == "committed"
+    assert len(pushes) == (2 if server == "not atomic" else 1)
+    tip = commit_files(rig.repo, {"dated long ago": "1"})
+
+    restore()
+    assert (finish(rig, rig.submit(ENTRY, key="k"), "second").commit, rig.tip()) == (landed.commit, tip)
+
+
+def test_a_protected_branch_leaves_no_receipt_and_stops_no_later_one(rig, remote):
+    script(rig.repo / "hooks/update", '[ "$1" != refs/heads/main ] || { echo main is protected >&2; exit 1; }')
+    refused = finish(rig, rig.submit(ENTRY), "first")
+    assert (refused.reason, "main is protected" in refused.summary, receipt_refs(rig)) == ("push_refused", True, [])
+    pushed = []
+    remote.before_reply = lambda path: path.endswith("/git-receive-pack") and pushed.append(receipt_refs(rig))
+    landed = finish(rig, rig.submit(ENTRY, branch="bot/x"), "first")
+    assert pushed == [[f"receipt/{landed.job_id}"]]
+
+
+def test_receipts_are_packed_in_batches_and_keep_no_dropped_commit(rig, anywhere, monkeypatch):
+    monkeypatch.setattr(receipts, "PACK_AT", 2)
+    start, counts = rig.tip(), []
+    for name in "xyz":
+        finish(rig, rig.submit(create(name)), "first")
+        pack(rig)
+        counts.append(len(receipt_refs(rig)))
+    assert counts == [2, 1, 2]
+    assert len(git(rig.repo, "ls-tree", "-r", receipts.PACKED).splitlines()) == 3
+    assert git(rig.repo, "for-each-ref", f"--contains={start}", "refs/patchkiln") == ""
