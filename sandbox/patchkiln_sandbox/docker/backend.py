@@ -16,7 +16,7 @@ from docker.errors import APIError, ImageNotFound
 from patchkiln_sandbox.api import BackendName, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
 from patchkiln_sandbox.cache import MAIN, CacheEntry, LayerCache
 from patchkiln_sandbox.docker.engine import INSTALLATION, KIND, OWNER, Engine, connect, engine_errors
-from patchkiln_sandbox.docker.images import Images
+from patchkiln_sandbox.docker.images import Images, pull
 from patchkiln_sandbox.docker.launcher import DockerLauncher, NoOverlay
 from patchkiln_sandbox.docker.packages import PackageImages
 from patchkiln_sandbox.docker.pool import Pool
@@ -187,11 +187,9 @@ class DockerBackend:
             ours = ", ".join(PREFIX + name for name in RECIPES.names)
             raise SandboxUnavailable(f"There is no image {image}. Patchkiln's own are {ours}.")
         try:
-            self._engine.api.pull(image)
-        except APIError as error:
-            raise SandboxUnavailable(
-                f"There is no image {image}, and it could not be pulled: {error.explanation}"
-            ) from error
+            pull(self._engine.api, image)
+        except SandboxError as error:
+            raise SandboxUnavailable(f"There is no image {image}, and it could not be pulled: {error}") from error
 
     def _maintain(self, idle: float) -> None:
         """Renew the owner's lock, and remove the spares that have been idle for too long."""

@@ -19,7 +19,7 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 
 from docker import APIClient
-from docker.errors import NotFound
+from docker.errors import APIError, NotFound
 from filelock import Timeout
 
 from patchkiln_sandbox.api import SandboxError, SandboxUnavailable
@@ -155,9 +155,7 @@ class Images:
         return str(found["Id"])
 
     def _pull(self, official: str) -> None:
-        for message in self._api.pull(official, stream=True, decode=True):
-            if "error" in message:
-                raise SandboxError(message["error"])
+        pull(self._api, official)
         self._api.tag(official, DEBIAN_REPOSITORY, SUITE)
 
     def _bootstrap(self, why: str) -> None:
@@ -187,6 +185,16 @@ class Images:
             f"The image {PREFIX}{name} could not be built. The end of {path}:\n{end}\n"
             f"{advice}\nTo try again, run `patchkiln images build {name}`."
         )
+
+
+def pull(api: APIClient, image: str) -> None:
+    """Raises SandboxError with the engine's reason. Once a pull has begun, that comes as a line of its progress."""
+    try:
+        for message in api.pull(image, stream=True, decode=True):
+            if reason := message.get("error") or message.get("errorDetail", {}).get("message"):
+                raise SandboxError(reason)
+    except APIError as error:
+        raise SandboxError(str(error.explanation)) from error
 
 
 def _labels(image: dict[str, Any]) -> dict[str, str]:
