@@ -1,4 +1,7 @@
-"""The Docker engine: connecting to it, making labelled volumes and containers, and attaching to their streams."""
+"""The Docker engine: connecting to it, making labelled volumes and containers, and attaching to their streams.
+
+Podman serves the same API. The few places where it needs other words ask `is_podman`.
+"""
 
 import re
 import secrets
@@ -8,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import docker
 from docker.constants import MINIMUM_DOCKER_API_VERSION
@@ -16,7 +20,7 @@ from docker.types import Mount
 from requests import PreparedRequest, Response
 from urllib3.exceptions import HTTPError
 
-from patchkiln_sandbox.api import EngineDown, SandboxError, SandboxUnavailable, Terminal
+from patchkiln_sandbox.api import UID, EngineDown, SandboxError, SandboxUnavailable, Terminal
 from patchkiln_sandbox.cache import Volume
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.supervised.container import Container
@@ -29,6 +33,9 @@ OWNER = "patchkiln.owner"
 TIMEOUT = 60  # seconds for which the engine may be silent
 HARMLESS = re.compile("platform|IPv4 forwarding")  # any other warning may mean that a limit was dropped
 ENGINE_ERRORS = (DockerException, HTTPError, OSError)  # those of `requests` are OSErrors
+PAGE = 4096  # bytes
+
+_podman_clients: WeakSet[docker.APIClient] = WeakSet()
 
 
 @contextmanager
@@ -43,12 +50,14 @@ def connect() -> docker.APIClient:
     try:
         # The client would ask /version, for which the engine runs several programs. /_ping is ten times as quick.
         with docker.from_env(version=MINIMUM_DOCKER_API_VERSION).api as greeter:
-            version = greeter.get(f"{greeter.base_url}/_ping", timeout=TIMEOUT).headers.get("Api-Version")
-        api = docker.from_env(version=version, timeout=TIMEOUT).api
+            about = greeter.get(f"{greeter.base_url}/_ping", timeout=TIMEOUT).headers
+        api = docker.from_env(version=about.get("Api-Version"), timeout=TIMEOUT).api
     except ENGINE_ERRORS as error:
         raise (SandboxUnavailable if "Permission denied" in str(error) else EngineDown)(
             f"No Docker engine answers. Start one, or set DOCKER_HOST, and check that this user may use it. ({error})"
         ) from error
+    if "Libpod-Api-Version" in about:
+        _podman_clients.add(api)
     if api.base_url.startswith("http+docker"):
         api.trust_env = False  # looking for proxy settings is half the cost of a call
     send = api.send
@@ -66,6 +75,7 @@ class Engine:
     def __init__(self, api: docker.APIClient, owner: Owner) -> None:
         self.api = api
         self.owner = owner
+        self.is_podman = api in _podman_clients
 
     def labels(self, kind: str) -> dict[str, str]:
         return {KIND: kind, INSTALLATION: self.owner.installation, OWNER: self.owner.id}
@@ -76,6 +86,16 @@ class Engine:
     def create_volume(self, kind: str, labels: dict[str, str] | None = None, **options: str) -> Volume:
         made = self.api.create_volume(_name(kind), "local", options, self.labels(kind) | (labels or {}))
         return Volume(made["Name"], made["Mountpoint"])
+
+    def create_tmpfs_volume(self, kind: str, size: int) -> Volume:
+        # Podman 4.3 takes `size` for a quota on its own disk.
+        limit = f"nr_blocks={size // PAGE}" if self.is_podman else f"size={size}"
+        return self.create_volume(kind, type="tmpfs", device="tmpfs", o=limit)
+
+    def tmpfs(self, size: int, mode: str = "755") -> str:
+        """The options for an empty tmpfs that belongs to the container's user."""
+        owner = "U,notmpcopyup" if self.is_podman else f"uid={UID},gid={UID}"
+        return f"exec,size={size},mode={mode},{owner}"
 
     def remove_volume(self, name: str) -> bool:
         """False if a container still uses it."""

@@ -50,7 +50,7 @@ class ScratchVolume:
         self._overlay: Volume | None = None
         self._keeper: DockerContainer | None = None
         self._removal = threading.Lock()
-        self.volume = engine.create_volume("scratch", type="tmpfs", device="tmpfs", o=f"size={spec.limits.disk_bytes}")
+        self.volume = engine.create_tmpfs_volume("scratch", spec.limits.disk_bytes)
         thread = ThreadPoolExecutor(1)
         self._started = thread.submit(self._start_keeper, spec, tools)
         thread.shutdown(wait=False)
@@ -192,7 +192,7 @@ class DockerLauncher:
             mounts = [engine.mount(volume, f"{LAYERS}/{depth:03}") for depth, volume in enumerate(lower)]
             copied = room_for_copy(layers, overlay=overlay)
             room = spec.limits.disk_bytes + copied
-            host = _limits(spec, copied)
+            host = _limits(engine, spec, copied)
             first_request = f"/bin/sh -c : </dev/null >/dev/null && cd {ROOT}"  # the first start of a program is slow
             scratch = None
             if into and overlay:
@@ -207,7 +207,7 @@ class DockerLauncher:
                 mounts.append(engine.mount(scratch.overlay([*lower, tools.volume]), ROOT, writable=True))
                 mounts.append(engine.mount(scratch.volume, SCRATCH))
             else:
-                host["Tmpfs"][ROOT] = _tmpfs(room)
+                host["Tmpfs"][ROOT] = engine.tmpfs(room)
                 first_request += f" && copy_in {f'{LAYERS}/000' if layers else TOOLS}/upper"
 
             env: dict[str, str] = {}
@@ -255,7 +255,7 @@ class DockerLauncher:
         return container
 
 
-def _limits(spec: Spec, copied: int) -> dict[str, Any]:
+def _limits(engine: Engine, spec: Spec, copied: int) -> dict[str, Any]:
     """The limits are raised by the `copied` bytes of a plain copy, so that the commands get all of theirs."""
     limits = spec.limits
     largest_file = limits.disk_bytes + copied
@@ -273,11 +273,7 @@ def _limits(spec: Spec, copied: int) -> dict[str, Any]:
             {"Name": "fsize", "Soft": largest_file, "Hard": largest_file},  # sparse files take no room until read
         ],
         "Tmpfs": {
-            **dict.fromkeys(("/tmp", "/var/tmp"), _tmpfs(limits.disk_bytes, mode="1777")),
-            HOME: _tmpfs(limits.disk_bytes),
+            **dict.fromkeys(("/tmp", "/var/tmp"), engine.tmpfs(limits.disk_bytes, mode="1777")),
+            HOME: engine.tmpfs(limits.disk_bytes),
         },
     }
-
-
-def _tmpfs(size: int, mode: str = "755") -> str:
-    return f"exec,size={size},mode={mode},uid={UID},gid={UID}"

@@ -39,10 +39,11 @@ class DockerVolumes:
             return self._engine.remove_volume(volume)
 
     def entries_by_volume(self) -> dict[str, str]:
-        labels = [f"{INSTALLATION}={self._engine.owner.installation}", ENTRY]
+        # One label only, since Podman lists the volumes that have any of several.
+        label = f"{INSTALLATION}={self._engine.owner.installation}"
         with engine_errors("list its layers"):
-            volumes = self._engine.api.volumes(filters={"label": labels})["Volumes"] or []
-        return {volume["Name"]: volume["Labels"][ENTRY] for volume in volumes}
+            volumes = self._engine.api.volumes(filters={"label": label})["Volumes"] or []
+        return {volume["Name"]: volume["Labels"][ENTRY] for volume in volumes if ENTRY in volume["Labels"]}
 
 
 BLANK_UPPER = archive({"upper": EMPTY_FOLDER, "work": EMPTY_FOLDER}, mtime=0).getvalue()  # what an overlay needs
@@ -124,11 +125,11 @@ def _files(engine: Engine, container: str, env: list[str]) -> dict[str, tuple[in
             chunks, about = engine.api.get_archive(container, path)
         except NotFound:
             return b""
-        data = b"".join(chunks)
-        if about and about["linkTarget"]:
-            return read(about["linkTarget"])
-        with tarfile.open(fileobj=io.BytesIO(data)) as tar:
-            content = tar.extractfile(tar.getmembers()[0])
+        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+            member = tar.getmembers()[0]
+            if about and member.issym():  # Podman gives every file a `linkTarget`
+                return read(about["linkTarget"])
+            content = tar.extractfile(member)
             return content.read() if content else b""
 
     path = next((setting[5:] for setting in env if setting.startswith("PATH=")), "")
