@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from patchkiln import tracing
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
@@ -42,6 +43,7 @@ from patchkiln.pipeline.checks import Checks
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.repositories import Repositories
 from patchkiln.pipeline.rules import CandidateUnderPolicy
+from patchkiln.pipeline.spans import describe_outcome, traced
 from patchkiln.pipeline.state import JobStore, MergeQueue, Released
 from patchkiln.results import Approval, Event
 from patchkiln.text import first_line
@@ -58,7 +60,14 @@ class Pipeline:
         self, job: JobRecord, config: RepoConfig, store: JobStore, queue: MergeQueue, checks: Checks | None = None
     ) -> JobOutcome:
         """Raises Fault when the job should be tried again, and Released when it is no longer this attempt's."""
-        checks = checks or Checks(self.checker)
+        with traced(job):
+            outcome = self._attempt(job, config, store, queue, checks or Checks(self.checker))
+            describe_outcome(job, outcome)
+            return outcome
+
+    def _attempt(
+        self, job: JobRecord, config: RepoConfig, store: JobStore, queue: MergeQueue, checks: Checks
+    ) -> JobOutcome:
         with self.repositories.open(config) as repository:
             candidates = Candidates(job, config, repository, store)
             context = Context(job, config, repository, candidates, checks, store, queue)
@@ -254,7 +263,8 @@ class Attempt:
         # The job's status must not show the changes of a job ahead, which may never land. So until the job is first,
         # its status names the candidate as it was before the merge.
         self._update(candidate=change.candidate)
-        merged = merge.merge(self._context, change, parent, tip)
+        with tracing.span("merge"):
+            merged = merge.merge(self._context, change, parent, tip)
         if is_first and not isinstance(merged, JobOutcome):
             self._update(candidate=merged.commit if isinstance(merged, merge.Unchanged) else merged.candidate)
         return merged
@@ -431,7 +441,8 @@ class Attempt:
         self._context.store.emit(Event(type="stage", data={"stage": name}))
         started = time.perf_counter()
         try:
-            yield
+            with tracing.span(name):
+                yield
         finally:
             timings, spent = self._job.progress.timings, (time.perf_counter() - started) * 1000
             self._update(timings=timings | {name: timings.get(name, 0) + spent})

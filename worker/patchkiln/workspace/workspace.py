@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from patchkiln import helpers
+from patchkiln import helpers, tracing
 from patchkiln.gate.verdict import Verdict
 from patchkiln.results import CheckResult, CheckStatus, Event
 from patchkiln.text import clip, excerpt
@@ -61,7 +61,8 @@ class Workspace:
         if scripts:
             self.request.emit(Event(type="stage", data={"stage": name}))
         for script in scripts:
-            [outcome] = self.sandbox.run([self.command(name, script, env=env)])
+            with tracing.span(name, commit=self.request.candidate):
+                [outcome] = self.sandbox.run([self.command(name, script, env=env)])
             if not outcome.ok:
                 result = result_of(name, outcome)
                 result.log = self.credentials.mask(result.log)
