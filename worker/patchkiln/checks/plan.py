@@ -14,7 +14,7 @@ from patchkiln.config.policy import Check, Policy, holds_tests
 from patchkiln.gate.report import Report
 from patchkiln.tree import REGULAR, File
 from patchkiln.workspace.ahead import handing_over
-from patchkiln.workspace.commands import recognise
+from patchkiln.workspace.commands import recognise, watch_chain
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import ROOT
 from patchkiln_sandbox.storage import digest
@@ -49,10 +49,11 @@ class Planned(NamedTuple):
         return [self.changed, *self.extra, *([self.orders.file, *plugin_files()] if self.orders else [])]
 
     def script(self, policy: Policy) -> str:
-        script = handing_over(self.name, policy) + self.check.run.lstrip()
-        if self.orders and (command := recognise(self.check.run)):
+        watch, run = watch_chain(self.check.run) if self.check.report else ("", self.check.run)
+        script = handing_over(self.name, policy) + run.lstrip()
+        if self.orders and (command := recognise(run)):
             script = command.before + self.orders.launcher + handing_over(self.name, policy) + command.rest
-        return self.prelude + (f"{script.rstrip()} {shlex.join(self.args)}" if self.args else script)
+        return self.prelude + watch + (f"{script.rstrip()} {shlex.join(self.args)}" if self.args else script)
 
 
 def plan(name: str, check: Check, changed: Iterable[str], args: Sequence[str] = ()) -> Planned:

@@ -1,8 +1,11 @@
-"""Recognising the commands that Patchkiln can speed up: those that take our pytest plugin, or can be begun ahead."""
+"""Recognising the commands that take our pytest plugin, that can be begun ahead, or that may end halfway."""
 
 import functools
 import re
+import shlex
 from typing import NamedTuple
+
+from patchkiln.gate.assessing import CHAIN_BROKE
 
 # Only `&&` may join commands. After `||` or `;`, or behind `make`, a failed test need not be the last word.
 _WORD = r"""(?:2>&1|\$\([^()]*+\)|[^\s;&|<>()`'"\\#]|'[^']*+'|"(?:[^"\\]|\\.)*+")++"""
@@ -20,6 +23,8 @@ _PYTEST = re.compile(
     re.VERBOSE,
 )
 _PRELOADABLE = re.compile(rf"(?:(python[\d.]*) -m )?(pytest|mypy)(?:{_GAP}{_WORD})*+(?:{_AND}{_COMMAND})*+")
+_PIPELINE = rf"(?:{_WORD}|{_GAP}|[<>]++&?|\|(?!\|))++"
+_CHAIN = re.compile(rf"((?:{_PIPELINE}&&\s*+)++)({_PIPELINE})")
 
 
 class PytestCommand(NamedTuple):
@@ -34,6 +39,18 @@ def recognise(script: str) -> PytestCommand | None:
     if "pytest" not in script.replace("py.test", "pytest") or not (found := _PYTEST.fullmatch(script)):
         return None
     return PytestCommand(found["before"], script[found.end("before") :], not found["after"])
+
+
+@functools.lru_cache(maxsize=256)
+def watch_chain(script: str) -> tuple[str, str]:
+    """A line to run first, and the script to run. With them, `a && b` prints CHAIN_BROKE if it never reaches `b`.
+
+    Neither the exit status nor the report shows that, so an old failure of `a` would excuse the lack of `b`.
+    """
+    found = _CHAIN.fullmatch(script.strip())
+    if not found or "[[" in script:  # which may hold an && of its own
+        return "", script
+    return f"trap {shlex.quote(f'echo {shlex.quote(CHAIN_BROKE)}')} EXIT\n", f"{found[1]}trap - EXIT && {found[2]}"
 
 
 class Preloadable(NamedTuple):

@@ -17,6 +17,7 @@ from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from defusedxml import ElementTree
 
+from patchkiln.gate.formats.log import parse as parse_log
 from patchkiln.gate.report import ALL_SKIPPED, NO_TESTS, NOT_LOADED, Report, Unreadable, WorkingFolder, gist
 from patchkiln.results import Failure
 from patchkiln.text import clip, lines_of, plain
@@ -111,6 +112,10 @@ def parse(files: Mapping[str, str], folder: WorkingFolder, log: str, command: st
     roots = list(filter(None, (_document(name, text) for name, text in files.items())))
     if not roots:
         raise Unreadable("a folder with no JUnit XML in it")
+    if all(root.get("name") == "mypy" for root, _ in roots):
+        # mypy writes all its findings as one test. Once that was red, no finding would be new.
+        faults = (fault for root, _ in roots for case in _cases(root, ()) for fault in case.faults)
+        return parse_log({}, folder, "\n".join(fault.text or "" for fault in faults), command)
     lines = [line[:2000] for line in lines_of(log)]
     # A project may rename the suites by which these two are known.
     hint: _Runner | None = None
