@@ -1,8 +1,10 @@
 import os
+import re
 
 import pytest
 
 from patchkiln import BadRequest, WrongState
+from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.store import key
 from tests.cluster import create, update
 from tests.support import commit_files
@@ -51,6 +53,22 @@ def test_a_changed_protected_file_or_policy_is_asked_about_again(rig, theirs):
     again = approve(rig, job)
     assert (again.status, again.approval.approved) == ("awaiting_approval", None)
     assert approve(rig, job).status == "committed"
+
+
+def test_an_approved_commit_is_asked_about_again_only_for_a_new_reason(rig):
+    jobs = [waiting(rig, create(WORKFLOW), create(name), branch=f"bot/{name}") for name in ("plain", "guarded")]
+    rig.configure(protected_paths=["guarded"])
+    assert [approve(rig, job).status for job in jobs] == ["committed", "awaiting_approval"]
+
+
+def test_a_large_file_does_not_hide_the_protected_ones_from_the_reviewer(rig):
+    rig.configure(protected_paths=["/secrets/"], setup_files=["z*"])
+    small, large = ["secrets/#[1]*", "z.txt"], "a line\n" * 50_000
+    job = waiting(rig, create("big", large), create("secrets/!big", large), *map(create, small))
+    show = JobRequest.of(repo="shop", step={"action": "show", "commit": job.status().candidate})
+    shown = rig.client.job(rig.client.transport.submit(show))
+    rig.drain()
+    assert re.findall(r"^\+\+\+ b/(.*)", shown.result(0).text, re.M) == [*small, "secrets/!big"]
 
 
 def test_deny_and_expiry_answer_the_model(rig):

@@ -1,10 +1,12 @@
 """Diffs, diffstats and searches, with output of a bounded size."""
 
+import os
 import re
 import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import IO
 
 from patchkiln.errors import BadRequest, Fault
@@ -27,9 +29,15 @@ def diffstat(objects: Objects, old: str, new: str) -> DiffStat:
     return DiffStat(files=len(lines), insertions=insertions, deletions=deletions)
 
 
-def diff(objects: Objects, old: str, new: str, paths: Sequence[str], limit: int) -> str:
-    trees = (objects.commit(oid).tree for oid in (old, new))
-    return _run_bounded(objects, ["diff-tree", "-r", "-p", "-M", *trees], paths, limit, width=limit + 1)
+def diff(objects: Objects, old: str, new: str, paths: Sequence[str], limit: int, first: Sequence[str] = ()) -> str:
+    """The files in `first` come before the others, in that order."""
+    command = ["diff-tree", "-r", "-p", "-M", *(objects.commit(oid).tree for oid in (old, new))]
+    with ExitStack() as stack:
+        if first:
+            order = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
+            order.write(b"".join(re.sub(rb"[][*?#\\]", rb"\\\g<0>", os.fsencode(path)) + b"\n" for path in first))
+            command.insert(1, f"-O{order.name}")
+        return _run_bounded(objects, command, paths, limit, width=limit + 1)
 
 
 def hunks(objects: Objects, old_blob: str, new_blob: str) -> list[ChangedLines]:

@@ -248,8 +248,8 @@ class Repository:
         return diffs.hunks(self.objects, old_blob, new_blob)
 
     @os_errors_as_faults()
-    def diff(self, old: str, new: str, *, paths: Sequence[str] = (), limit: int) -> str:
-        return diffs.diff(self.objects, old, new, paths, limit)
+    def diff(self, old: str, new: str, *, paths: Sequence[str] = (), first: Sequence[str] = (), limit: int) -> str:
+        return diffs.diff(self.objects, old, new, paths, limit, first)
 
     @os_errors_as_faults()
     def grep(

@@ -25,9 +25,14 @@ def must_ask_before_running(subject: CandidateUnderPolicy) -> bool:
 
 def unapproved(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequence[str] = ()) -> list[str]:
     """The reasons to ask that no approval covers yet."""
-    progress = context.job.progress
-    granted = set(progress.asked_digests if progress.approval and progress.approval.approved else ())
-    return [reason for key, reason in _reasons(context, subject, gate_reasons).items() if key not in granted]
+    progress, reasons = context.job.progress, _reasons(context, subject, gate_reasons)
+    if not (progress.approval and progress.approval.approved):
+        return list(reasons.values())
+    # For the very commit that the person saw, the reasons' words are enough. The digests would not outlast an upgrade
+    # that adds a key to the policy.
+    is_same_commit = progress.approval.candidate == subject.change.candidate
+    granted = {*progress.asked_digests, *(progress.approval.reasons if is_same_commit else ())}
+    return [reason for key, reason in reasons.items() if key not in granted and reason not in granted]
 
 
 def question(context: Context, subject: CandidateUnderPolicy, gate_reasons: Sequence[str] = ()) -> JobOutcome | None:

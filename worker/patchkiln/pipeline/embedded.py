@@ -21,13 +21,13 @@ from patchkiln.jobs.job import JobOutcome, JobRecord, Progress, cancelled, denie
 from patchkiln.jobs.request import JobRequest
 from patchkiln.pipeline.run import Pipeline
 from patchkiln.pipeline.state import Place, Released
+from patchkiln.pipeline.views import diff_for_review
 from patchkiln.results import Approval, Event, JobResult
 from patchkiln.tree import Tree
 from patchkiln.workspace.backends import any_backend
 from patchkiln.workspace.request import RUN_CACHE_TTL
 from patchkiln_sandbox.api import Backend, SandboxError
 
-MAX_SHOWN_DIFF = 256 << 10
 SWEEP_EVERY = 600  # seconds
 # The most seconds to wait for an outage to end, since someone waits for this process. Until the job begins to land,
 # giving up loses nothing, and the cause may well be a misspelt host or a laptop with no network.
@@ -123,7 +123,7 @@ def run_embedded(
             while outcome.status == "awaiting_approval" and (asked := job.progress.approval):
                 with pipeline.repositories.open(config) as repository:
                     parent = repository.parent(asked.candidate) or asked.candidate
-                    diff = repository.diff(parent, asked.candidate, limit=MAX_SHOWN_DIFF)
+                    diff = diff_for_review(config, repository, parent, asked.candidate)
                 state.refresh()
                 answer = job.progress.approval = decide(asked, diff)
                 outcome = run() if answer.approved else denied(answer)

@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator
 from itertools import islice, product
 
+from patchkiln.config.operator import RepoConfig
 from patchkiln.config.paths import check_pattern, matcher
-from patchkiln.errors import BadRequest
+from patchkiln.errors import BadRequest, ConfigError
+from patchkiln.gate.rules import find_violations
+from patchkiln.git.repository import Repository
 from patchkiln.jobs import steps
 from patchkiln.jobs.job import JobOutcome
 from patchkiln.patch.errors import PatchError
@@ -17,6 +20,7 @@ from patchkiln.patch.paths import PathCleaner, parents
 from patchkiln.patch.staging import StagedTree
 from patchkiln.pipeline.context import Context
 from patchkiln.pipeline.resolve import roots, starting_point
+from patchkiln.results import DiffStat
 from patchkiln.text import numbered_window
 from patchkiln.tree import FOLDER, LINK, SUBMODULE, Tree
 
@@ -35,6 +39,22 @@ def view(context: Context, step: steps.View) -> JobOutcome:
         raise BadRequest(str(error)) from None
 
 
+def diff_for_review(config: RepoConfig, repository: Repository, parent: str, candidate: str) -> str:
+    """If the diff has to be cut, the files that can need approval come first, so that no large file hides them."""
+    diff = repository.diff(parent, candidate, limit=MAX_READ_BYTES)
+    if not diff.endswith("to see the rest]\n"):
+        return diff
+    try:
+        policy = config.policy_in(repository.tree(parent))
+    except ConfigError:  # the batch may be meant to repair it
+        policy = config.policy(None)
+    files = repository.changes(parent, candidate)
+    setup = [path for one in policy.by_environment() for path in filter(matcher(one.setup_files), files)]
+    protected = find_violations(policy, files, DiffStat(), also_protected=setup).protected
+    protected.sort(key=lambda path: len(file.data) if (file := files[path]) else 0)
+    return repository.diff(parent, candidate, first=protected[:MAX_LISTED], limit=MAX_READ_BYTES)
+
+
 def _text(context: Context, step: steps.View) -> str:
     repository = context.repository
     if isinstance(step, steps.Show):
@@ -47,7 +67,7 @@ def _text(context: Context, step: steps.View) -> str:
             repository.refresh()
             return json.dumps(context.policy_at(context.tip()).model_dump())  # pydantic's JSON has no infinity
         since = step.since or repository.parent(step.commit) or step.commit
-        return repository.diff(since, step.commit, limit=MAX_READ_BYTES)
+        return diff_for_review(context.config, repository, since, step.commit)
     parent, candidate = starting_point(context)
     tree = repository.tree(candidate)
     match step:
