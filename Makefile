@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-branches test-forges test-gvisor test-reports test-projects test-install chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
+.PHONY: help demo test test-branches test-forges test-gvisor test-reports test-projects test-install test-upgrade chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -44,6 +44,9 @@ test-projects: system-test venv all-images ## Run the slow tests on other people
 
 test-install: system-test venv images image-worker image-redis ## Run the slow tests of a wheel and of compose.yaml
 	$(RUN) COMPOSE="$(COMPOSE)" pytest -m slow tests/docs $(PYTEST_ARGS)
+
+test-upgrade: system-test venv engine-images ## Run the slow test that takes over from release 0.1.0, whose source is in OLD
+	$(RUN) PATCHKILN_OLD_SOURCE="$(OLD)" pytest -m slow tests/upgrade $(PYTEST_ARGS)
 
 bench: system-demo $(BENCH_VENV)/.installed images image-go image-rust ## Time real projects' checks against the peers; BENCH_ARGS adds options
 	$(call activated,$(BENCH_VENV)) python -m benchmarks suites $(BENCH_ARGS)

@@ -3,7 +3,10 @@
 import os
 import re
 import secrets
+import signal
 import subprocess
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 
@@ -76,3 +79,39 @@ class Server:
     def _address(self):
         assert self.process.poll() is None, self.log.read_text()
         return re.search(r"(http://127\.0\.0\.1:(\d+))", self.log.read_text())
+
+
+def processes_in(session):
+    def session_of(pid):
+        try:
+            state, _, _, found = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:4]
+        except OSError:
+            return None
+        return None if state == "Z" else int(found)
+
+    return [pid for pid in os.listdir("/proc") if pid.isdigit() and session_of(pid) == session]  # noqa: PTH208
+
+
+def homes(folder):
+    return {"XDG_CACHE_HOME": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}
+
+
+@contextmanager
+def up(folder, *args, stop, **env):
+    env = os.environ | homes(folder.parent) | env
+    command = [*PATCHKILN, "up", "--port", "0", *args]
+    with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while "are kept in" not in said:
+                line = process.stdout.readline()
+                assert line, said
+                said += line
+            session = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+            assert len(processes_in(session)) >= 3
+            url, token = re.search(r"PATCHKILN_URL=(\S+) PATCHKILN_TOKEN=(\S+)", said).groups()
+            yield Client(url, token=token), said
+        finally:
+            process.send_signal(stop)
+    assert process.returncode == (-stop if stop == signal.SIGKILL else 0)
+    until(lambda: not processes_in(session))

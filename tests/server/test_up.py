@@ -4,8 +4,6 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -15,45 +13,9 @@ import redis
 from patchkiln import Client
 from patchkiln.queue.store import Store
 from patchkiln.queue.tokens import Tokens
-from tests.cluster import PATCHKILN, sandbox_kind, toml
-from tests.server.support import batch, patchkiln, reach
-from tests.support import RedisServer, make_repo, until
-
-
-def processes_in(session):
-    def session_of(pid):
-        try:
-            state, _, _, found = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:4]
-        except OSError:
-            return None
-        return None if state == "Z" else int(found)
-
-    return [pid for pid in os.listdir("/proc") if pid.isdigit() and session_of(pid) == session]  # noqa: PTH208
-
-
-def homes(folder):
-    return {"XDG_CACHE_HOME": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}
-
-
-@contextmanager
-def up(folder, *args, stop):
-    env = os.environ | homes(folder.parent)
-    command = [*PATCHKILN, "up", "--port", "0", *args]
-    with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            said = ""
-            while "are kept in" not in said:
-                line = process.stdout.readline()
-                assert line, said
-                said += line
-            session = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
-            assert len(processes_in(session)) >= 3
-            url, token = re.search(r"PATCHKILN_URL=(\S+) PATCHKILN_TOKEN=(\S+)", said).groups()
-            yield Client(url, token=token), said
-        finally:
-            process.send_signal(stop)
-    assert process.returncode == (-stop if stop == signal.SIGKILL else 0)
-    until(lambda: not processes_in(session))
+from tests.cluster import sandbox_kind, toml
+from tests.server.support import batch, homes, patchkiln, reach, up
+from tests.support import RedisServer, make_repo
 
 
 def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
