@@ -35,11 +35,8 @@ def test_a_queued_job_lands(rig):
 
 def test_a_job_that_awaits_approval_lands(rig):
     job = rig.client.job(NAMES["awaiting"])
-    # A release that adds to the policy asks a second time, since an approval covers one policy.
-    for _ in range(2):
-        if not job.status().final:
-            job.approve(job.status().approval.candidate, by="reviewer")
-            rig.drain()
+    job.approve(job.status().approval.candidate, by="reviewer")
+    rig.drain()
     assert (job.result(0).status, rig.files()) == ("committed", {"approved", "queued"})
 
 
