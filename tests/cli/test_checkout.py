@@ -65,7 +65,7 @@ def test_a_draft_arrives_whole(rig, clone):
     draft = rig.client.draft("shop")
     assert draft.apply(RENAME_MODE_AND_LINK).ok
     assert draft.apply([{"type": "write_file", "path": "é x.bin", "base64": base64.b64encode(BINARY).decode()}]).ok
-    assert checkout(draft.id)[0] == 0
+    assert checkout(draft.id[:8])[0] == 0
     assert (git(clone, "rev-parse", "HEAD"), git(clone, "status", "--porcelain")) == (draft.head, "")
     assert ((clone / "é x.bin").read_bytes(), os.readlink(clone / "link")) == (BINARY, "a.txt")  # noqa: PTH115
     assert os.access(clone / "a.txt", os.X_OK)

@@ -1,5 +1,6 @@
 """The page in Chromium. Set PATCHKILN_SCREENSHOTS to a folder to keep a picture of each view."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ from selenium import webdriver
 from selenium.common.exceptions import WebDriverException
 from selenium.webdriver.common.by import By
 
+from patchkiln.queue.store import key
 from tests.cluster import create, update
 from tests.server.support import reach, unique
 from tests.support import make_repo, until
@@ -160,3 +162,27 @@ def test_filtering_the_queue_and_unfolding_a_draft(service, page, reviewer):
     page.shows("#jobs h2", f"Steps of draft {draft.id[:8]}")
     assert len(page.driver.find_elements(By.CSS_SELECTOR, "#jobs tbody tr")) == 3
     page.look("steps")
+
+
+def test_open_pages_learn_that_there_is_no_worker(lone_server, page):
+    server = lone_server
+    server.token("ann")
+    page.driver.get(server.tokens.new_link("ann", server.url))
+    page.find("[name=branch]").send_keys("half typed")
+    page.find("h1").click()
+    job = server.direct.submit("shop", [create("x")], message="Add x")
+    page.shows("#jobs tbody", "Add x")
+    assert page.find("[name=branch]").get_attribute("value") == "half typed"
+
+    server.store.redis.hset(
+        key("workers"), "w", json.dumps({"name": "w", "slots": 1, "entries": ["shop"], "seen": 1e10})
+    )
+    page.driver.get(f"{server.url}/jobs/{job.id[:8]}")
+    page.shows("#waiting", "free slot")
+    server.store.redis.delete(key("workers"))
+    page.shows("#waiting", "Waiting for a worker")
+    page.look("waiting")
+    page.driver.get(server.url)
+    page.shows("#no-worker", "No worker is running")
+    page.shows("#jobs tbody", "waits for worker")
+    page.look("no-worker")

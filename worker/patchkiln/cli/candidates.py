@@ -78,4 +78,4 @@ def shell(job_id: str, image: str | None, project: str | None, config_path: Path
 
 def _find(kiln: Client, job_id: str) -> tuple[JobResult, str]:
     job = kiln.transport.look(job_id)
-    return job, kiln.transport.draft(job_id).head if job.draft == job_id else candidate_of(job)
+    return job, kiln.transport.draft(job.job_id).head if job.draft == job.job_id else candidate_of(job)
