@@ -6,7 +6,8 @@ import os
 import pytest
 
 from patchkiln import BadRequest, Fault
-from patchkiln.server.state_folder import carry_over, locked
+from patchkiln.config.operator import load_config
+from patchkiln.server.state_folder import carry_over, folder_for, locked
 
 FILES = {"appendonlydir/appendonly.aof.manifest": "manifest", "appendonlydir/appendonly.aof.1.incr.aof": "writes"}
 
@@ -61,3 +62,11 @@ def test_with_files_in_both_folders_neither_is_touched(old, new):
     write(new / "redis", newer)
     carry_over(old, new)
     assert (read(old), read(new / "redis")) == (FILES, newer)
+
+
+def test_the_default_is_the_users_state_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "kiln.toml").write_text('data_dir = "cache"')
+    folder = folder_for(load_config(tmp_path / "kiln.toml").state_dir, tmp_path)
+    assert folder.parent == tmp_path / "home/.local/state/patchkiln/up"

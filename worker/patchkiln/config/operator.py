@@ -50,7 +50,8 @@ def _default_data_dir() -> Path:
 
 
 def _default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "patchkiln"
+    """`up` expands it. No other command uses it, and a worker's user may have no home."""
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "patchkiln"
 
 
 def _hosts_ca_file() -> str | None:

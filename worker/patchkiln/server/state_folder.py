@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 def folder_for(top: Path, subject: Path) -> Path:
     """One for each repository or operator's file, so that jobs and results are there again at the next start."""
-    return top / "up" / hashlib.sha256(os.fsencode(subject.resolve())).hexdigest()[:12]
+    return top.expanduser() / "up" / hashlib.sha256(os.fsencode(subject.resolve())).hexdigest()[:12]
 
 
 def cached_folder(data_dir: Path, subject: Path) -> Path:
