@@ -1,30 +1,36 @@
-"""Two workers with separate data folders, two remotes and one Redis, and the ways to disturb them."""
+"""Two workers with separate data folders, two remotes and one Redis, and callers who keep them busy."""
 
-import errno
 import itertools
+import json
 import os
 import random
 import signal
 import subprocess
 import threading
-from collections import Counter
-from contextlib import ExitStack, suppress
+from collections import Counter, defaultdict
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import docker
 import psutil
-import pytest
 
 from patchkiln import Client, Fault
+from patchkiln.queue import registry
 from patchkiln.queue.store import key
 from tests.cluster import Worker, create, send
 from tests.git_servers import HttpsRemote
 from tests.support import RedisServer, make_repo, until
 
-LEASE = 2
-BRANCHES = ["main", "main", "busy", None]
-NAP = ["sleep", "0.25"]
-POLICY = f'[checks.tests]\nrun = "{" ".join(NAP)}; ! ls bad-* 2> /dev/null"\n'
+LEASE = 4
+OPEN_JOBS = 8
+BRANCHES = ["main", "main", "busy/1", "busy/2", "busy/3", None]
+NAP = ["sleep", "0.15"]
+# The check says which files it saw. It is not due for a note, since making containers is most of a storm's work.
+POLICY = f"""
+    [checks.tests]
+    run = "{" ".join(NAP)}; LC_ALL=C ls | md5sum; ! ls bad-* 2> /dev/null"
+    paths = ["good-*", "bad-*"]
+"""
+NOTES = 0.6  # of the shop's batches
 SUITE = {
     "patchkiln.toml": """
         [checks.tests]
@@ -39,7 +45,6 @@ SUITE = {
     },
 }
 TESTS = [f"test_{digit}.py::test_{digit}" for digit in range(10)]
-FETCH, PUSH = "git-upload-pack", "/git-receive-pack"
 
 
 class Storm(ExitStack):
@@ -48,6 +53,10 @@ class Storm(ExitStack):
         self.folder, self.chance = folder, random.Random(seed)
         self.jobs, self.checks, self.drafts = {}, {}, {}  # each by the name of the file that it adds
         self.done, self._numbers = Counter(), itertools.count()
+        self.sent = []  # functions that send a request again
+        self.faults = []  # the start and end of each disturbance that may cost a job an attempt
+        self.forgotten = defaultdict(list)  # by job, the results and progress that a restored Redis has lost
+        self._takes_drafts = True
 
     def __enter__(self):
         self.redis = RedisServer(self.folder / "redis").start()
@@ -56,7 +65,8 @@ class Storm(ExitStack):
         files = {"shop": {"patchkiln.toml": POLICY}, "suite": SUITE}
         self.repos = {name: make_repo(self.folder / f"remote/{name}.git", files[name]) for name in files}
         self.suite_remote = self.enter_context(HttpsRemote(self.folder / "remote"))
-        self.remotes = dict(self._add_worker(name) for name in ("one", "two"))
+        self.remotes = dict(self._add_worker(name) for name in ("victim", "survivor"))
+        self.victim, self.survivor = self.remotes  # only the first is killed, so the other's memory can be watched
         return self
 
     def _add_worker(self, name):
@@ -69,7 +79,7 @@ class Storm(ExitStack):
             repo: {
                 "url": server.url(f"{repo}.git", server.PASSWORD),
                 "ca_file": server.ca_file,
-                "branches": ["main", "busy"],
+                "branches": ["main", "busy/*"],
             }
             for repo, server in [("shop", remote), ("suite", self.suite_remote)]
         }
@@ -82,19 +92,26 @@ class Storm(ExitStack):
 
     def submit(self):
         """Mostly a batch. A draft is left for a while after its edit, as when a model thinks, and is then landed."""
-        repo = "suite" if self.chance.random() < 0.1 else "shop"
+        repo = "suite" if self.chance.random() < 0.01 else "shop"
         if self.drafts and self.chance.random() < 0.2:
             self.land_draft()
-        elif self.chance.random() < 0.15:
+        elif self._takes_drafts and self.chance.random() < 0.08:
             self.edit_draft(repo)
         else:
             self.submit_batch(repo)
 
+    @contextmanager
+    def only_batches(self):
+        """Opening a draft waits for the answer, and so for an outage to end."""
+        self._takes_drafts = False
+        yield
+        self._takes_drafts = True
+
     def submit_batch(self, repo, name=None):
-        name, branch = name or self._new_name(), self.chance.choice(BRANCHES)
+        name = name or self._new_name(may_be_note=repo == "shop")
         # The gate rejects a batch if one of these is in no shard's report.
-        options = {"branch": branch, "key": name, "must_pass": TESTS if repo == "suite" else []}
-        self.jobs[name] = _accepted(lambda: self.client.submit(repo, [create(name)], **options))
+        options = {"branch": self.chance.choice(BRANCHES), "key": name, "must_pass": TESTS if repo == "suite" else []}
+        return self._send(self.jobs, name, lambda: self.client.submit(repo, [create(name)], **options))
 
     def edit_draft(self, repo):
         name, draft = self._new_name(), _accepted(lambda: self.client.draft(repo, base="main"))
@@ -105,55 +122,71 @@ class Storm(ExitStack):
         name, branch = name or next(iter(self.drafts)), self.chance.choice(BRANCHES)
         draft = self.drafts.pop(name)
         if self.chance.random() < 0.5:
-            self.checks[name] = _accepted(lambda: draft.check(key=f"check {name}", wait=False))
-        self.jobs[name] = _accepted(lambda: draft.land(branch=branch, key=f"land {name}", wait=False))
+            self._send(self.checks, name, lambda: draft.check(key=f"check {name}", wait=False))
+        self._send(self.jobs, name, lambda: draft.land(branch=branch, key=f"land {name}", wait=False))
 
-    def _new_name(self):
+    def _send(self, jobs, name, request):
+        def send_it():
+            jobs[name] = _accepted(request)
+
+        self.sent.append(send_it)
+        send_it()
+        return jobs[name]
+
+    def _new_name(self, may_be_note=False):
         """A bad one fails the test of the suite whose number it ends in."""
-        return f"{'bad' if self.chance.random() < 0.15 else 'good'}-{next(self._numbers)}"
+        kind = "bad" if self.chance.random() < 0.1 else "good"
+        return f"{'note' if may_be_note and self.chance.random() < NOTES else kind}-{next(self._numbers)}"
 
-    def running_task(self, kind):
-        """The worker that runs such an idle task just now."""
-        for task in self.redis.client.hvals(key("working")):
-            found, name = self.redis.client.hmget(key("task", task.decode()), "kind", "worker")
-            for worker in self.remotes:
-                if found == kind.encode() and name.decode().endswith(f":{worker.process.pid}"):
-                    return worker
-        return None
+    def remember(self, lost):
+        """Keep what another Redis knows of the jobs that this one has yet to finish."""
+        for job in self.jobs.values():
+            record = lost.hmget(key("job", job.id), "result", "progress")
+            if record != self.redis.client.hmget(key("job", job.id), "result", "progress"):
+                self.forgotten[job.id] += map(json.loads, filter(None, record))
+
+    def victim_runs(self, kind):
+        """Whether it runs such an idle task just now."""
+        tasks = (key("task", task.decode()) for task in self.redis.client.hvals(key("working")))
+        claims = (self.redis.client.hmget(task, "kind", "worker") for task in tasks)
+        return any(found == kind.encode() and name.endswith(b":%d" % self.victim.process.pid) for found, name in claims)
 
     def calm_until_task(self, kind):
-        """Idle tasks need idle slots. Gives the worker that runs one, with a job waiting for it."""
+        """Idle tasks need idle slots. Returns once the victim runs one, with a job waiting for it."""
 
         def begun():
             if not self.open_jobs() and not self.redis.client.exists(key("working"), key("offered", "ahead")):
                 self.submit_batch("suite") if kind == "shard" else self.edit_draft("suite")
-            return self.running_task(kind)
+            return self.victim_runs(kind)
 
-        worker = until(begun, timeout=300)
+        until(begun, timeout=300)
         if kind == "ahead" and self.drafts:
             self.land_draft(list(self.drafts)[-1])
-        return worker
 
     def open_jobs(self):
-        return sum(self.redis.client.zcard(key("list", "all", "", status)) for status in ("queued", "running"))
+        return sum(backlog.jobs for backlog in registry.backlog(self.client.transport.store).values())
+
+    def waits(self):
+        """What the open jobs say that they wait for."""
+        open_jobs = [job for status in ("queued", "running") for job in self.client.jobs(status=status)]
+        return {job.waiting_for for job in open_jobs if not job.final}
 
     def busy_until(self, condition):
         """Keep the workers fed, so that a trap has something to catch."""
 
         def met():
-            if self.open_jobs() < 4:
+            if self.open_jobs() < OPEN_JOBS:
                 self.submit()
             return condition()
 
-        return until(met, timeout=120)
+        return until(met, timeout=300)
 
-    def disturb(self, name):
-        worker = self.chance.choice(list(self.remotes))
-        DISTURBANCES[name](self, worker)
-        for worker in self.remotes:
-            if worker.process.poll() is not None:
-                worker.start()
-        self.done[name] += 1
+    def footprint(self):
+        """The survivor's own processes: the MiB that they hold, and their open files and threads."""
+        processes = [psutil.Process(self.survivor.process.pid)]
+        processes += processes[0].children()
+        memory = sum(process.memory_info().rss for process in processes) >> 20
+        return memory, sum(process.num_fds() + process.num_threads() for process in processes)
 
     def trap(self, worker, moment, request, act):
         """Do `act` while the worker's next such request to the remote is held."""
@@ -200,116 +233,3 @@ def _accepted(send):
             return send()
 
     return until(attempt)
-
-
-def _in_an_idle_task(kind, act):
-    def disturb(storm, _):
-        worker = storm.calm_until_task(kind)
-        _IDLE_TASK_ACTS[act](storm, worker)
-
-    return disturb
-
-
-def _killing(victims, moment):
-    def disturb(storm, worker):
-        def kill():
-            worker.kill() if victims == "worker" else send(signal.SIGKILL, worker.pool())
-
-        if moment in _TRAPS:
-            return storm.trap(worker, *_TRAPS[moment], kill)
-        storm.busy_until(lambda: storm.checks_of(worker) if moment == "in the checks" else storm.chance.random() < 0.1)
-        return kill()
-
-    return disturb
-
-
-def _freeze_anywhere(storm, worker):
-    storm.busy_until(storm.holders)
-    storm.freeze(worker, cancel=False)
-
-
-def _freeze_before_push(storm, worker):
-    storm.trap(worker, "on_request", "service=git-receive-pack", lambda: storm.freeze(worker, cancel=True))
-
-
-def _restart_redis(storm, _):
-    storm.busy_until(storm.holders)
-    _kill_redis(storm, None)
-
-
-def _kill_redis(storm, _):
-    storm.redis.kill()
-    restart = threading.Timer(storm.chance.uniform(0, 1.5 * LEASE), storm.redis.start)
-    restart.start()
-    storm.submit_batch("shop")
-    restart.join()
-
-
-def _remove_containers(storm, worker):
-    storm.busy_until(lambda: storm.checks_of(worker))
-    _remove_containers_now(storm, worker)
-
-
-def _remove_containers_now(_, worker):
-    for container in worker.things()[0]:
-        with suppress(docker.errors.APIError):
-            docker.from_env().api.remove_container(container, force=True)
-
-
-def _lose_a_reply(storm, worker):
-    storm.remotes[worker].replies_to_lose = 1
-    storm.busy_until(lambda: not storm.remotes[worker].replies_to_lose)
-
-
-def _fill_disk(storm, worker):
-    ballast, failures = worker.data_dir / "ballast", worker.log.read_text().count("attempt failed")
-
-    def full_and_felt():
-        with pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC), ballast.open("ab", 0) as file:
-            while True:
-                file.write(bytes(1 << 20))
-        return worker.log.read_text().count("attempt failed") > failures
-
-    storm.busy_until(full_and_felt)
-    ballast.unlink()
-
-
-def _cancel(storm, _):
-    storm.client.transport.cancel(min(storm.busy_until(storm.holders)))
-
-
-_TRAPS = {
-    "in a fetch": ("on_request", FETCH),
-    "before the ref moves": ("on_request", PUSH),
-    "after the ref moves": ("before_reply", PUSH),
-}
-_IDLE_TASK_ACTS = {
-    "kill worker": lambda _, worker: worker.kill(),
-    "kill pool": lambda _, worker: send(signal.SIGKILL, worker.pool()),
-    "stop worker": lambda _, worker: worker.stop(),
-    "freeze": lambda storm, worker: storm.freeze(worker, cancel=False),
-    "kill Redis": _kill_redis,
-    "remove containers": _remove_containers_now,
-    "crowd": lambda storm, _: [storm.submit_batch("shop") for _ in range(5)],
-    "do nothing": lambda storm, _: until(lambda: not storm.open_jobs(), timeout=300),
-}
-DISTURBANCES = {
-    **{
-        f"{act} {moment}": _in_an_idle_task(kind, act)
-        for kind, moment in [("shard", "in a shard"), ("ahead", "in checks that run ahead")]
-        for act in _IDLE_TASK_ACTS
-    },
-    **{
-        f"kill {victims} {moment}": _killing(victims, moment)
-        for victims in ("worker", "pool")
-        for moment in (*_TRAPS, "in the checks", "at any time")
-    },
-    "freeze": _freeze_anywhere,
-    "freeze before a push, and cancel": _freeze_before_push,
-    "kill Redis": _restart_redis,
-    "remove containers": _remove_containers,
-    "lose a push's reply": _lose_a_reply,
-    "cancel": _cancel,
-    # Only root can mount a disk that is small enough to fill.
-    **({"fill the disk": _fill_disk} if os.geteuid() == 0 else {}),
-}

@@ -1,18 +1,24 @@
+import hashlib
 import os
 import re
+import time
 from collections import Counter
+from statistics import median
 
+import psutil
 import pytest
 
 from patchkiln.queue.store import key
-from tests.chaos.storm import DISTURBANCES, TESTS, Storm
+from tests.chaos.disturbances import DISTURBANCES, disturb
+from tests.chaos.storm import TESTS, Storm
 from tests.queue.slots import TASK_KEYS
 from tests.support import git, until
 
 pytestmark = pytest.mark.docker
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
-# The long storm repeats the disturbances whose names match until it has sent this many jobs.
+# In each round of the long storm, every disturbance whose name matches comes once. The jobs are spread between them.
 JOBS = int(os.environ.get("CHAOS_JOBS", "500"))
+ROUNDS = int(os.environ.get("CHAOS_ROUNDS", "1"))
 LONG = [name for name in DISTURBANCES if re.search(os.environ.get("CHAOS_ONLY", ""), name)]
 SHORT = [
     "kill worker before the ref moves",
@@ -30,22 +36,32 @@ def test_a_short_storm(tmp_path):
         storm.submit_batch("suite", "good-in-a-calm")
         assert storm.jobs["good-in-a-calm"].result(120).status == "committed"
         for name in SHORT:
-            storm.disturb(name)
+            disturb(storm, name)
         assert assert_exactly_once(storm)["shards run elsewhere"]
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_a_long_storm(tmp_path, capsys):
+    began, footprints = time.monotonic(), []
     with Storm(tmp_path, SEED) as storm:
-        while len(storm.jobs) < JOBS:
-            for name in storm.chance.sample(LONG, len(LONG)):
-                storm.disturb(name)
-                calm_until = len(storm.jobs) + JOBS // 60
-                storm.busy_until(lambda goal=calm_until: len(storm.jobs) >= goal)
+        names = [name for _ in range(ROUNDS) for name in storm.chance.sample(LONG, len(LONG))]
+        for count, name in enumerate(names, 1):
+            disturb(storm, name)
+            goal = JOBS * count / len(names)
+            storm.busy_until(lambda goal=goal: footprints.append(storm.footprint()) or len(storm.jobs) >= goal)
+            with capsys.disabled():
+                print(f"\n{time.monotonic() - began:4.0f} s, {len(storm.jobs)} jobs, {footprints[-1]}: {name}", end="")
         outcomes = assert_exactly_once(storm)
+    # The first quarter is left out, since a worker loads code and fills its caches as it meets each kind of job.
+    quarter = len(footprints) // 4
+    early, late = (
+        [*map(median, zip(*part, strict=True))] for part in (footprints[quarter:][:quarter], footprints[-quarter:])
+    )
     with capsys.disabled():
         print(f"\nseed {SEED}: {len(storm.jobs)} jobs, {storm.done.total()} disturbances, {dict(outcomes)}")
+        print(f"the survivor went from {early[0]} to {late[0]} MiB, and from {early[1]} to {late[1]} files and threads")
+    assert late[0] < 1.1 * early[0] and late[1] < 1.5 * early[1]
 
 
 def assert_exactly_once(storm):
@@ -53,24 +69,10 @@ def assert_exactly_once(storm):
         storm.land_draft()
     results = {name: job.result(300) for name, job in storm.jobs.items()}
     checks = {name: job.result(300) for name, job in storm.checks.items()}
-    redis = storm.redis.client
-    announced = Counter(fields[b"job"].decode() for _, fields in redis.xrange(key("feed")))
-    assert {announced[result.job_id] for result in [*results.values(), *checks.values()]} == {1}
-    # The rest are the steps that opened and edited drafts. An idle task is neither announced nor listed.
-    listed = {job.decode().partition(":")[0] for job in redis.zrange(key("list", "all", "", ""), 0, -1)}
-    assert announced == dict.fromkeys(listed, 1)
-    others = listed.difference(result.job_id for result in [*results.values(), *checks.values()])
-    assert {storm.client.transport.brief(job).request.step.action for job in others} <= {"open", "apply"}
-
-    committed = {result.job_id: result for result in results.values() if result.status == "committed"}
-    log = ("log", "--all", "--format=%(trailers:key=Patchkiln-Job,valueonly)")
-    history = [job for repo in storm.repos.values() for job in git(repo, *log).split()]
-    assert Counter(history) == dict.fromkeys(committed, 1)
-    for name, result in results.items():
-        if result.status == "committed":
-            repo = storm.repos[result.repo]
-            git(repo, "merge-base", "--is-ancestor", result.commit, result.branch)
-            assert git(repo, "show", "--format=", "--name-only", result.commit) == name
+    everything = [*results.values(), *checks.values()]
+    _assert_announced_once(storm, everything)
+    _assert_only_faults_cost_attempts(storm, everything)
+    _assert_landed_once_and_checked(storm, results)
     for name, result in [*results.items(), *checks.items()]:
         if result.status not in ("cancelled", "error"):
             assert result.reason == ("checks_failed" if name.startswith("bad") else None), result.summary
@@ -79,24 +81,77 @@ def assert_exactly_once(storm):
     for name, check in checks.items():
         if check.reason and results[name].reason:
             assert not (check.checks[0].reused and results[name].checks[0].reused), "a failure was used twice"
+    _assert_nothing_is_left(storm)
+    logs = [line for worker in storm.remotes for line in worker.log.read_text().splitlines() if '"task done"' in line]
+    return Counter(result.reason or result.status for result in results.values()) + Counter(
+        "shards run elsewhere" if '"shard"' in line else "runs ahead that ended" for line in logs
+    )
+
+
+def _assert_announced_once(storm, results):
+    redis = storm.redis.client
+    announced = Counter(fields[b"job"].decode() for _, fields in redis.xrange(key("feed")))
+    assert {announced[result.job_id] for result in results} == {1}
+    # The rest are the steps that opened and edited drafts. An idle task is neither announced nor listed.
+    listed = {job.decode().partition(":")[0] for job in redis.zrange(key("list", "all", "", ""), 0, -1)}
+    assert announced == dict.fromkeys(listed, 1)
+    others = listed.difference(result.job_id for result in results)
+    assert {storm.client.transport.brief(job).request.step.action for job in others} <= {"open", "apply"}
+
+
+def _assert_only_faults_cost_attempts(storm, results):
+    feed = storm.redis.client.xrange(key("feed"))
+    ended = {fields[b"job"].decode(): int(notice.split(b"-")[0]) / 1000 for notice, fields in feed}
+    for result in results:
+        if not any(start < ended[result.job_id] and result.submitted_at < end for start, end in storm.faults):
+            assert result.attempts == 1 and result.status != "error", result
+        if result.status == "error":  # only its third fault may end a job, and only if it was one of these
+            assert result.attempts == 3 and re.search("worker died|[Ss]andbox|[Cc]ontainer", result.summary), result
+
+
+def _assert_landed_once_and_checked(storm, results):
+    committed = {name: result for name, result in results.items() if result.status == "committed"}
     assert len(committed) > len(results) / 2
+    log = ("log", "--branches", "--format=%(trailers:key=Patchkiln-Job,valueonly)")
+    history = [job for repo in storm.repos.values() for job in git(repo, *log).split()]
+    assert Counter(history) == {result.job_id: 1 for result in committed.values()}
+    for name, result in committed.items():
+        repo, forgotten = storm.repos[result.repo], storm.forgotten[result.job_id]
+        git(repo, "merge-base", "--is-ancestor", result.commit, result.branch)
+        assert git(repo, "show", "--format=", "--name-only", result.commit) == name
+        assert {answer["commit"] for answer in forgotten if answer.get("commit")} <= {result.commit}
+        if name.startswith("note"):
+            continue
+        verdicts = [answer.get("verdict") or answer for answer in [result.model_dump(), *forgotten]]
+        logs = [check["log"] for one in verdicts for check in one.get("checks", ()) if check["status"] == "passed"]
+        files = "".join(f"{path}\n" for path in sorted(git(repo, "ls-tree", "--name-only", result.commit).split()))
+        seen = hashlib.md5(files.encode()).hexdigest() if result.repo == "shop" else ""
+        assert any(seen in log for log in logs), f"{name} landed unchecked"
+
+
+def _assert_nothing_is_left(storm):
+    redis = storm.redis.client
     for repo in storm.repos.values():
         git(repo, "fsck", "--strict")
-        assert all(ref.startswith("refs/heads/") for ref in git(repo, "for-each-ref", "--format=%(refname)").split())
-
-    assert not [name for pattern in ("timers", "held", "ready:*", "line:*") for name in redis.keys(key(pattern))]
-    until(lambda: not _left_by_idle_tasks(redis))
-    logs = [line for worker in storm.remotes for line in worker.log.read_text().splitlines() if '"task done"' in line]
+        refs = git(repo, "for-each-ref", "--format=%(refname)").split()
+        assert all(ref.startswith(("refs/heads/", "refs/patchkiln/receipt")) for ref in refs)
+    patterns = ("timers", "held", "ready:*", "line:*", "waiting:*")
+    assert not [name for pattern in patterns for name in redis.keys(key(pattern))]
+    until(lambda: not _left_by_idle_tasks(redis) and not redis.exists(key("outages")))
     for worker in storm.remotes:
         assert "crashed" not in worker.log.read_text()
         worker.stop()
+    addresses = {remote.url("") for remote in [*storm.remotes.values(), storm.suite_remote]}
+    until(lambda: not [one for one in psutil.process_iter(["cmdline"]) if _names_any(one.info["cmdline"], addresses)])
+    for worker in storm.remotes:
         worker.start()  # with no job, it has only its janitor at work
     for worker in storm.remotes:
         until(lambda worker=worker: worker.things() == ([], []))
     assert not [path for path in storm.folder.rglob("*.lock") if "refs" in path.parts]
-    return Counter(result.reason or result.status for result in results.values()) + Counter(
-        "shards run elsewhere" if '"shard"' in line else "runs ahead that ended" for line in logs
-    )
+
+
+def _names_any(command, addresses):
+    return any(word.startswith(tuple(addresses)) for word in command or ())
 
 
 def _left_by_idle_tasks(redis):
