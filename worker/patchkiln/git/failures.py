@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from patchkiln.errors import Unavailable
 from patchkiln.git.process import GitFailed, GitTimedOut
 
+_TO_A_REMOTE = re.compile(r"git (ls-remote|fetch|push|lfs) ")
 # The server has answered, or our own settings are wrong. These come first, since git then adds that it was hung up on.
 _NEEDS_A_PERSON = re.compile(
-    r"Authentication failed|could not read (Username|Password)|(returned error:|HTTP) 4(00|01|03|04|07|10)\b"
+    r"Authentication failed|could not read (Username|Password)"
+    r"|(returned error:|HTTP|HTTP code|response) 4(?!08|29)\d\d\b|bad/illegal format|URL rejected"
     r"|Permission denied \(|Host key verification failed|Too many authentication failures"
     r"|certificate (verification failed|problem)|certificate subject name|error setting certificate"
     r"|repository .*not found|does not appear to be a git repository|access denied or repository not exported",
@@ -17,8 +19,8 @@ _NEEDS_A_PERSON = re.compile(
 )
 _RATE_LIMITED = re.compile(r"^remote: .*rate limit", re.IGNORECASE | re.MULTILINE)
 _NO_ANSWER = re.compile(
-    r"(returned error:|HTTP|code|response) (5\d\d|408|429)\b|RPC failed; curl|unable to access '"
-    r"|Could not resolve|unable to (connect to|look up)|ssh: connect to host|kex_exchange_identification"
+    r"(returned error:|HTTP) (5\d\d|408|429)\b|RPC failed; curl|unable to access 'http"
+    r"|Could not resolve host|unable to (connect to|look up)|ssh: connect to host|kex_exchange_identification"
     r"|Connection (refused|reset|timed out|closed|to \S+ closed)|Broken pipe|not responding|i/o timeout|no such host"
     r"|early EOF|remote end hung up|unexpected disconnect|Could not read from remote repository"
     r"|expected flush after ref listing|Server error",
@@ -34,8 +36,11 @@ def remote_failures() -> Iterator[None]:
     except GitTimedOut as error:
         raise Unavailable(str(error), service="remote") from error
     except GitFailed as error:
-        if _NEEDS_A_PERSON.search(error.detail) and not _RATE_LIMITED.search(error.detail):
+        if not _TO_A_REMOTE.match(str(error)):
+            raise
+        is_limited = _RATE_LIMITED.search(error.detail)
+        if _NEEDS_A_PERSON.search(error.detail) and not is_limited:
             error.lasting = True
-        elif _NO_ANSWER.search(error.detail):
+        elif is_limited or _NO_ANSWER.search(error.detail):
             raise Unavailable(str(error), service="remote") from error
         raise
