@@ -76,3 +76,12 @@ def test_jobs_are_listed_and_found_by_short_id(rig):
     rig.drain()
     assert [job.job_id for job in rig.client.jobs(status="committed")] == [NAMES["queued"]]
     assert (rig.client.jobs(status="queued"), rig.redis.keys(key("index", "*"))) == ([], [])
+
+
+def test_a_draft_of_whole_files_goes_on_with_deltas(rig):
+    draft = rig.client.resume_draft(NAMES["draft"])
+    draft.apply([{"type": "insert", "path": "drafted", "after_line": 0, "text": "first\n"}], wait=False)
+    rig.drain()
+    landing = draft.land(branch="main", wait=False)
+    rig.drain("another host")
+    assert (landing.result(0).status, git(rig.repo, "show", "main:drafted")) == ("committed", "first\nnew")
