@@ -28,6 +28,7 @@ class HttpsRemote:
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.read_only = False
+        self.moved = 0  # bytes of bodies, in both directions
         self.fails_with = None  # the status of every answer
         self.answering = threading.Event()  # while it is clear, requests hang
         self.answering.set()
@@ -95,6 +96,7 @@ class SmartHttp(BaseHTTPRequestHandler):
             "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
         }
         output = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True).stdout
+        remote.moved += len(body) + len(output)
         remote.before_reply(self.path)
         if path.endswith("git-receive-pack") and b"PACK" in body and remote.replies_to_lose:
             remote.replies_to_lose -= 1
@@ -132,8 +134,8 @@ class SshRemote:
 
     SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 
-    def __init__(self, root):
-        self.root, self.port = Path(root), free_port()
+    def __init__(self, root, variables=""):
+        self.root, self.port, self._variables = Path(root), free_port(), variables
         self.root.mkdir(parents=True, exist_ok=True)
         self.ssh_key, self.known_hosts = str(self.root / "user key"), str(self.root / "known hosts")
         for key in (self.ssh_key, self.root / "host_key"):
@@ -152,7 +154,7 @@ class SshRemote:
             "PidFile": "none",
             "StrictModes": "no",
             "AcceptEnv": "GIT_PROTOCOL",
-            "SetEnv": f"HOME={self.root}",  # keeps the user's shell start-up files out of it
+            "SetEnv": f"HOME={self.root} {self._variables}",  # keeps the user's shell start-up files out of it
         }
         command = [self.SSHD, "-D", "-e", "-f", os.devnull, *(f"-o{name}={value}" for name, value in options.items())]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)

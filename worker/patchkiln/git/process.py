@@ -144,12 +144,12 @@ class Git:
         """For a command that may take long. It is killed at the time-out, or when this process dies."""
         return self.start_watched(*args).finish(timeout)
 
-    def start_watched(self, *args: str, stderr: int = subprocess.PIPE) -> "Watched":
+    def start_watched(self, *args: str, stderr: int = subprocess.PIPE, program: str = "git") -> "Watched":
         with os_errors_as_faults():
             theirs, ours = os.pipe()
         with ExitStack() as unless_started, os.fdopen(theirs, "rb"):
             requests = unless_started.enter_context(os.fdopen(ours, "wb"))
-            command = ["sh", "-c", WATCHDOG, f"/dev/fd/{theirs}", "git", *args]
+            command = ["sh", "-c", WATCHDOG, f"/dev/fd/{theirs}", program, *args]
             pipe = subprocess.PIPE
             process = self._spawn(command, stdin=pipe, stdout=pipe, stderr=stderr, pass_fds=[theirs])
             unless_started.pop_all()

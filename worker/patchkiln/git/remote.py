@@ -17,10 +17,10 @@ import structlog
 
 from patchkiln.errors import BadRequest, Fault, Unavailable
 from patchkiln.git.cache import CANDIDATE_LIFE, LOOSE_LIMIT, Busy, GitCache, locked, run_maintenance
-from patchkiln.git.connections import Listing
 from patchkiln.git.formats import object_format
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Git, GitFailed, as_lines
+from patchkiln.git.protocol import Listing
 from patchkiln.git.receipts import RECEIPTS
 from patchkiln.git.refs import (
     HEADS,
@@ -190,6 +190,8 @@ class Remote:
             failure = error
         else:
             if done is None or done.returncode == 0:
+                if done:
+                    self._connections.use_git_again()
                 self._record([move])
                 self._connections.prepare_to_push()
                 return Landed()
@@ -241,7 +243,7 @@ class Remote:
         """Bring those refs of the mirror up to date, and return the refs that the remote listed."""
         self.cache.ready()
         with self.cache.watching():
-            head, refs = self._connections.list_refs((*names, *prefixes)) or self._list()
+            head, refs = self._list_only([*names, *prefixes]) or self._list()
             if head is None and HEADS not in prefixes:  # the default branch is then chosen among all of them
                 return self._sync(names, [*prefixes, HEADS])
             names = [*names, head] if head else names
@@ -252,8 +254,15 @@ class Remote:
                         self._fetch(head, outdated, known=() if HEADS in outdated else ["HEAD", *names])
         return refs
 
+    def _list_only(self, prefixes: Sequence[str]) -> Listing | None:
+        """Only version 2 of git's protocol can leave refs out."""
+        like = self.refs.follow("HEAD")[1]
+        return self._connections.list_refs(prefixes) or (
+            self._transport.list_over_ssh(prefixes, object_format(like), LIST_TIMEOUT) if like else None
+        )
+
     def _list(self) -> Listing:
-        """The branch that the remote's HEAD names, and its branches and tags."""
+        """The branch that the remote's HEAD names, and all the refs that are mirrored."""
         head, refs = None, {}
         for line in self._run_remote("ls-remote", "--symref", "--", self.address, timeout=LIST_TIMEOUT).splitlines():
             value, name = os.fsdecode(line).split("\t")

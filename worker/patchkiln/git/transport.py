@@ -4,18 +4,22 @@ Credentials travel in the environment alone, and never come back in an error.
 """
 
 import hashlib
+import io
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from subprocess import CompletedProcess
 from urllib.parse import unquote, urlsplit
 
 from patchkiln.errors import BadRequest
+from patchkiln.git import protocol
 from patchkiln.git.connections import Connections
-from patchkiln.git.process import Git
+from patchkiln.git.process import Git, GitTimedOut
 
 STALL = 60  # seconds of silence that end a transfer
 SSH_IDLE = 60  # seconds for which an unused ssh connection stays open
@@ -102,7 +106,8 @@ class GitTransport:
                 env["PATCHKILN_PASSWORD"] = unquote(url.password or "")
         # The operator's own configuration may hold the proxy, the CA or the helper that this remote needs.
         self._git = Git(git_dir, settings=settings, env=env, user_config=True, fresh_env=self._token_env)
-        self.connections = Connections(self._git, source.public_url)
+        self.connections = Connections(self._git, source.public_url, env.get("GIT_SSL_CAINFO"))
+        self._lists_over_ssh = True
         self._sharing: Git | None = None
         if not source.url.startswith(("https://", "http://")):
             # A socket's path must be short, so it is relative to the private folder that holds the mirrors.
@@ -119,6 +124,36 @@ class GitTransport:
         for secret in self._secrets:
             done.stderr = done.stderr.replace(os.fsencode(secret), b"***")
         return done
+
+    def list_over_ssh(self, prefixes: Sequence[str], hash_name: str, timeout: float) -> protocol.Listing | None:
+        """The refs that begin so. None if the remote is not of this kind, or they could not be had."""
+        if not (self._lists_over_ssh and self._upload_pack):
+            return None
+        session = (self._sharing or self._git).start_watched("-c", self._upload_pack, program="sh")
+        try:
+            # A session keeps the refs that it has read, so it serves one listing.
+            done = session.finish(timeout, protocol.listing_request(prefixes, hash_name) + protocol.FLUSH)
+        except GitTimedOut:
+            raise GitTimedOut(f"ssh did not list the refs within {timeout:g} s") from None
+        answer = io.BytesIO(done.stdout)
+        with suppress(ValueError, EOFError):
+            self._lists_over_ssh = "version 2" in list(protocol.read_packets(answer))
+            return protocol.read_listing(answer) if self._lists_over_ssh else None
+        return None
+
+    @cached_property
+    def _upload_pack(self) -> str | None:
+        """The shell command with which git would start a fetch over ssh."""
+        if (url := self.connections.fetch_url).startswith(("https://", "http://")):
+            return None
+        described = os.fsdecode(self._git.run("fetch-pack", "--diag-url", url).stdout)
+        parts = dict(re.findall(r"^Diag: (\w+)=(.*)$", described, re.M))
+        if parts.get("protocol") != "ssh":
+            return None
+        port = [] if parts["port"] == "NONE" else ["-p", parts["port"]]
+        command = "git-upload-pack '{}'".format(parts["path"].replace("'", r"'\''"))  # git-shell insists on the quotes
+        arguments = shlex.join(["-oSendEnv=GIT_PROTOCOL", *port, "--", parts["userandhost"], command])
+        return f'GIT_PROTOCOL=version=2 sh -c "$GIT_SSH_COMMAND"\' "$@"\' ssh {arguments}'
 
     def _token_env(self) -> dict[str, str]:
         if self._login is None:
