@@ -13,8 +13,8 @@ from celery.exceptions import TaskRevokedError
 
 from patchkiln import Client
 from patchkiln.errors import Fault
-from patchkiln.queue.celery_tasks import TaskInbox
-from patchkiln.queue.store import SUBMIT_QUEUE, key
+from patchkiln.queue.celery_tasks import SUBMIT_QUEUE, TaskInbox
+from patchkiln.queue.store import key
 from patchkiln.worker.celery_task import SubmitTask
 from tests.cluster import Worker, create
 from tests.rig import rig
@@ -140,14 +140,14 @@ def test_a_task_outlives_the_worker_that_took_it(lone_backend, redis_server, tmp
 
 def take_task(rig, *, due=False):
     """Serve one message as a worker does. With `due`, any that is held has been held long enough."""
-    for name in rig.redis.zrange(key("celery", "due"), 0, -1) if due else ():
-        rig.redis.zadd(key("celery", "due"), {name: 0})
+    for name in rig.redis.zrange(key("retake"), 0, -1) if due else ():
+        rig.redis.zadd(key("retake"), {name: 0})
     config = rig.config.model_copy(update={"redis_url": rig.store.url})
     SubmitTask(config, rig.store).start(TaskInbox(rig.store).take(SUBMIT_QUEUE, 600), config)
 
 
 def waiting_tasks(rig):
-    return rig.redis.llen(SUBMIT_QUEUE) + rig.redis.hlen(key("celery", "taken"))
+    return rig.redis.llen(SUBMIT_QUEUE) + rig.redis.hlen(key("taken"))
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_a_countdown_an_expiry_an_errback_and_the_first_protocol(rig, lone_backe
     task = submit(lone_backend, "shop", [create("x")])
     task.apply_async(countdown=3600)
     take_task(rig)
-    [(_, due)] = rig.redis.zrange(key("celery", "due"), 0, -1, withscores=True)
+    [(_, due)] = rig.redis.zrange(key("retake"), 0, -1, withscores=True)
     assert (rig.client.jobs(), due > time.time() + 3000) == ([], True)
 
     expired = task.apply_async(expires=-1)

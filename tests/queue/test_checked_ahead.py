@@ -3,7 +3,7 @@ import pytest
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.verdict import CheckRuns, Verdict
-from patchkiln.queue.store import SUBMIT_QUEUE, key
+from patchkiln.queue.store import key
 from patchkiln.results import CheckResult, Event
 from patchkiln.tree import REGULAR, File
 from tests.cluster import create, update
@@ -124,8 +124,8 @@ def test_it_yields_when_the_slot_that_looked_idle_is_dead(rig, slots):
     assert rig.submit(create("y")).result(30).ok
 
 
-@pytest.mark.parametrize("cause", ["an edit", "expiry", "shutdown", "a Celery request"])
-def test_it_ends_when_it_is_of_no_more_use_or_in_the_way(rig, slots, cause):
+@pytest.mark.parametrize("cause", ["an edit", "expiry", "shutdown"])
+def test_it_ends_when_it_is_of_no_more_use(rig, slots, cause):
     draft = held_ahead(rig, slots)
     match cause:
         case "an edit":
@@ -134,8 +134,6 @@ def test_it_ends_when_it_is_of_no_more_use_or_in_the_way(rig, slots, cause):
             rig.redis.delete(key("draft", draft.id))
         case "shutdown":
             slots.stopping = True
-        case "a Celery request":
-            rig.redis.lpush(SUBMIT_QUEUE, "{}")
     until(lambda: not slots.checks.held and not slots.task_keys())
     assert slots.checks.seen == []
 

@@ -176,7 +176,7 @@ def test_all_that_a_job_stores_expires(rig):
     rig.submit(create("y"), key="j").cancel()
     lists = ("list", "listings", "unlist", "ids", "repos")  # the reaper takes expired jobs out of these
     lasting = {name.decode().split(":")[1] for name in rig.redis.scan_iter() if rig.redis.ttl(name) < 0}
-    assert lasting == {"clock", "served", "entries", "workers", "feed", *lists, "wake"}
+    assert lasting == {"clock", "server", "served", "entries", "workers", "feed", *lists, "wake"}
 
 
 def test_a_record_of_a_later_format_is_refused(rig):

@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 
+from patchkiln.errors import Fault
 from patchkiln.git import receipts
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.store import key
+from patchkiln.worker.receipts import resume_landed_approvals
 from tests.cluster import create
 from tests.git.helpers import script
 from tests.git_servers import HttpsRemote
@@ -101,6 +103,62 @@ def test_a_restored_job_reports_the_commit_that_landed(rig, anywhere, back_up, m
     again = finish(rig, job, "second")
     assert (again.status, again.commit, again.diffstat) == ("committed", landed.commit, landed.diffstat)
     assert (again.calls[0].state, rig.tip(), rig.leftovers()) == ("applied", tip, [])
+
+
+def give_up(rig, job):
+    rig.claim().release(Fault("no such image", lasting=True))
+
+
+# What ends a job without a worker, with the status that it gives and whether the job awaits approval.
+ENDINGS = {
+    "cancel": (lambda rig, job: [rig.client.transport.cancel(job.id) for _ in range(2)], "cancelled", False),
+    "deadline": (lambda rig, job: rig.run_out(job), "error", False),
+    "faults": (give_up, "error", False),
+    "denial": (lambda rig, job: job.deny(job.status().candidate), "rejected", True),
+    "no answer": (lambda rig, job: rig.run_out(job), "rejected", True),
+}
+
+
+@pytest.mark.parametrize("has_landed", [True, False])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_nothing_ends_a_restored_job_until_a_worker_has_looked(rig, back_up, ending, has_landed):
+    end, status, awaits = ENDINGS[ending]
+    job = rig.submit(ENTRY, require_approval=awaits)
+    if awaits:
+        rig.drain()
+    restore = back_up()
+    commit = finish(rig, job, "first").commit if has_landed else None
+    tip, checked = rig.tip(), len(rig.checks.seen)
+
+    restore()
+    end(rig, job)
+    assert not job.status().final
+    rig.drain("second")
+    result = job.result(0)
+    assert (result.status, result.commit) == ("committed" if has_landed else status, commit)
+    assert (rig.tip(), len(rig.checks.seen), rig.leftovers()) == (tip, checked, [])
+
+
+def test_a_restart_delays_only_the_end_of_an_older_job_that_lands_and_not_for_ever(rig, back_up):
+    job, dry_run = rig.submit(ENTRY), rig.submit(ENTRY, dry_run=True)
+    back_up()()
+    assert [one.cancel().status for one in (rig.submit(ENTRY), dry_run)] == ["cancelled"] * 2
+    for _ in range(2):
+        rig.run_out(job)
+    assert (job.result(0).status, "may have landed" in job.result(0).summary) == ("error", True)
+
+
+def test_nobody_is_asked_to_approve_a_job_that_has_landed(rig, back_up):
+    landed, waiting = (rig.submit(create(name), require_approval=True) for name in "xy")
+    rig.drain()
+    asked, restore = waiting.status(), back_up()
+    commit = finish(rig, landed, "first").commit
+
+    restore()
+    resume_landed_approvals(rig.config, rig.client.transport, rig.folder / "maintenance")
+    rig.drain()
+    assert (landed.result(0).commit, landed.result(0).approval, waiting.status()) == (commit, None, asked)
+    assert waiting.cancel().status == "cancelled"
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

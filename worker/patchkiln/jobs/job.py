@@ -181,6 +181,7 @@ class JobRecord:
     attempts: int = 1
     trace: TraceContext | None = None  # its caller's; None for work that is not traced
     overdue: bool = False  # outages have held it past its deadline
+    in_doubt: bool = False  # Redis has restarted since a worker last found that it had not landed
     result_ttl: float | None = None  # None: nothing keeps the job, so nothing can run it a second time
 
     @property

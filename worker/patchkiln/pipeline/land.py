@@ -9,24 +9,24 @@ from patchkiln.git.merging import MergeConflict
 from patchkiln.git.receipts import Receipt
 from patchkiln.git.refs import Moved, Refused
 from patchkiln.git.remote import PushFailed
+from patchkiln.git.repository import Repository
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import Change, JobOutcome, Landing, errored, rejected
+from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, errored, rejected
 from patchkiln.pipeline.context import Context
 
 MAX_MISSES = 20
 CLOCK_SKEW = 24 * 3600  # seconds by which a worker's clock may be behind that of Redis
 
 
-def leaves_receipt(context: Context) -> bool:
-    return context.job.request.moves_branch and context.job.result_ttl is not None
+def leaves_receipt(job: JobRecord) -> bool:
+    return job.request.moves_branch and job.result_ttl is not None
 
 
-def find_receipt(context: Context) -> Receipt | None:
+def find_receipt(job: JobRecord, repository: Repository) -> Receipt | None:
     """What an earlier attempt landed, as of the last refresh."""
-    job = context.job
-    if not (job.branch and leaves_receipt(context)):
+    if not (job.branch and leaves_receipt(job)):
         return None
-    return context.repository.find_landing(job.id, job.branch, _since(context))
+    return repository.find_landing(job.id, job.branch, _since(job))
 
 
 def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome | None:
@@ -36,10 +36,10 @@ def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome |
     # If the candidate cannot be rebuilt, its parent has left the repository. So it did not land, and cannot.
     if not context.candidates.fetch(commit):
         return None
-    if is_repeat and leaves_receipt(context) and repository.may_have_dropped(job.branch, commit):
+    if is_repeat and leaves_receipt(job) and repository.may_have_dropped(job.branch, commit):
         cause = f"{commit[:12]} reached the server but is not on {job.branch}, so a person may have dropped it"
         return rejected("conflict", f"Rejected: {cause}.")
-    receipt = repository.receipts.write(job.id, _since(context), commit) if leaves_receipt(context) else None
+    receipt = repository.receipts.write(job.id, _since(job), commit) if leaves_receipt(job) else None
     try:
         result = repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace, receipt=receipt)
     except PushFailed as failure:
@@ -85,7 +85,6 @@ def _committed(context: Context, commit: str, *, moves_draft: bool, note: str = 
     return JobOutcome(status="committed", summary=summary, commit=commit, draft=draft if moves_draft else None)
 
 
-def _since(context: Context) -> float:
+def _since(job: JobRecord) -> float:
     """A key gives the same job id each time. A landing before this time was that of a job whose key has expired."""
-    job = context.job
     return job.submitted_at - ((job.result_ttl or 0) if job.request.key else CLOCK_SKEW)

@@ -71,7 +71,7 @@ class Pipeline:
         with self.repositories.open(config) as repository:
             candidates = Candidates(job, config, repository, store)
             context = Context(job, config, repository, candidates, checks, store, queue)
-            repository.follow(job.revisions, job.id if land.leaves_receipt(context) else None)
+            repository.follow(job.revisions, job.id if land.leaves_receipt(job) else None)
             try:
                 return Attempt(context).run()
             except Interrupted:
@@ -125,10 +125,12 @@ class Attempt:
         with self._stage("fetch"):
             context.repository.refresh()
         # An earlier attempt may have moved the branch, so that is settled before anything else.
-        if receipt := land.find_receipt(context):
+        if receipt := land.find_receipt(context.job, context.repository):
             return self._landed_earlier(receipt)
         if (landing := self._job.progress.landing) and (outcome := self._land(landing, is_repeat=True)):
             return outcome
+        if self._job.in_doubt:
+            context.store.missed_landing()
         if refusal := rules.closed_branch(context):
             return refusal
         deliver.validate(context)
@@ -156,7 +158,7 @@ class Attempt:
                 context.queue.refresh()
             context.repository.refresh()
             # After Redis was restored, the attempt that it has forgotten may still have been at work.
-            if receipt := land.find_receipt(context):
+            if receipt := land.find_receipt(context.job, context.repository):
                 return self._landed_earlier(receipt)
 
     def _resolve(self) -> Change | JobOutcome:
@@ -316,7 +318,7 @@ class Attempt:
             context.store.begin_landing()  # the commit point
             if outcome := land.land(context, landing, is_repeat=is_repeat):
                 return outcome
-        if receipt := land.find_receipt(context):
+        if receipt := land.find_receipt(context.job, context.repository):
             return self._landed_earlier(receipt)
         self._update(landing=None, misses=self._job.progress.misses + 1)
         context.store.missed_landing()
@@ -326,7 +328,8 @@ class Attempt:
         """The job's progress may be from before that landing, or empty."""
         context, commit = self._context, receipt.commit
         context.store.begin_landing()  # so that nothing ends the job with another outcome
-        self._update(candidate=commit)
+        approval = self._job.progress.approval
+        self._update(candidate=commit, approval=approval if approval and approval.approved else None)
         if not self._job.progress.judged or self._job.progress.judged[0] != commit:
             self._update(verdict=None, judged=None)
             if land.is_on_branch(context, commit):
@@ -339,6 +342,7 @@ class Attempt:
         change = Change(context.repository.parent(commit) or commit, commit)
         base = self._job.progress.base or (self._job.draft.head if self._job.draft else change.parent)
         self._update(base=base, diffstat=context.repository.diffstat(*change))
+        self._record_message(change)
         if context.config.forge is None:
             return
         try:

@@ -47,7 +47,7 @@ class JobStore(Protocol):
         """Stores the progress. From now on, the job cannot end until it is known whether its commit landed."""
 
     def missed_landing(self) -> None:
-        """Stores the progress. The branch has moved without the commit, so the job can be cancelled again."""
+        """Stores the progress. The job is known not to have landed, so it can be cancelled again."""
 
     def begin_delivery(self, timeout: float) -> None:
         """Stores the progress. A worker then raises Released, so that waiting for a forge holds no slot or branch."""

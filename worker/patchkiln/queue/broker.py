@@ -42,7 +42,7 @@ _REPLY: ContextVar[_Reply] = ContextVar("celery_reply")
 @contextmanager
 def sending_once(name: str, ttl: float) -> Iterator[None]:
     """If a block with this name ran before, on any worker, the tasks that it got to send are not sent again."""
-    token = _REPLY.set(_Reply(key("celery", "sent", name), ceil(ttl)))
+    token = _REPLY.set(_Reply(key("sent", name), ceil(ttl)))
     try:
         yield
     finally:

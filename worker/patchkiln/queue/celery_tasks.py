@@ -6,8 +6,9 @@ moves it to where any worker finds it again, and it stays there until its job ha
 
 from typing import NamedTuple
 
-from patchkiln.queue.store import SUBMIT_QUEUE, Store, faults, key
+from patchkiln.queue.store import Store, faults, key
 
+SUBMIT_QUEUE = "patchkiln"
 # kombu keeps a list for each level of priority.
 SUBMIT_LISTS = [SUBMIT_QUEUE, *(f"{SUBMIT_QUEUE}\x06\x16{level}" for level in (3, 6, 9))]
 WAIT = 1.0  # seconds; a message that falls due meanwhile waits no longer than this
@@ -38,7 +39,7 @@ class TaskMessage(NamedTuple):
 class TaskInbox:
     def __init__(self, store: Store) -> None:
         self._redis = store.redis
-        self._due, self._messages = key("celery", "due"), key("celery", "taken")
+        self._due, self._messages = key("retake"), key("taken")
         self._take = self._redis.register_script(_TAKE)
 
     def take(self, submit_list: str, hold: float) -> TaskMessage | None:

@@ -63,7 +63,7 @@ class Lease:
         self, store: Store, fence: dict[str, Any], entries: Sequence[str], reply: dict[str, Any], record: Record
     ) -> None:
         self.job = read_job(fence["id"], record)
-        self.job.overdue = reply["overdue"]
+        self.job.overdue, self.job.in_doubt = reply["overdue"], reply["in_doubt"]
         self.job.progress.timings.setdefault("queue", max(0, reply["now"] - self.job.submitted_at * 1000))
         self.store, self.token, self.entry = store, str(fence["token"]), record[b"entry"].decode()
         self.joined = record.get(b"joined", b"").decode()  # the task that checks the job's draft ahead, if any

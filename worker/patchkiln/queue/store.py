@@ -20,6 +20,9 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     repos                set     the repositories that have listed jobs
     index:STATUS         zset    an earlier release's list, until it is first read and moved to those above
 
+    Restores (lua/restores.lua)
+    server               hash    Redis's run id, and the `clock` when that last changed
+
     Scheduling (lua/ready.lua, lua/merge_queue.lua)
     ready:LANE:ENTRY     zset    claimable jobs, by rank and then by age
     turns:LANE           zset    entries with claimable jobs, by when each was last served
@@ -55,6 +58,11 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     webhook:ENDPOINT:ID  hash    a message's body, and how often it has been tried
     paused:webhook-ENDPOINT string expires with the endpoint's `Retry-After`, and never after a 410
     endpoints            hash    a URL's digest -> ENDPOINT
+
+    The Celery task (celery_tasks.py, broker.py)
+    taken                hash    digest -> a message whose job has yet to be queued
+    retake               zset    those messages, by when each may be taken again
+    sent:DIGEST          string  how many tasks the reply to that message has sent
 
     Expiry of branches (branch_ages.py)
     expiring             set     the repositories of patterns with a `branch_ttl` that jobs have named
@@ -119,7 +127,6 @@ FORMAT = 1  # of job and draft records
 
 PREFIX = "patchkiln:"
 WAKE_TASK = "patchkiln.work"
-SUBMIT_QUEUE = "patchkiln"
 # Only a job's final event has an id past this one, so a wait for the result sleeps through all the others.
 FINAL_EVENT = "9" * 13
 MAX_BLOCK = 5.0  # seconds that one blocking read may wait
@@ -149,6 +156,7 @@ _LUA_FILES = (
     "idle_tasks",
     "merge_queue",
     "deliveries",
+    "restores",
     "endings",
     "callers",
     "workers",
@@ -235,13 +243,10 @@ class Store:
 
 
 def _source() -> str:
-    # kombu keeps a list for each level of priority.
-    submit_lists = [SUBMIT_QUEUE, *(f"{SUBMIT_QUEUE}\x06\x16{level}" for level in (3, 6, 9))]
     constants = (
         f"local PREFIX, FORMAT, MAX_ATTEMPTS = '{PREFIX}', {FORMAT}, {MAX_ATTEMPTS}\n"
         f"local FINAL_EVENT, WORKER_GONE = '{FINAL_EVENT}', {WORKER_SILENCE}\n"
         f"local TRANSITIONS = cjson.decode([==[{json.dumps(TRANSITIONS)}]==])\n"
-        f"local SUBMIT_LISTS = cjson.decode([==[{json.dumps(submit_lists)}]==])\n"
         f"local WAKE_MESSAGE = [==[{json.dumps(_WAKE_MESSAGE)}]==]\n"
     )
     return constants + "".join((files(__package__) / "lua" / f"{part}.lua").read_text() for part in _LUA_FILES)

@@ -28,7 +28,7 @@ from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.expiry import expire_branches
 from patchkiln.worker.probes import Probes
-from patchkiln.worker.receipts import pack_receipts
+from patchkiln.worker.receipts import pack_receipts, resume_landed_approvals
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from patchkiln.worker.webhooks import Webhooks
@@ -79,6 +79,7 @@ class Maintenance:
             (self._sweep_repositories, sweep_every),
             (self._expire_branches, sweep_every),
             (self._pack_receipts, sweep_every),
+            (self._resume_landed_approvals, self._start.lease),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
         ]
         for duty in duties:
@@ -184,6 +185,9 @@ class Maintenance:
 
     def _pack_receipts(self) -> None:
         pack_receipts(self._settings.current(), self._feed, self._start.data_dir)
+
+    def _resume_landed_approvals(self) -> None:
+        resume_landed_approvals(self._settings.current(), self._transport, self._start.data_dir)
 
     @cached_property
     def _feed(self) -> FeedReader:

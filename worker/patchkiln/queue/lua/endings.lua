@@ -1,5 +1,8 @@
 -- The ways in which an attempt or a job ends.
 
+local NOT_LOOKED = 'Redis has restarted, and no worker could look at the repository since. If Redis was restored '
+  .. 'from a backup, the job may have landed.'
+
 local function conclude(job, how, status, landed, figures)
   unready(job)
   unhold(job)
@@ -16,6 +19,14 @@ end
 
 -- Ends a job without a worker. Only the cause is stored: records.py builds the result when it is read.
 local function close(job, how, status, cause, detail, service)
+  if is_in_doubt(job) then
+    if not job.closing then
+      set(job, { closing = cjson.encode({ status = status, cause = cause, detail = detail, service = service }) })
+      return queue_for_look(job)
+    end
+    if cause == 'cancelled' then return end
+    status, cause, detail = 'error', 'fault', (detail and detail .. '\n' or '') .. NOT_LOOKED
+  end
   set(job, { ending = cjson.encode({ cause = cause, detail = detail, service = service }) })
   conclude(job, how, status)
 end

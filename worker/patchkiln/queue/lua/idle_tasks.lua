@@ -240,10 +240,9 @@ function operations.claim_task()
   return { id = task.id }, redis.call('HGETALL', key('task', task.id))
 end
 
--- Whether anything that needs a slot has found none, which `make_room` cannot always foresee. Celery's own producers
--- do not run this script. And a slot that was counted on may have died, which shows when its wake-up is not taken.
+-- Whether a job has found no slot, which `make_room` cannot always foresee. A slot that was counted on may have died,
+-- which shows when its wake-up is not taken.
 local function is_slot_wanted(task)
-  if redis.call('EXISTS', unpack(SUBMIT_LISTS)) > 0 then return true end
   local entry, name = entry_with_waiting_job(args.entries), key('task', task.id)
   if not entry or redis.call('EXISTS', key('wake', 'checks', entry)) == 0 then
     redis.call('HDEL', name, 'wanted')

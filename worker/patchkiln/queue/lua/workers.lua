@@ -38,7 +38,8 @@ function operations.claim()
     wake_workers(job.lane)
     if job.lane == 'checks' then wake_for_tasks() end
   end
-  return { id = job.id, place = place(job), now = now, overdue = is_overdue(job) }, redis.call('HGETALL', key('job', job.id))
+  local reply = { id = job.id, place = place(job), now = now, overdue = is_overdue(job), in_doubt = is_in_doubt(job) }
+  return reply, redis.call('HGETALL', key('job', job.id))
 end
 
 -- ARGV[3] is the worker's WorkerInfo, and ARGV[4] the Terms of its entries.
@@ -144,10 +145,13 @@ operations.land = as_holder(function(job)
   if job.state ~= 'landing' then move(job, 'land') end
 end)
 
+-- A worker has looked, and the job has not landed.
 operations.miss = as_holder(function(job)
   if job.state ~= 'running' then move(job, 'miss') end
   set(job, { stalled = false })
-  if job.cancel then close(job, 'cancel', 'cancelled', 'cancelled') end
+  note_look(job)
+  local closing = job.closing and cjson.decode(job.closing) or (job.cancel and { status = 'cancelled', cause = 'cancelled' })
+  if closing then close(job, 'cancel', closing.status, closing.cause, closing.detail, closing.service) end
 end)
 
 operations.release = as_holder(function(job)
@@ -207,6 +211,7 @@ operations.finish = as_holder(function(job)
   return {}
 end)
 
+if ARGV[1] == 'submit' then restart_clock() end -- so that a job from after a restart is not in doubt
 local reply, record = operations[ARGV[1]]()
 for entry in pairs(woken) do make_room(entry) end
 return { cjson.encode(reply), record }
