@@ -1,6 +1,7 @@
 """Real git repositories and a real Redis, for tests."""
 
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -82,6 +83,21 @@ class RedisServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def back_up(self):
+        """Take a dump. Gives a function that kills Redis, and starts it on that dump."""
+        self.client.save()
+        dump, folder = (self.folder / "dump.rdb").read_bytes(), self.folder / "appendonlydir"
+
+        def restore():
+            self.kill()
+            shutil.rmtree(folder)
+            folder.mkdir()
+            (folder / "appendonly.aof.1.base.rdb").write_bytes(dump)
+            (folder / "appendonly.aof.manifest").write_text("file appendonly.aof.1.base.rdb seq 1 type b\n")
+            self.start()
+
+        return restore
 
     def _answers(self):
         try:

@@ -1,7 +1,5 @@
 """Redis goes back to a real dump, or a person rewinds a branch, and no job lands a second time."""
 
-import shutil
-
 import pytest
 
 from patchkiln.errors import Fault
@@ -53,24 +51,7 @@ def receipt_refs(rig):
 
 @pytest.fixture
 def back_up(redis_server):
-    """Gives a function that restores the dump."""
-
-    def back_up():
-        redis_server.client.save()
-        dump = (redis_server.folder / "dump.rdb").read_bytes()
-
-        def restore():
-            redis_server.kill()
-            folder = redis_server.folder / "appendonlydir"
-            shutil.rmtree(folder)
-            folder.mkdir()
-            (folder / "appendonly.aof.1.base.rdb").write_bytes(dump)
-            (folder / "appendonly.aof.manifest").write_text("file appendonly.aof.1.base.rdb seq 1 type b\n")
-            redis_server.start()
-
-        return restore
-
-    return back_up
+    return redis_server.back_up
 
 
 def finish(rig, job, host):

@@ -330,10 +330,13 @@ class Attempt:
         context.store.begin_landing()  # so that nothing ends the job with another outcome
         approval = self._job.progress.approval
         self._update(candidate=commit, approval=approval if approval and approval.approved else None)
-        if not self._job.progress.judged or self._job.progress.judged[0] != commit:
+        judged = self._job.progress.judged
+        if not judged or judged[0] != commit:
             self._update(verdict=None, judged=None)
-            if land.is_on_branch(context, commit):
-                self._describe_landed(commit)
+        if not land.is_on_branch(context, commit):
+            self._update(judged=None)  # so that no pull request is opened for what a person has dropped
+        elif not self._job.progress.judged:
+            self._describe_landed(commit)
         return land.landed_earlier(context, receipt)
 
     def _describe_landed(self, commit: str) -> None:
