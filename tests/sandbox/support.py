@@ -74,4 +74,8 @@ def made(api, data_dir, *labels):
     """The containers and volumes of one installation, and of no other."""
     filters = {"label": [f"{INSTALLATION}={installation_id(data_dir)}", *labels]}
     containers = [container["Id"] for container in api.containers(all=True, filters=filters)]
-    return containers + [volume["Name"] for volume in api.volumes(filters=filters)["Volumes"] or ()]
+    # One label at a time, since Podman lists the volumes that have any of several.
+    found = [
+        {one["Name"] for one in api.volumes(filters={"label": label})["Volumes"] or ()} for label in filters["label"]
+    ]
+    return containers + sorted(set.intersection(*found))

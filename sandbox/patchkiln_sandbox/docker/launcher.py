@@ -24,6 +24,9 @@ from patchkiln_sandbox.supervised.shell import HOSTNAME, LAYERS, SCRATCH, TOOLS
 
 # redirect_dir lets folders be renamed, and xino lets the supervisor's scan see that.
 OVERLAY_FEATURES = "redirect_dir=on,xino=on,index=off,metacopy=off"
+# Each in Docker's words, and in Podman's.
+OVERLAY_FAILED = re.compile("lowerdir=|mounting volume patchkiln-copy-")
+FOLDER_MISSING = re.compile("no such file|does not exist")
 BLANK = f"{TOOLS}/bin/tar -xf {TOOLS}/blank.tar"
 WIPE = f"remove upper work && [ ! -e upper ] && [ ! -e work ] && {BLANK}"
 
@@ -249,7 +252,7 @@ class DockerLauncher:
                 raise SandboxUnavailable(
                     f"Docker has no runtime {spec.runtime!r}. Install it, and list it in the engine's daemon.json."
                 ) from error
-            if "lowerdir=" in cause and "no such file" not in cause:
+            if OVERLAY_FAILED.search(cause) and not FOLDER_MISSING.search(cause):
                 raise NoOverlay(f"Docker cannot mount a copy-on-write volume: {cause}") from error
             raise
         return container
