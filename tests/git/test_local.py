@@ -70,7 +70,7 @@ def test_new_objects_are_on_disk_before_the_branch_moves(bare, shop, monkeypatch
     shop.land("main", old, commit)
     new = [line[:40] for line in git(bare, "rev-list", "--objects", f"{old}..{commit}").splitlines()]
     expected = {(bare / "objects" / oid[:2] / oid[2:]).stat().st_ino: old for oid in new}
-    assert synced == expected | {(bare / "refs/heads").stat().st_ino: commit}
+    assert synced == expected | {(bare / name).stat().st_ino: commit for name in ("refs/heads", "refs/heads/main")}
 
 
 def test_locks_left_by_a_killed_landing_are_cleared(bare, shop):

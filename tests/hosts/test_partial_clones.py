@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from patchkiln.git import local
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source
 from patchkiln.workspace.backends import make_backend
@@ -69,3 +70,14 @@ def test_naming_a_commit_does_not_fetch_it(tmp_path, origin):
     assert repository.resolve(unseen) is None
     repository.close()
     assert sorted(repo.glob(".git/objects/pack/*")) == packs
+
+
+def test_maintenance_packs_what_has_piled_up(tmp_path, origin, monkeypatch):
+    repo = clone(origin, "--filter=blob:none")
+    tip = commit_files(repo, {"new.txt": "new\n"})
+    monkeypatch.setattr(local, "LOOSE_LIMIT", -1)
+    repository = Repository(Source(str(repo)), tmp_path / "data")
+    repository.maintain()
+    repository.close()
+    assert not (repo / ".git/objects" / tip[:2] / tip[2:]).exists()
+    git(repo, "fsck", "--strict")

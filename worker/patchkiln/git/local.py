@@ -18,7 +18,15 @@ from typing import IO, Any, NamedTuple
 from patchkiln.errors import BadRequest
 from patchkiln.git.cache import LOOSE_LIMIT, GitCache, run_maintenance
 from patchkiln.git.formats import GitObject
-from patchkiln.git.objects import Objects, is_loose, remove_loose, remove_unfinished, sync, write_loose
+from patchkiln.git.objects import (
+    Objects,
+    has_promisor_packs,
+    is_loose,
+    remove_loose,
+    remove_unfinished,
+    sync,
+    write_loose,
+)
 from patchkiln.git.process import Coprocess, Git, GitFailed, as_lines, read_line
 from patchkiln.git.refs import (
     HEADS,
@@ -163,7 +171,9 @@ class Local:
         loose_objects = 16 * len(list(self._common_dir.glob("objects/0?/*")))  # an estimate from 16 of 256 folders
         if loose_objects > LOOSE_LIMIT:
             # Unlike `git gc`, this drops no object and locks no ref, so it suits a repository that is not ours.
-            run_maintenance(self._writer, "repack", "-d", "-l", "-n", "-q", "--geometric=2", "--no-write-bitmap-index")
+            # Git cannot join the packs of a partial clone in this way, so there it only adds one.
+            joining = [] if has_promisor_packs(self._common_dir / "objects") else ["--geometric=2"]
+            run_maintenance(self._writer, "repack", "-d", "-l", "-n", "-q", *joining, "--no-write-bitmap-index")
 
     def close(self) -> None:
         self._updater.close()
@@ -236,10 +246,11 @@ class Local:
             # An empty value is git's word for a ref that does not exist.
             yield as_lines(["start", *(f"update {ref} {new or ''} {old or ''}" for ref, old, new in updates)])
 
-        # Git syncs the ref's contents, but not the rename that makes it count.
-        for folder in {"reftable" if self.refs.reftable else update.ref.rpartition("/")[0] for update in updates}:
+        # Git does not sync the rename that makes a ref count, nor, before 2.36, the ref's contents.
+        files = [update.ref for update in updates]
+        for name in ["reftable"] if self.refs.reftable else [*files, *{file.rpartition("/")[0] for file in files}]:
             with suppress(FileNotFoundError, NotADirectoryError):
-                sync(self._common_dir / folder)
+                sync(self._common_dir / name)
         remove_loose(self.cache.path, copied)
 
     def _can_follow(self, tree: WorkTree, ref: str) -> bool:

@@ -197,6 +197,11 @@ def is_loose(git_dir: Path, oid: str) -> bool:
     return (git_dir / "objects" / _loose_name(oid)).exists()
 
 
+def has_promisor_packs(objects: Path) -> bool:
+    """Whether this is the objects folder of a partial clone."""
+    return any(objects.glob("pack/*.promisor"))
+
+
 def write_loose(git_dir: Path, objects: Iterable[GitObject], *, durable: bool) -> None:
     """Write the objects in order, each whole or not at all, with the owner and permissions of the objects folder.
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from patchkiln.errors import Fault
+from patchkiln.git.objects import has_promisor_packs
 from patchkiln.git.refs import read_text
 from patchkiln.git.repository import Repository
 
@@ -37,4 +38,4 @@ def explaining_missing_objects(repository: Repository) -> Iterator[None]:
 
 def is_partial(repository: Repository) -> bool:
     objects = read_text(repository.git_dir / "objects/info/alternates")
-    return bool(objects and any(Path(objects).glob("pack/*.promisor")))
+    return bool(objects and has_promisor_packs(Path(objects)))
