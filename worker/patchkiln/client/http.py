@@ -12,6 +12,7 @@ import httpx
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from patchkiln import tracing
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, UnknownDraft, UnknownJob
 from patchkiln.jobs import steps
@@ -121,7 +122,7 @@ class HttpTransport:
         pauses = iter(_PAUSES)
         while True:
             try:
-                return _body(self._http.request(method, path, **parts))
+                return _body(self._http.request(method, path, headers=tracing.callers_context(), **parts))
             except httpx.RequestError as error:
                 pause = next(pauses, None)
                 if pause is None or isinstance(error, httpx.TimeoutException):

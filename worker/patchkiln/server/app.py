@@ -19,6 +19,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from patchkiln import tracing
 from patchkiln.client.transport import MEDIA_TYPE, Problem
 from patchkiln.errors import BadRequest, Fault, NotAllowed, PatchkilnError
 from patchkiln.queue.store import RedisFault, Store
@@ -65,6 +66,8 @@ def make_app(redis_url: str) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
         responses=PROBLEMS,
+        # FastAPI's own spans and logs would hold the query, where a sign-in link has its secret.
+        telemetry={"tracing": False, "logs": False},
         dependencies=[Depends(refuse_unknown_parameters)],
     )
     app.state.tokens = Tokens(transport.store)
@@ -150,6 +153,7 @@ class AuthMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, started, status, grant = Request(scope), time.perf_counter(), None, None
+        trace = tracing.read_context(request.headers)
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status
@@ -164,7 +168,8 @@ class AuthMiddleware:
                 if not grant:
                     return await _unauthorised(request)(scope, receive, send_with_headers)
                 request.state.caller = Caller(self._transport, grant)
-            await self._app(scope, receive, send_with_headers)
+            with tracing.continuing(trace):
+                await self._app(scope, receive, send_with_headers)
         except (Exception, asyncio.CancelledError) as error:
             problem = _problem(error)
             if status is None:
@@ -173,6 +178,7 @@ class AuthMiddleware:
             if scope["path"] not in _PROBES:
                 # The query is left out, because a sign-in link has its secret there.
                 facts = {"method": request.method, "path": scope["path"], "status": status, "by": grant and grant.name}
+                facts |= tracing.log_fields(trace)
                 log.info("request", **facts, ms=round((time.perf_counter() - started) * 1000, 1))
 
     async def _identify(self, request: Request) -> Grant | None:

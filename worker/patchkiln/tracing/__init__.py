@@ -52,11 +52,13 @@ def continuing(headers: Mapping[str, Any]) -> Iterator[TraceContext]:
 def callers_context() -> TraceContext:
     """The program's own current span, else the request that is being served, else $TRACEPARENT."""
     if "opentelemetry.trace" in sys.modules:
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+        from opentelemetry.trace import get_current_span
 
-        headers: TraceContext = {}
-        TraceContextTextMapPropagator().inject(headers)
-        if headers:
+        if get_current_span().get_span_context().is_valid:
+            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+            headers: TraceContext = {}
+            TraceContextTextMapPropagator().inject(headers)
             return read_context(headers)
     if (received := _received.get()) is not None:
         return received

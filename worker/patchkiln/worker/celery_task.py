@@ -17,6 +17,7 @@ from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 from kombu.utils.json import dumps, loads
 
+from patchkiln import tracing
 from patchkiln.client.client import Client
 from patchkiln.client.job import Job, SubmitOptions
 from patchkiln.config.operator import OperatorConfig, match_entry
@@ -59,8 +60,7 @@ class SubmitTask:
                 return self._inbox.postpone(message, min(starts, expires or starts))
             elif (job := self._submit(request, config)) is None:
                 return self._inbox.postpone(message, time.time())
-            # kombu's JSON, because a signature's arguments may be of any type that Celery can send.
-            elif not self._replies.add(job.id, request["id"], dumps({n: request.get(n) for n in _STORED_FIELDS})):
+            elif not self._replies.add(job.id, request["id"], _stored(request)):
                 self._finish(request, job.status().model_dump(mode="json"))
         return self._inbox.remove(message)
 
@@ -98,12 +98,14 @@ class SubmitTask:
                 time.sleep(0.2)
                 return None
 
-        return submit(*request.get("args") or (), **request.get("kwargs") or {})
+        with tracing.continuing(request):
+            return submit(*request.get("args") or (), **request.get("kwargs") or {})
 
     def _finish(self, request: dict[str, Any], result: dict[str, Any]) -> None:
         """Do what Celery does when a task returns: send the tasks that follow it, and store the result."""
         app, context = self._app, Context(request)
         lineage: dict[str, Any] = {"parent_id": context.id, "root_id": context.root_id}
+        lineage["headers"] = tracing.read_context(request)
         for callback in request.get("callbacks") or ():
             app.signature(callback).apply_async((result,), **lineage)
         if chain := request.get("chain"):  # Celery keeps a chain in reverse order
@@ -133,6 +135,11 @@ class SubmitTask:
             raise
         except Exception:  # the failure itself is stored first, and this must not hold up other tasks
             log.exception("a Celery task's failure was not passed on", task_id=request["id"])
+
+
+def _stored(request: dict[str, Any]) -> str:
+    """In kombu's JSON, because a signature's arguments may be of any type that Celery can send."""
+    return dumps({name: request.get(name) for name in _STORED_FIELDS} | tracing.read_context(request))
 
 
 @contextmanager

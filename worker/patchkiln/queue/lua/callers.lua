@@ -28,7 +28,7 @@ function operations.submit()
     lane = joined and 'joined' or args.lane, joined = joined,
     order = redis.call('INCR', key('clock')), submitted = time[1] * 1000000 + time[2], faults = 0,
     key = args.key, digest = args.digest, merge_queue = args.merge_queue, quiet = args.quiet and 1 or nil,
-    draft = args.draft, draft_state = draft[3], brief = ARGV[4], request = ARGV[3],
+    draft = args.draft, draft_state = draft[3], brief = ARGV[4], request = ARGV[3], trace = args.trace,
     ttl = args.quiet and QUIET_TTL or terms.ttl, patience = terms.patience, approval_ttl = terms.approval_ttl,
   })
   if args.key then redis.call('SET', args.key, args.id) end
