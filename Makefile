@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-branches test-forges test-gvisor test-reports test-projects test-install test-upgrade chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
+.PHONY: help demo test test-branches test-forges test-git test-podman test-gvisor test-reports test-projects test-install test-upgrade chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -32,6 +32,13 @@ verdicts: system-test venv images ## Run the slow test that compares verdicts on
 
 test-branches: system-test venv gitea images ## Run the slow tests of forks, expiring branches and `patchkiln shell`
 	$(RUN) pytest -m slow tests/pipeline tests/worker tests/cli $(PYTEST_ARGS)
+
+test-git: system-test venv gitea images ## Run the slow tests on the oldest git that we support, and of random merges
+	$(RUN) pytest -m slow tests/hosts tests/git $(PYTEST_ARGS)
+
+test-podman: system-test venv images ## Run the tests of sandboxes and of `patchkiln run` on the Podman that DOCKER_HOST names
+	$(RUN) pytest -m "not slow" -k "not bubblewrap" tests/cli/test_run.py \
+		$(patsubst %,tests/sandbox/test_%.py,commands docker_lifecycle files isolation layers terminal) $(PYTEST_ARGS)
 
 test-gvisor: system-test venv images ## Run the slow tests that need an engine with gVisor
 	$(RUN) pytest -m slow tests/sandbox/test_gvisor.py $(PYTEST_ARGS)
