@@ -12,6 +12,10 @@ x-patchkiln: &patchkiln
     PATCHKILN_REDIS_URL: redis://:${PATCHKILN_REDIS_PASSWORD:?run `make .env`}@redis:6379/0
     PATCHKILN_UID: ${PATCHKILN_UID:-1000}
     PATCHKILN_GID: ${PATCHKILN_GID:-1000}
+    # These are passed on only if they are set.
+    OTEL_EXPORTER_OTLP_ENDPOINT:
+    OTEL_EXPORTER_OTLP_HEADERS:
+    OTEL_SERVICE_NAME:
 
 services:
   redis:
