@@ -152,21 +152,18 @@ def _fill_redis(storm, _):
 
 def _restore_redis(storm, _):
     """Go back to a copy from before some jobs were accepted and others landed, while the workers run on."""
-    live, copy, lost = storm.redis.folder / "appendonlydir", storm.folder / "copy", RedisServer(storm.folder / "lost")
+    storm.edit_draft("shop")
     storm.busy_until(storm.holders)
-    storm.redis.process.send_signal(signal.SIGSTOP)
-    shutil.copytree(live, copy)
-    storm.redis.process.send_signal(signal.SIGCONT)
-    before = len(storm.sent)
+    restore, before = storm.redis.back_up(), len(storm.sent)
     with storm.only_batches():  # a caller cannot send again what needs a draft that is gone
         while storm.drafts:
             storm.land_draft()
         goal = storm.redis.client.xlen(key("feed")) + 12
         storm.busy_until(lambda: storm.redis.client.xlen(key("feed")) >= goal)
     storm.redis.kill()
-    live.rename(lost.folder / live.name)
-    copy.rename(live)
-    storm.redis.start()
+    lost = RedisServer(storm.folder / "lost")
+    shutil.copytree(storm.redis.folder / "appendonlydir", lost.folder / "appendonlydir")
+    restore()
     for send_again in storm.sent[before:]:
         send_again()
     lost.start()

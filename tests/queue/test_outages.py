@@ -403,6 +403,18 @@ def test_a_lease_that_ran_out_while_no_worker_reached_redis_is_extended_once(rig
     assert run_out_in_a_silence() == ("queued", 2)  # its worker was not heard again, so it did die
 
 
+def test_a_draft_goes_on_when_redis_has_forgotten_its_last_step(rig, host, redis_server):
+    opening = host.threads.submit(rig.client.draft, "other")
+    until(lambda: host.work("short") or opening.done())
+    draft = opening.result()
+    editing = host.threads.submit(draft.apply, [create("x")])
+    until(lambda: host.work("short") or editing.done())
+    restore = redis_server.back_up()
+    draft.land(branch="main", key="k", wait=False)
+    restore()
+    assert host.finish(draft.land(branch="main", key="k", wait=False)) == [("committed", 1)]
+
+
 def test_a_waiting_job_says_what_it_waits_for(rig, host):
     job = rig.submit(create("x"), require_approval=True)
     assert (host.wait_of(job), job.status().summary) == ("slot", "Waiting for a free slot.")

@@ -8,6 +8,7 @@ from patchkiln.adapters.tools import FUNCTIONS, ExecTool
 from patchkiln.apis import ApiName
 from patchkiln.client.job import Job, JobOptions, LandOptions, raise_unless_ok
 from patchkiln.client.transport import Transport
+from patchkiln.errors import UnknownJob
 from patchkiln.intake import read_batch
 from patchkiln.jobs import steps
 from patchkiln.jobs.query import JobQuery
@@ -44,7 +45,10 @@ class Draft:
         """The draft's newest candidate. Steps that were sent through other objects are not seen."""
         if self._pending:
             job, is_quick = self._pending
-            self._update_head(job.result(self.step_timeout) if is_quick else job.status())
+            try:
+                self._update_head(job.result(self.step_timeout) if is_quick else job.status())
+            except UnknownJob:  # Redis was restored to before that step, or else the next step finds the head moved
+                self._pending = None
         return self._head
 
     @property

@@ -34,6 +34,7 @@ Every key, under the prefix "patchkiln:". An ENTRY is a `[repos.NAME]` table of 
     Outages (lua/outages.lua, outages.py)
     outages              hash    SERVICE:SCOPE -> what is down, and since when
     waiting:SERVICE:SCOPE zset   the jobs that it holds
+    room                 string  never exists; a write to it decides whether a full Redis lets the script run
     reaped               hash    when a worker last reaped, and the latest time in which none did
 
     Delivery (lua/deliveries.lua, throttle.py)
@@ -161,7 +162,6 @@ _LUA_FILES = (
     "callers",
     "workers",
 )
-_NEED_ROOM = ("submit", "claim", "offer_shard", "claim_task", "note_room")  # the operations that a full Redis refuses
 # What Redis answers during a failover, or while it cannot write to its disk.
 _NOT_WRITABLE = re.compile(r"MISCONF|READONLY|MASTERDOWN|NOREPLICAS|^BUSY |read only replica|Link with MASTER is down")
 
@@ -217,20 +217,13 @@ class Store:
         self.url = url
         retry = Retry(ExponentialWithJitterBackoff(base=0.02, cap=1), retries)
         self.redis: Any = connect(url, retry=retry)
-        source = _source()
-        # With a first line of this kind, Redis decides whether it has room before the script writes anything.
-        self._script = self.redis.register_script(f"#!lua flags=allow-oom\n{source}")
-        self._script_if_room = self.redis.register_script(f"#!lua\n{source}")
+        self._script = self.redis.register_script(_source())
 
     def call(self, operation: str, *blobs: str | bytes, **arguments: object) -> tuple[dict[str, Any], Record]:
-        """Run one operation atomically. Gives its reply and, for a claim, the job's record.
-
-        A full Redis refuses new work. It lets work under way end, which takes a bounded amount of memory.
-        """
-        script = self._script_if_room if operation in _NEED_ROOM else self._script
+        """Run one operation atomically. Gives its reply and, for a claim, the job's record."""
         given = json.dumps({name: value for name, value in arguments.items() if value is not None})
         with faults():
-            reply, *rest = script(args=[operation, given, *blobs])
+            reply, *rest = self._script(args=[operation, given, *blobs])
         flat = rest[0] if rest else []
         return json.loads(reply), dict(zip(flat[::2], flat[1::2], strict=True))
 

@@ -211,6 +211,11 @@ operations.finish = as_holder(function(job)
   return {}
 end)
 
+-- A full Redis judges a script by its first write, and then allows all of it or none. These two change nothing. So
+-- new work is refused, while work under way, which needs a bounded amount of memory, can end.
+local NEEDS_ROOM = set_of({ 'submit', 'claim', 'offer_shard', 'claim_task', 'note_room' })
+if NEEDS_ROOM[ARGV[1]] then redis.call('SET', key('room'), 1, 'XX') else redis.call('DEL', key('room')) end
+
 if ARGV[1] == 'submit' then restart_clock() end -- so that a job from after a restart is not in doubt
 local reply, record = operations[ARGV[1]]()
 for entry in pairs(woken) do make_room(entry) end
