@@ -4,6 +4,7 @@ import pytest
 
 from patchkiln import BadRequest
 from patchkiln.adapters.mcp import land_tool
+from patchkiln.cli.display import exit_status
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.verdict import CheckRuns, Verdict
 from patchkiln.jobs.request import JobRequest
@@ -167,6 +168,22 @@ def test_a_rerun_does_not_pass_a_tip_that_is_red(rig, github):
     result = send(rig, update("b.txt", "b", "b"), pull_request=False)
     assert result.status == "unchanged" and "Check test failed" in result.summary
     assert github.statuses[red]["patchkiln/test"][:2] == (False, "Failed")
+
+
+@pytest.mark.parametrize("options", [{}, {"branch": None}, {"dry_run": True}])
+def test_all_pass_rejects_an_empty_change_on_a_red_tip(rig, options):
+    for files, status in ({"good": "1"}, "unchanged"), ({"bad": "1"}, "rejected"):
+        tip = commit_files(rig.repo, files)
+        result = done(rig, rig.submit(update("b.txt", "b", "b"), all_pass=True, **options))
+        assert (result.status, rig.checks.seen[-1], rig.tip()) == (status, tip, tip)
+    assert result.reason == "checks_failed"
+
+
+def test_the_command_line_fails_when_delivery_does(rig, github):
+    delivered = send(rig, create("x"))
+    job = rig.submit(create("y"), branch="bot/a", pull_request=True)
+    rig.work(rig.claim())
+    assert [exit_status(result) for result in (delivered, job.status(), job.cancel())] == [0, 0, 4]
 
 
 def test_a_rerun_leaves_no_red_status_that_a_later_one_cannot_replace(rig, github, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 from patchkiln.errors import Fault
 from patchkiln.git import receipts
+from patchkiln.git.refs import Moved
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.store import key
@@ -11,7 +12,7 @@ from patchkiln.worker.receipts import resume_landed_approvals
 from tests.cluster import create
 from tests.git.helpers import script
 from tests.git_servers import HttpsRemote
-from tests.queue.test_exactly_once import crash_at_landing
+from tests.queue.test_exactly_once import Crash, crash_at_landing
 from tests.support import commit_files, git, until
 
 # It applies again to its own result, so nothing but a record of the landing keeps it from landing twice.
@@ -219,28 +220,42 @@ def test_published_work_that_a_person_removed_stays_removed(rig, anywhere, back_
     assert git(rig.repo, "for-each-ref", "refs/heads/patchkiln") == ""
 
 
+def freeze_before_the_push(rig, monkeypatch):
+    """Gives a function that lets that attempt's push go on."""
+    pushes, real = [], Repository.land
+
+    def freeze(*args, **kwargs):
+        pushes.append(lambda: real(*args, **kwargs))
+        raise Crash
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Repository, "land", freeze)
+        rig.run(rig.claim())
+    return pushes[0]
+
+
+def rewind(rig, commit):
+    git(rig.repo, "update-ref", "refs/heads/main", commit)
+    git(rig.repo, "reflog", "expire", "--expire=all", "--all")
+
+
 def test_a_forgotten_attempt_that_lands_late_wins(rig, anywhere, back_up, monkeypatch):
     job, start = rig.submit(ENTRY), rig.tip()
     restore = back_up()
-    pushes = []
-    real = Repository.land
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-
-        def freeze(*args, **kwargs):
-            pushes.append(lambda: real(*args, **kwargs))
-            raise KeyboardInterrupt
-
-        patch.setattr(Repository, "land", freeze)
-        rig.run(rig.claim())
-
-    def land_late_and_rewind():
-        pushes[0]()
-        git(rig.repo, "update-ref", "refs/heads/main", start)
-        git(rig.repo, "reflog", "expire", "--expire=all", "--all")
-
+    push = freeze_before_the_push(rig, monkeypatch)
     restore()
-    rig.checks.during = [land_late_and_rewind]
+    rig.checks.during = [lambda: (push(), rewind(rig, start))]
     assert (finish(rig, job, "second").status, rig.tip()) == ("committed", start)
+
+
+def test_a_frozen_worker_that_wakes_up_undoes_no_rewind(rig, anywhere, monkeypatch):
+    monkeypatch.setattr(receipts, "PACK_AT", 1)
+    job, start = rig.submit(ENTRY), rig.tip()
+    push = freeze_before_the_push(rig, monkeypatch)
+    assert finish(rig, job, "second").commit == rig.tip()
+    rewind(rig, start)
+    pack(rig)
+    assert (push(), rig.tip()) == (Moved(start), start)
 
 
 @pytest.mark.parametrize("then_pushes", [False, True])
@@ -295,6 +310,24 @@ def test_a_protected_branch_leaves_no_receipt_and_stops_no_later_one(rig, remote
     remote.before_reply = lambda path: path.endswith("/git-receive-pack") and pushed.append(receipt_refs(rig))
     landed = finish(rig, rig.submit(ENTRY, branch="bot/x"), "first")
     assert pushed == [[f"receipt/{landed.job_id}"]]
+
+
+def test_a_receipt_that_is_packed_while_it_is_fetched_is_found(rig, remote, back_up, monkeypatch):
+    land_and_pack(rig)
+    monkeypatch.setattr(receipts, "PACK_AT", 1)
+    finish(rig, rig.submit(create("x"), dry_run=True), "second")
+    job = rig.submit(ENTRY)
+    restore = back_up()
+    landed = finish(rig, job, "first")
+
+    def pack_after_the_listing(path):
+        if path.endswith("/git-upload-pack"):
+            remote.before_reply = lambda path: None
+            pack(rig)
+
+    restore()
+    remote.before_reply = pack_after_the_listing
+    assert finish(rig, job, "second").commit == landed.commit == rig.tip()
 
 
 def test_receipts_are_packed_in_batches_and_keep_no_dropped_commit(rig, anywhere, monkeypatch):

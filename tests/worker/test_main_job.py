@@ -57,13 +57,16 @@ def test_a_good_batch_is_committed_whole(shop):
 
 def test_a_batch_that_breaks_a_test_leaves_every_branch_as_it_was(shop):
     kiln, repo, _ = shop
-    before = git(repo, "for-each-ref"), git(repo, "count-objects")
+    before = git(repo, "for-each-ref", "refs/heads")  # receipts may be packed meanwhile
     result = kiln.submit("shop", [create("c.py", "c = 3"), BREAK], branch="main").result(120)
 
     assert (result.status, result.reason, result.attempts) == ("rejected", "checks_failed", 1)
     assert [call.state for call in result.calls] == ["rolled_back"] * 2
     assert "test_ten" in result.outputs[0]["output"]
-    assert (git(repo, "for-each-ref"), git(repo, "count-objects")) == before
+    assert (git(repo, "for-each-ref", "refs/heads"), git(repo, "fsck", "--unreachable").count(result.candidate)) == (
+        before,
+        0,
+    )
 
 
 def test_the_workers_log_is_json_with_the_jobs_id(shop):

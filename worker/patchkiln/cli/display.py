@@ -14,6 +14,7 @@ from patchkiln.text import clip, describe_event, plain, printable, spell_out
 EXIT_REJECTED = 1
 EXIT_BAD_REQUEST = 2
 EXIT_FAULT = 3
+EXIT_UNDELIVERED = 4  # not a rejection, since the commit has landed
 
 MAX_ROWS = 30
 _COLOURS = {
@@ -24,7 +25,7 @@ _COLOURS = {
 
 def exit_status(result: JobResult) -> int:
     if result.ok or not result.final:
-        return 0
+        return EXIT_UNDELIVERED if result.delivery_error else 0
     if result.status == "error":
         return EXIT_FAULT
     return EXIT_BAD_REQUEST if result.reason == "invalid_request" else EXIT_REJECTED

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
+from urllib.parse import quote
 
 from patchkiln.config.forge import ForgeSettings, Location
 from patchkiln.forges.api import Api
@@ -53,9 +54,9 @@ class Forge(ABC):
         assert self._settings.token
         return self._settings.token.get_secret_value()
 
-    @abstractmethod
     def check_access(self) -> None:
         """Raise unless the credential can read the repository."""
+        self._api.send("GET", self._path)
 
     @abstractmethod
     def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
@@ -83,6 +84,25 @@ class Forge(ABC):
     def drop_token(self) -> bool:
         """The forge has refused the token. True if a new one can be had."""
         return False
+
+    @property
+    @abstractmethod
+    def _path(self) -> str:
+        """The repository's, in the API."""
+
+
+class GitHubLike(Forge):
+    """What Gitea's API has taken over from GitHub's."""
+
+    def update(self, pull: PullRequest, title: str, body: str) -> None:
+        self._api.send("PATCH", f"{self._path}/pulls/{pull.number}", edits(pull, title, body))
+
+    def add_labels(self, pull: PullRequest, labels: Sequence[str]) -> None:
+        self._api.send("POST", f"{self._path}/issues/{pull.number}/labels", {"labels": labels})
+
+    @property
+    def _path(self) -> str:
+        return f"/repos/{quote(self._repo)}"
 
 
 def split_draft(title: str) -> dict[str, str]:

@@ -1,11 +1,11 @@
 """Gitea, and Forgejo, which has the same API."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 from urllib.parse import quote
 
 from patchkiln.forges.api import ForgeRefused
-from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits, split_draft
+from patchkiln.forges.forge import CommitStatus, GitHubLike, PullRequest, split_draft
 from patchkiln.results import Model
 
 PAGE = 50  # the most that Gitea gives by default
@@ -40,10 +40,7 @@ class _Pull(Model):
         )
 
 
-class Gitea(Forge):
-    def check_access(self) -> None:
-        self._api.send("GET", self._path)
-
+class Gitea(GitHubLike):
     def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
         return [pull for pull in self._list("open") if branch in (None, pull.branch)]
 
@@ -58,20 +55,10 @@ class Gitea(Forge):
         fields = {"head": branch, "base": into, "title": "WIP: " * draft + title, "body": body}
         return self._api.read(_Pull, "POST", f"{self._path}/pulls", fields).value()
 
-    def update(self, pull: PullRequest, title: str, body: str) -> None:
-        self._api.send("PATCH", f"{self._path}/pulls/{pull.number}", edits(pull, title, body))
-
-    def add_labels(self, pull: PullRequest, labels: Sequence[str]) -> None:
-        self._api.send("POST", f"{self._path}/issues/{pull.number}/labels", {"labels": labels})
-
     def set_status(self, commit: str, branch: str, status: CommitStatus) -> None:
         state = "success" if status.passed else "failure"
         fields = {"state": state, "context": status.name, "description": status.description}
         self._api.send("POST", f"{self._path}/statuses/{commit}", fields | {"target_url": status.url or ""})
-
-    @property
-    def _path(self) -> str:
-        return f"/repos/{quote(self._repo)}"
 
     def _may_have_had_one(self, branch: str, into: str) -> bool:
         """The list cannot be filtered by branch, so this saves reading all of it for a branch that is new."""

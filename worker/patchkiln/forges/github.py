@@ -1,16 +1,15 @@
 """GitHub and GitHub Enterprise, with a token or as a GitHub App."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
-from urllib.parse import quote
 
 from patchkiln.config.forge import PEM
 from patchkiln.errors import Fault
 from patchkiln.forges.api import ForgeRefused
-from patchkiln.forges.forge import CommitStatus, Forge, PullRequest, edits
+from patchkiln.forges.forge import CommitStatus, GitHubLike, PullRequest
 from patchkiln.forges.throttle import Limit
 from patchkiln.results import Model
 
@@ -56,7 +55,7 @@ class _Pull(Model):
         )
 
 
-class GitHub(Forge):
+class GitHub(GitHubLike):
     WRITE_LIMITS = (Limit(80, 60), Limit(500, 3600))  # GitHub's limits on requests that make content
     HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
 
@@ -70,9 +69,6 @@ class GitHub(Forge):
             _installation_tokens[account] = token, now
         return token
 
-    def check_access(self) -> None:
-        self._api.send("GET", self._path)
-
     def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
         return list(self._list(branch, state="open"))
 
@@ -83,20 +79,10 @@ class GitHub(Forge):
         fields = {"head": branch, "base": into, "title": title, "body": body, "draft": draft}
         return self._api.read(_Pull, "POST", f"{self._path}/pulls", fields).value()
 
-    def update(self, pull: PullRequest, title: str, body: str) -> None:
-        self._api.send("PATCH", f"{self._path}/pulls/{pull.number}", edits(pull, title, body))
-
-    def add_labels(self, pull: PullRequest, labels: Sequence[str]) -> None:
-        self._api.send("POST", f"{self._path}/issues/{pull.number}/labels", {"labels": labels})
-
     def set_status(self, commit: str, branch: str, status: CommitStatus) -> None:
         state = "success" if status.passed else "failure"
         fields = {"state": state, "context": status.name, "description": status.description, "target_url": status.url}
         self._api.send("POST", f"{self._path}/statuses/{commit}", fields)
-
-    @property
-    def _path(self) -> str:
-        return f"/repos/{quote(self._repo)}"
 
     def _list(self, branch: str | None, **query: str) -> Iterator[PullRequest]:
         if branch:

@@ -39,9 +39,6 @@ class _MergeRequest(Model):
 class GitLab(Forge):
     GIT_USER = "oauth2"
 
-    def check_access(self) -> None:
-        self._api.send("GET", self._path)
-
     def open_pull_requests(self, branch: str | None = None) -> list[PullRequest]:
         if branch is None:
             return list(self._list(state="opened"))

@@ -23,6 +23,7 @@ RECEIPTS = "refs/patchkiln/"
 LOOSE = f"{RECEIPTS}receipt/"
 PACKED = f"{RECEIPTS}receipts"
 PACK_AT = 64  # loose receipts
+LATE_PUSH = 24 * 3600  # seconds for which a frozen worker may yet send its push, which only a loose receipt stops
 MISDATED = 20  # a search of a branch goes past this many commits in a row that are too old, as a clock may be wrong
 
 
@@ -71,21 +72,28 @@ class Receipts:
             seen |= parents
         return None
 
-    def write(self, job_id: str, since: float, commit: str) -> RefUpdate:
-        """The update that goes with a landing. It fails if another attempt has landed the job."""
-        text = json.dumps({"job": job_id, "commit": commit, "time": time.time()})
+    def write(self, job_id: str, since: float, receipt: Receipt, *, has_rival: bool) -> RefUpdate:
+        """The update that goes with a landing. It fails if another attempt has landed the job.
+
+        `has_rival` says that an earlier attempt began to push, and may still be alive.
+        """
+        commit = receipt.commit
+        text = json.dumps({"job": job_id, **receipt._asdict(), "pack_after": receipt.time + LATE_PUSH * has_rival})
         tree = new_object("tree", b"", like=commit)
         who = self._signature(commit)
-        receipt = new_object("commit", format_commit(tree.oid, None, who, who, text), like=commit)
-        self._objects.write([tree, receipt])
+        made = new_object("commit", format_commit(tree.oid, None, who, who, text), like=commit)
+        self._objects.write([tree, made])
         present = self._refs.read(LOOSE + job_id)
-        return RefUpdate(LOOSE + job_id, None if self.find(job_id, since) else present, receipt.oid)
+        return RefUpdate(LOOSE + job_id, None if self.find(job_id, since) else present, made.oid)
 
-    def pack(self, loose: Mapping[str, str]) -> RefUpdate | None:
-        """The update that adds these refs' receipts to the packed ones, if it is time for that."""
+    def due(self, loose: Mapping[str, str]) -> dict[str, str]:
+        """Those of the loose receipts that are to be packed now."""
+        due = {ref: oid for ref, oid in loose.items() if json.loads(self._message(oid))["pack_after"] <= time.time()}
+        return due if len(due) >= PACK_AT or not self.exist() else {}
+
+    def pack(self, loose: Mapping[str, str]) -> RefUpdate:
+        """The update that adds these refs' receipts to the packed ones."""
         old = self._refs.read(PACKED)
-        if len(loose) < (PACK_AT if old else 1):
-            return None
         files: Changes = {_path(ref.removeprefix(LOOSE)): File(REGULAR, self._message(loose[ref])) for ref in loose}
         # A parent lets a fetch send only what is new. A receipt serves as the first.
         parent = old or min(loose.values())

@@ -21,7 +21,7 @@ from patchkiln.git.formats import object_format
 from patchkiln.git.objects import Objects
 from patchkiln.git.process import Git, GitFailed, as_lines
 from patchkiln.git.protocol import Listing
-from patchkiln.git.receipts import RECEIPTS
+from patchkiln.git.receipts import LOOSE, PACKED, RECEIPTS
 from patchkiln.git.refs import (
     HEADS,
     IMPOSSIBLE_NAME,
@@ -277,6 +277,8 @@ class Remote:
     ) -> list[str]:
         """Those of the names and prefixes for which the mirror differs from the listing."""
         outdated = [name for name in names if self.refs.read(name) != refs.get(name)]
+        if any(name.startswith(LOOSE) for name in outdated):
+            outdated.append(PACKED)  # the receipt may be packed before it is fetched
         for prefix in prefixes:
             if prefix == TAGS:  # every job asks for these, and this takes no process
                 mirrored = {TAGS + name: oid for name, oid in self.tags.read().items()}

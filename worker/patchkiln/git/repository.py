@@ -324,11 +324,11 @@ class Repository:
     def pack_receipts(self) -> None:
         """If two workers do this at once, one of them fails, and no receipt is lost."""
         self._origin.refresh((), [receipts.RECEIPTS])
-        loose = list(list_refs(self._origin.git, receipts.LOOSE).items())
-        if update := self.receipts.pack(dict(loose)):
-            self._origin.update_refs([update])
-            for start in range(0, len(loose), REMOVED_AT_ONCE):
-                self._origin.update_refs([RefUpdate(*pair, None) for pair in loose[start : start + REMOVED_AT_ONCE]])
+        if due := self.receipts.due(list_refs(self._origin.git, receipts.LOOSE)):
+            self._origin.update_refs([self.receipts.pack(due)])
+            removals = [RefUpdate(ref, oid, None) for ref, oid in due.items()]
+            for start in range(0, len(removals), REMOVED_AT_ONCE):
+                self._origin.update_refs(removals[start : start + REMOVED_AT_ONCE])
 
     @os_errors_as_faults()
     def remove_branches(self, tips: Mapping[str, str]) -> dict[str, str]:

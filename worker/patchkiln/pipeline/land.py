@@ -3,6 +3,7 @@
 Redis may have forgotten that it did, so the answer comes from the repository: see git/receipts.py.
 """
 
+import time
 from contextlib import suppress
 
 from patchkiln.git.merging import MergeConflict
@@ -15,7 +16,6 @@ from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, errored, 
 from patchkiln.pipeline.context import Context
 
 MAX_MISSES = 20
-CLOCK_SKEW = 24 * 3600  # seconds by which a worker's clock may be behind that of Redis
 
 
 def leaves_receipt(job: JobRecord) -> bool:
@@ -39,7 +39,13 @@ def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome |
     if is_repeat and leaves_receipt(job) and repository.may_have_dropped(job.branch, commit):
         cause = f"{commit[:12]} reached the server but is not on {job.branch}, so a person may have dropped it"
         return rejected("conflict", f"Rejected: {cause}.")
-    receipt = repository.receipts.write(job.id, _since(job), commit) if leaves_receipt(job) else None
+    receipt = None
+    if leaves_receipt(job):
+        if repository.receipts.find(job.id, _since(job)):  # another process may have brought it into the mirror
+            return None
+        now = max(time.time(), job.submitted_at)  # that is by the clock of Redis, which may be ahead of ours
+        has_rival = is_repeat or (job.progress.misses > 0 and job.attempts > 1)
+        receipt = repository.receipts.write(job.id, _since(job), Receipt(commit, now), has_rival=has_rival)
     try:
         result = repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace, receipt=receipt)
     except PushFailed as failure:
@@ -57,7 +63,7 @@ def landed_earlier(context: Context, receipt: Receipt) -> JobOutcome:
     """The outcome that the receipt shows."""
     job, repository, commit = context.job, context.repository, receipt.commit
     # A request that was sent again with its key may find edits in the draft that the commit does not hold.
-    moves_draft = repository.has(commit) and job.submitted_at < receipt.time
+    moves_draft = repository.has(commit) and job.submitted_at <= receipt.time
     if job.draft and not moves_draft and repository.has(commit) and context.candidates.fetch(job.draft.head):
         with suppress(MergeConflict):
             moves_draft = not repository.merge(job.draft.base, job.draft.head, commit)
@@ -87,4 +93,4 @@ def _committed(context: Context, commit: str, *, moves_draft: bool, note: str = 
 
 def _since(job: JobRecord) -> float:
     """A key gives the same job id each time. A landing before this time was that of a job whose key has expired."""
-    return job.submitted_at - ((job.result_ttl or 0) if job.request.key else CLOCK_SKEW)
+    return job.submitted_at - ((job.result_ttl or 0) if job.request.key else 0)

@@ -18,6 +18,7 @@ from patchkiln import tracing
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
 from patchkiln.errors import BadRequest, Fault
+from patchkiln.gate.rules import touched_tests
 from patchkiln.gate.verdict import Verdict
 from patchkiln.git.commit import parse_message
 from patchkiln.git.receipts import Receipt
@@ -46,7 +47,7 @@ from patchkiln.pipeline.rules import CandidateUnderPolicy
 from patchkiln.pipeline.spans import describe_outcome, traced
 from patchkiln.pipeline.state import JobStore, MergeQueue, Released
 from patchkiln.results import Approval, Event
-from patchkiln.text import first_line
+from patchkiln.text import encodable, first_line
 
 
 class Pipeline:
@@ -229,7 +230,8 @@ class Attempt:
 
         merged = self._merge(change, parent, tip, is_first=ahead is None)
         if isinstance(merged, merge.Unchanged):
-            if ahead is None and merged.commit == tip and context.config.forge and self._job.request.lands:
+            needs_statuses = merged.commit == tip and context.config.forge and self._job.request.lands
+            if ahead is None and (needs_statuses or self._job.request.all_pass):
                 return self._check_unchanged(merged)
             return stop(merged.outcome)
         if isinstance(merged, JobOutcome):
@@ -272,15 +274,23 @@ class Attempt:
         return merged
 
     def _check_unchanged(self, unchanged: merge.Unchanged) -> JobOutcome | None:
-        """The forge gets statuses for the tip all the same. It is judged against its own parent, as when it landed."""
-        context, (tip,), outcome = self._context, unchanged, unchanged.outcome
-        subject = self._under_policy(Change(context.repository.parent(tip) or tip, tip), policy_from=tip, tip=tip)
+        """The forge gets statuses for the commit all the same. It is judged against its own parent, as when it landed.
+
+        With `all_pass` the caller asks for a green tree, so the commit is judged alone, and can be rejected.
+        """
+        context, (commit,), outcome, all_pass = self._context, unchanged, unchanged.outcome, self._job.request.all_pass
+        parent, tip = context.repository.parent(commit) or commit, context.tip()
+        subject = self._under_policy(Change(commit if all_pass else parent, commit), policy_from=tip, tip=commit)
         if isinstance(subject, JobOutcome):
-            return outcome
-        self._update(touched_tests=subject.touched_tests)
-        if not context.queue.offer(tip, tip):
+            return subject if all_pass else outcome
+        if all_pass and (refusal := rules.refusal(context, subject)):
+            return refusal
+        self._update(touched_tests=[*map(encodable, touched_tests(context.repository.changes(parent, commit)))])
+        if not context.queue.offer(commit, commit):
             return None
         verdict = self._check_and_gate(subject)
+        if all_pass and not verdict.passed:
+            return _rejection(verdict)
         return outcome.model_copy(update={"summary": f"{outcome.summary}\n{verdict.summary}"})
 
     def _admit(self, subject: CandidateUnderPolicy) -> JobOutcome | None:

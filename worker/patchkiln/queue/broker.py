@@ -74,6 +74,9 @@ class _Backend(RedisBackend):
     def _params_from_url(self, url: str, defaults: dict[str, Any]) -> dict[str, Any]:
         return connection_options(url)
 
+    def on_task_call(self, producer: Any, task_id: str) -> None:
+        """Celery would subscribe to the result of each task that is sent, and a worker reads none."""
+
 
 class _Loader(AppLoader):
     def read_configuration(self, env: str = "") -> dict[str, Any]:

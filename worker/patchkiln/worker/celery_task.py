@@ -11,7 +11,6 @@ from typing import Any, cast
 
 import structlog
 from celery.app.task import Context
-from celery.result import denied_join_result
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
@@ -115,8 +114,7 @@ class SubmitTask:
     @contextmanager
     def _replying(self, request: dict[str, Any]) -> Iterator[None]:
         """An error in the block fails the task, unless it is Redis's. Then the message or the notice comes again."""
-        # Without `denied_join_result`, the app subscribes to the result of each task that it sends.
-        with denied_join_result(), sending_once(request.get("message_id") or request["id"], self._ttl):
+        with sending_once(request.get("message_id") or request["id"], self._ttl):
             try:
                 with _redis_faults():
                     yield
