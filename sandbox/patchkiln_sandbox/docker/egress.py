@@ -32,6 +32,8 @@ PORT = 31280
 _MAX_REFUSALS = 64 << 20  # bytes in their log, which a sandbox could otherwise grow without end
 # Ends the container with its command, or when our end of stdin closes, so that no proxy outlives a killed owner.
 _WATCHDOG = ["sh", "-c", 'trap exit TERM; ("$@"; kill 1) & read -r _', "sh"]
+# squid keeps only a name's last address in a hosts file. For `localhost` that is often ::1, where few servers listen.
+_START_PROXY = r'''sed -E '/^::1\s/s/\slocalhost(\s|$)/ /' /etc/hosts >/tmp/hosts && exec patchkiln-proxy "$0"'''
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY")
 _CA_VARIABLES = (
@@ -69,7 +71,7 @@ def open_egress(engine: Engine, egress: Egress) -> Iterator[Route]:
         with engine_errors("start the setup network"):
             volume = engine.create_volume("egress")
             cleanup.callback(engine.remove_volume, volume.name)
-            proxy = _create(engine, image, ["patchkiln-proxy", listen], outside, volume, cleanup)
+            proxy = _create(engine, image, ["sh", "-c", _START_PROXY, listen], outside, volume, cleanup)
             engine.api.put_archive(proxy, "/etc/squid", archive(files, owner=0))
             engine.api.start(proxy)
             relay = _create(engine, image, ["patchkiln-relay", str(PORT)], "none", volume, cleanup)
@@ -162,6 +164,7 @@ _HOST = re.compile(r"(\*?\.)?([a-z0-9_-]+(?:\.[a-z0-9_-]+)*)\.?", re.IGNORECASE 
 _SETTINGS = f"""\
 visible_hostname patchkiln-proxy
 pid_filename none
+hosts_file /tmp/hosts
 umask 022
 acl needs_domains annotate_transaction setting=domains
 acl needs_private annotate_transaction setting=private
