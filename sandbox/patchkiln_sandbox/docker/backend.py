@@ -219,7 +219,8 @@ def _remove_leftovers(engine: Engine, data_dir: Path) -> None:
     if _is_new(data_dir):  # the folder may have been deleted, and a live owner may not have renewed its lock yet
         spared |= {c["Labels"].get(OWNER) for c in containers if c["State"] == "running"} - with_lock_file
 
-    for container in containers:
+    # Podman keeps a container for as long as another shares its network.
+    for container in sorted(containers, key=lambda one: one["Labels"].get(KIND) == "egress"):
         if container["Labels"].get(OWNER) not in spared and not _inherited(container["Labels"]):
             with suppress(APIError):
                 engine.remove_container(container["Id"])

@@ -148,20 +148,24 @@ class Engine:
             )
         return container
 
-    def remove_container(self, container: str) -> None:
+    def remove_container(self, container: str, tries: int = 5) -> None:
         with suppress(NotFound):
             try:
                 self.api.remove_container(container, v=True, force=True)
             except APIError as error:
-                if error.status_code != 409:
+                if error.status_code == 409:  # someone else is removing it
+                    self.api.wait(container, timeout=TIMEOUT, condition="removed")
+                elif tries > 1 and "container state improper" in str(error.explanation):
+                    self.remove_container(container, tries - 1)  # it ended by itself just as Podman went to kill it
+                else:
                     raise
-                self.api.wait(container, timeout=TIMEOUT, condition="removed")  # someone else is removing it
 
     @contextmanager
     def holding(self, image: str, volume: Volume, target: str) -> Iterator[str]:
         """A container that is never started, through which files go into a volume."""
         mounts = [self.mount(volume, target, writable=True)]
-        container = self.create_container("loader", image, ["sh"], {"Mounts": mounts})
+        # Podman looks up the container's user even for this, and the image's own may not exist.
+        container = self.create_container("loader", image, ["sh"], {"Mounts": mounts}, User=f"{UID}:{UID}")
         try:
             yield container
         finally:

@@ -186,6 +186,11 @@ class DockerLauncher:
     ) -> SupervisedSandbox:
         """What is written under ROOT is thrown away, unless it goes `into` a new layer."""
         engine = self._engine
+        if spec.runtime and engine.is_podman:
+            raise SandboxUnavailable(
+                f"Podman's socket has no runtime {spec.runtime!r}: it ignores that setting, and would run the checks "
+                "without it. Use Docker, or take `runtime` out of the policy."
+            )
         if spec.egress:  # gVisor has its own loopback, so it could not reach the proxy's relay
             spec = replace(spec, runtime=None)
         with engine_errors("start a sandbox"), ExitStack() as undo:

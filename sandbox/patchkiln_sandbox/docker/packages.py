@@ -117,6 +117,6 @@ def _build(engine: Engine, image_id: str, names: list[str], tag: str, route: Rou
         target = {"container": container, "repo": REPOSITORY, "tag": tag}
         reply = api.post(f"{api.base_url}/v{api.api_version}/commit", params=target, json=config, timeout=BUILD_SECONDS)
         reply.raise_for_status()
-        return str(reply.json()["Id"])
+        return str(engine.image(reply.json()["Id"])["Id"])  # Podman's reply lacks the "sha256:"
     finally:
         engine.remove_container(container)
