@@ -56,6 +56,7 @@ class Storm(ExitStack):
         self.sent = []  # functions that send a request again
         self.faults = []  # the start and end of each disturbance that may cost a job an attempt
         self.forgotten = defaultdict(list)  # by job, the results and progress that a restored Redis has lost
+        self.footprints = []
         self._takes_drafts = True
 
     def __enter__(self):
@@ -131,6 +132,8 @@ class Storm(ExitStack):
 
         self.sent.append(send_it)
         send_it()
+        if len(self.sent) % 5 == 0:
+            self.footprints.append(self._footprint())
         return jobs[name]
 
     def _new_name(self, may_be_note=False):
@@ -181,7 +184,7 @@ class Storm(ExitStack):
 
         return until(met, timeout=300)
 
-    def footprint(self):
+    def _footprint(self):
         """The survivor's own processes: the MiB that they hold, and their open files and threads."""
         processes = [psutil.Process(self.survivor.process.pid)]
         processes += processes[0].children()

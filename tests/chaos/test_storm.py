@@ -43,25 +43,25 @@ def test_a_short_storm(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_a_long_storm(tmp_path, capsys):
-    began, footprints = time.monotonic(), []
+    began = time.monotonic()
     with Storm(tmp_path, SEED) as storm:
         names = [name for _ in range(ROUNDS) for name in storm.chance.sample(LONG, len(LONG))]
         for count, name in enumerate(names, 1):
             disturb(storm, name)
-            goal = JOBS * count / len(names)
-            storm.busy_until(lambda goal=goal: footprints.append(storm.footprint()) or len(storm.jobs) >= goal)
+            storm.busy_until(lambda goal=JOBS * count / len(names): len(storm.jobs) >= goal)
             with capsys.disabled():
-                print(f"\n{time.monotonic() - began:4.0f} s, {len(storm.jobs)} jobs, {footprints[-1]}: {name}", end="")
+                print(f"\n{time.monotonic() - began:4.0f} s, {len(storm.jobs)} jobs: {name}", end="")
         outcomes = assert_exactly_once(storm)
-    # The first quarter is left out, since a worker loads code and fills its caches as it meets each kind of job.
-    quarter = len(footprints) // 4
-    early, late = (
-        [*map(median, zip(*part, strict=True))] for part in (footprints[quarter:][:quarter], footprints[-quarter:])
-    )
+    memory, handles = (_by_quarter(samples) for samples in zip(*storm.footprints, strict=True))
     with capsys.disabled():
         print(f"\nseed {SEED}: {len(storm.jobs)} jobs, {storm.done.total()} disturbances, {dict(outcomes)}")
-        print(f"the survivor went from {early[0]} to {late[0]} MiB, and from {early[1]} to {late[1]} files and threads")
-    assert late[0] < 1.1 * early[0] and late[1] < 1.5 * early[1]
+        print(f"the survivor in each quarter: {memory} MiB, and {handles} files and threads")
+    # The first half is left out, since a worker loads code and fills its caches as it meets each kind of job.
+    assert memory[3] < 1.1 * memory[2] and handles[3] < 1.25 * handles[2]
+
+
+def _by_quarter(samples):
+    return [median(samples[len(samples) * index // 4 : len(samples) * (index + 1) // 4]) for index in range(4)]
 
 
 def assert_exactly_once(storm):

@@ -55,6 +55,8 @@ class JobRunner:
             lease = Lease.claim(self.store, lane, list(config.repos), config.lease)
             if lease:
                 self.run_job(lease, config)
+                if lane == "checks":  # at the threshold above, a slot would keep many jobs' cycles
+                    gc.collect(1)
             elif lane == "checks":
                 run_idle_task(self.store, config, self._pipeline)
         except Unavailable:  # nothing could be claimed, and while this slot pauses, wake-ups go to other workers
