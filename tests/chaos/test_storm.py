@@ -48,7 +48,8 @@ def test_a_long_storm(tmp_path, capsys):
         names = [name for _ in range(ROUNDS) for name in storm.chance.sample(LONG, len(LONG))]
         for count, name in enumerate(names, 1):
             disturb(storm, name)
-            storm.busy_until(lambda goal=JOBS * count / len(names): len(storm.jobs) >= goal)
+            goal = JOBS * count / len(names)
+            storm.busy_until(lambda goal=goal: len(storm.jobs) >= goal)
             with capsys.disabled():
                 print(f"\n{time.monotonic() - began:4.0f} s, {len(storm.jobs)} jobs: {name}", end="")
         outcomes = assert_exactly_once(storm)

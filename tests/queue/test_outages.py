@@ -184,6 +184,17 @@ def test_an_outage_ends_a_job_only_at_its_deadline(rig, host):
     assert "waited for the forge until its deadline.\nthe forge is away" in job.status().outputs[0]["output"]
 
 
+def test_long_checks_between_two_short_outages_do_not_use_up_the_deadline(rig, host):
+    job = rig.submit(create("x"))
+    meet_outage(rig, "forge")
+    rig.run_out(job)
+    lease = rig.claim()
+    for field in ("stalled", "claimed"):
+        rig.redis.hincrby(key("job", job.id), field, -2 * TERMS.patience)
+    lease.release(Unavailable("it is away"))
+    assert host.finish(job) == [("committed", 1)]
+
+
 def test_the_jobs_of_a_merge_queue_share_the_wait_instead_of_adding_to_it(rig, host):
     jobs = [rig.submit(create(name)) for name in "xy"]
     first = rig.claim()

@@ -74,6 +74,7 @@ local function release_for_outage(job, service, detail, pause)
   if job.state == 'delivering' then return release_delivery(job, detail, false, pause) end
   local scope = ({ remote = job.repo, registry = job.repo, engine = job.worker, disk = job.worker })[service]
   local outage = scope and note_outage(service, scope, detail)
+  if job.stalled then set(job, { stalled = job.stalled + now - job.claimed }) end -- it was at work, not waiting
   stall(job, outage and outage.since or now)
   set(job, { stalls = (job.stalls or 0) + 1, cause = cjson.encode({ service = service, detail = detail }) })
   -- The jobs behind it may need nothing from the registry.

@@ -12,7 +12,7 @@ local FIELDS = {
   'format', 'state', 'status', 'repo', 'entry', 'lane', 'rank', 'order', 'submitted', 'key', 'quiet',
   'ttl', 'patience', 'approval_ttl', 'token', 'faults', 'delayed', 'cancel', 'asked', 'draft',
   'merge_queue', 'epoch', 'parent', 'offered', 'joined', 'deliveries', 'outcome', 'deadline', 'tries',
-  'worker', 'lease', 'spared', 'approved', 'cause', 'outage', 'stalled', 'stalls', 'yields', 'looked', 'closing',
+  'worker', 'lease', 'claimed', 'spared', 'approved', 'cause', 'outage', 'stalled', 'stalls', 'yields', 'looked', 'closing',
 }
 -- The fields that format 1 stores under another name.
 local STORED_AS = { merge_queue = 'line', parent = 'basis', offered = 'top' }

@@ -30,7 +30,7 @@ function operations.claim()
     if not job then return {} end
     redis.call('ZADD', key('turns', job.lane), 'XX', redis.call('INCR', key('served')), job.entry)
     move(job, 'claim')
-    set(job, { token = args.token, worker = args.worker, lease = args.lease, spared = false, cause = false })
+    set(job, { token = args.token, worker = args.worker, lease = args.lease, claimed = now, spared = false, cause = false })
     redis.call('HSET', key('held'), args.token, job.id)
     set_timer(job, args.lease)
     set_status(job, 'running')
@@ -110,7 +110,7 @@ local function is_in_the_way(job)
   for _, entry in ipairs(redis.call('ZRANGE', key('turns', lane), 0, -1)) do
     if served[entry] and (entry ~= job.repo or lane == 'short') then return true end
   end
-  return lane == 'checks' and redis.call('EXISTS', unpack(SUBMIT_LISTS)) > 0
+  return false
 end
 
 -- `waited` is for how many milliseconds the job has been waiting for its remote, if that is long.
