@@ -1,7 +1,12 @@
 """`backend` runs a test on every kind of backend. `docker_backend` makes Docker ones for a single test."""
 
 import functools
+import io
 import os
+import re
+import secrets
+import subprocess
+import tarfile
 from contextlib import ExitStack, closing
 
 import docker
@@ -113,6 +118,29 @@ def docker_backend(tmp_path):
 def engine():
     with closing(docker.from_env()) as client:
         yield client.api
+
+
+@pytest.fixture
+def make_image(engine):
+    """An image of these host programs and their libraries, and of nothing else."""
+    images = []
+
+    def make_image(programs, *changes):
+        libraries = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True).stdout
+        files = programs | {path[1:]: path for path in re.findall(r"(/\S+) \(0x", libraries)}
+        out = io.BytesIO()
+        with tarfile.open(fileobj=out, mode="w", dereference=True) as archive:
+            for name, source in files.items():
+                archive.add(source, name)
+        engine.import_image_from_data(
+            out.getvalue(), name := f"127.0.0.1:1/test-{secrets.token_hex(4)}", changes=changes
+        )
+        images.append(name)
+        return name
+
+    yield make_image
+    for image in images:
+        engine.remove_image(image)
 
 
 @pytest.fixture

@@ -1,15 +1,10 @@
 """The Docker backend, seen from the engine's side."""
 
-import io
 import json
-import re
-import secrets
 import select
 import shutil
 import socket
 import socketserver
-import subprocess
-import tarfile
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -25,27 +20,6 @@ from patchkiln_sandbox.docker.engine import Engine
 from tests.sandbox.support import BASE_FILES, made, run, sh, tar
 
 pytestmark = pytest.mark.docker
-
-
-@pytest.fixture
-def make_image(engine):
-    """An image of these host programs and their libraries, and of nothing else."""
-    images = []
-
-    def make_image(programs, *changes):
-        libraries = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True).stdout
-        files = programs | {path[1:]: path for path in re.findall(r"(/\S+) \(0x", libraries)}
-        out = io.BytesIO()
-        with tarfile.open(fileobj=out, mode="w", dereference=True) as archive:
-            for name, source in files.items():
-                archive.add(source, name)
-        engine.import_image_from_data(out.getvalue(), name := f"patchkiln/test-{secrets.token_hex(4)}", changes=changes)
-        images.append(name)
-        return name
-
-    yield make_image
-    for image in images:
-        engine.remove_image(image)
 
 
 def test_the_engine_holds_no_secret_log_or_path_of_ours(docker_backend, engine, tmp_path, monkeypatch):

@@ -51,3 +51,12 @@ def test_the_images_tools_work_and_stay_out_of_the_way():
         "editable": "/tmp/project/pygments/__init__.py",
         "module": "prefix /tmp/env",
     }
+
+
+def test_it_has_the_locale_and_the_time_zones_that_tests_name():
+    code = "import locale, zoneinfo; locale.setlocale(locale.LC_ALL, 'en_US.UTF-8'); "
+    code += "print(f'{1000:n}', zoneinfo.ZoneInfo('US/Eastern'), zoneinfo.ZoneInfo('Europe/Kyiv'))"
+    shown = docker.from_env().containers.run(
+        "patchkiln/python", ["python", "-c", code], network_mode="none", remove=True
+    )
+    assert shown.split() == [b"1,000", b"US/Eastern", b"Europe/Kyiv"]

@@ -13,12 +13,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from patchkiln.config.operator import OperatorConfig, load_config
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import BadRequest, Fault, PatchkilnError
 from patchkiln.git.repository import Repository
 from patchkiln.git.transport import Source
+from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.queue import registry
 from patchkiln.queue.store import Store
 from patchkiln.queue.tokens import Tokens
@@ -26,7 +28,8 @@ from patchkiln.server import state_folder
 from patchkiln.server.app import listen, make_server, url_of
 from patchkiln.text import tail
 from patchkiln.workspace.backends import make_backend
-from patchkiln_sandbox.api import SandboxUnavailable
+from patchkiln.workspace.environment import waiting
+from patchkiln_sandbox.api import Backend, SandboxError, SandboxUnavailable
 
 AGENT, REVIEWER = "up-agent", "up-reviewer"  # two tokens, since none may approve its own job
 START_WAIT = 120.0
@@ -89,10 +92,15 @@ def run_stack(
     """Serve until `stop` is set, or a part dies. `subject` is what the user named: a repository, or that file."""
     config = load_config(config_path)
     try:
-        make_backend(config.sandbox, config.data_dir).close()  # else the worker would start, and fail every job
+        backend = make_backend(config.sandbox, config.data_dir)  # else the worker would start, and fail every job
     except SandboxUnavailable as error:
         hint = "\nWith no engine, use `--sandbox bubblewrap`." if config.sandbox == "docker" else ""
         raise Fault(f"{error}{hint}") from None
+    with closing(backend), suppress(Interrupted):
+        if backend.name == "docker":
+            _build_images(backend, config, stop)
+    if stop.is_set():
+        return
     folder = _state_folder(config, subject)
     with ExitStack() as stack:
         stack.enter_context(state_folder.locked(folder))
@@ -128,6 +136,41 @@ def run_stack(
         server.run([listener])
         for child in children:
             child.check()
+
+
+def _build_images(backend: Backend, config: OperatorConfig, stop: threading.Event) -> None:
+    """The worker would build them too, but with its progress in a log, and while the first job waits."""
+    interrupt = Interrupt()
+
+    def interrupt_when_stopped() -> None:
+        stop.wait()
+        interrupt.set()
+
+    threading.Thread(target=interrupt_when_stopped, daemon=True).start()
+    for image in dict.fromkeys(_own_images(config)):
+        try:
+            waiting(interrupt, partial(backend.pin, image))
+        except SandboxError as error:
+            raise Fault(str(error)) from None
+
+
+def _own_images(config: OperatorConfig) -> Iterator[str]:
+    """Those that the policies need, as far as they can be read with no network. A job reports a faulty one."""
+    from patchkiln_sandbox.docker.backend import DEFAULT_IMAGE
+    from patchkiln_sandbox.docker.recipes import RECIPES
+
+    for name in config.repos:
+        with suppress(PatchkilnError):
+            repo = config.repo(name.replace("*", "any"))
+            policy, source = repo.policy(None), Source(repo.url)
+            if source.path and "*" not in name:
+                with closing(Repository(source, config.data_dir)) as repository:
+                    if tip := repository.tip(repository.default_branch()):
+                        policy = repo.policy_in(repository.tree(tip))
+            if RECIPES.named(image := policy.image or DEFAULT_IMAGE):
+                yield image
+            if policy.setup or policy.lock or policy.system_packages:
+                yield "patchkiln/proxy"
 
 
 @contextmanager

@@ -74,7 +74,7 @@ class Environments:
     def describe(self, request: CheckRequest) -> Environment:
         """The environment that the candidate needs, built or not."""
         policy, config, tree = request.policy, request.config, request.repository.tree(request.candidate)
-        image = self._with_packages(request) if policy.system_packages else self._backend.pin(policy.image)
+        image = self._pin(request)
         has_layer = bool(policy.setup or policy.prepare) or helpers.PREFIX in policy.model_dump_json(include=_COMMANDS)
         files = self._finder.setup_files(request) if has_layer else []
         inputs = (
@@ -104,13 +104,14 @@ class Environments:
         with closing(sandbox), request.interrupt.cancelling(sandbox.kill):
             _set_up(request, environment, sandbox)
 
-    def _with_packages(self, request: CheckRequest) -> str:
+    def _pin(self, request: CheckRequest) -> str:
+        """This takes minutes if the image has to be built, pulled or given packages."""
         policy = request.policy
         pin = partial(self._backend.pin, policy.image, policy.system_packages, egress(request))
         try:
             return waiting(request.interrupt, pin)
         except SandboxError as error:
-            if ends_unanswered(str(error)) and not isinstance(error, SandboxUnavailable):
+            if policy.system_packages and ends_unanswered(str(error)) and not isinstance(error, SandboxUnavailable):
                 raise Unavailable(str(error), service="registry") from error
             raise
 
