@@ -1,6 +1,6 @@
 """The interface that every sandbox backend offers.
 
-A sandbox sees a read-only image, a writable home and /tmp, and one writable copy at ROOT, which is a private
+A sandbox sees a read-only image, a writable home, /tmp and /var/tmp, and one writable copy at ROOT, which is a private
 copy-on-write view of a stack of layers. It is used once.
 """
 
@@ -17,6 +17,7 @@ UID = 1000
 REFUSALS = "/run/patchkiln-egress/refusals"  # in a sandbox with an Egress: a sentence for each request that was refused
 
 BackendName = Literal["docker", "bubblewrap"]
+Resource = Literal["memory", "disk", "processes"]
 
 
 class SandboxError(Exception):
@@ -65,6 +66,8 @@ class Outcome:
     exit_code: int | None
     log: str
     duration_ms: int
+    exhausted: Resource | None = None  # what a command that failed had run out of
+    file_bytes: int = 0  # of the memory that it ran out of, how much held files; 0 if that is not known
 
     @property
     def ok(self) -> bool:

@@ -188,3 +188,46 @@ def test_a_batch_that_breaks_a_service_is_told_so(plain, service):
 
     assert verdict.reason == "checks_failed"
     assert "sending the same batch again will not help.\nservice db" in verdict.summary
+
+
+FORKS = "python3 -c 'import os, time\nwhile os.fork(): pass\ntime.sleep(600)'"
+
+
+@pytest.mark.parametrize(
+    ("policy", "told"),
+    [
+        ({"check": "sleep 600", "limits": {"timeout": 0.5}}, "0.5 s (limits.timeout)"),
+        ({"checks": {"unit": {"run": "sleep 600", "timeout": 0.5}}}, "0.5 s (checks.unit.timeout)"),
+        ({"check": "yes >/var/tmp/y", "limits": {"disk": "8MiB"}}, "8 MiB (limits.disk)"),
+        ({"build": ["yes >out"], "limits": {"disk": "8MiB"}}, "8 MiB (limits.disk)"),
+        ({"check": FORKS, "limits": {"processes": 30}}, "30 processes and threads (limits.processes)"),
+        (
+            {
+                "checks": {"slow": {"run": "read -r _ <fifo"}, "forks": {"run": FORKS}},
+                "build": ["mkfifo fifo"],
+                "parallel": True,
+                "limits": {"processes": 30},
+            },
+            "(limits.processes)",
+        ),
+        (
+            {
+                "build": ["head -c 80M /dev/zero >out"],
+                "check": "python3 -c \"b'x' * (80 << 20)\"",
+                "limits": {"memory": "128MiB"},
+            },
+            "128 MiB (limits.memory). Files that were written, such as build output, took 80",
+        ),
+    ],
+    ids=["time", "own time", "disk", "disk in build", "processes", "processes side by side", "memory"],
+)
+def test_the_answer_names_the_limit_that_ended_a_check(plain, policy, told):
+    verdict = plain.run({"a.txt": "b\n"}, **policy)
+    assert verdict.reason == "checks_failed"
+    assert told in verdict.summary
+    assert any(told in (check.limit or "") for check in verdict.checks)
+
+
+def test_an_ordinary_failure_names_no_limit(plain):
+    verdict = plain.run({"a.txt": "b\n"}, "echo MemoryError; exit 1")
+    assert (verdict.checks[0].limit, "limits." in verdict.summary) == (None, False)

@@ -83,13 +83,15 @@ def test_memory_is_limited(open_sandbox):
     sandbox = open_sandbox(memory_bytes=64 * MIB)
     assert run(sandbox, "python3 -c \"b'x' * (256 << 20)\"").ending == "out_of_memory"
     assert run(sandbox, "kill -9 $$").ending == "exited"
+    outcome = run(sandbox, "head -c 40M /dev/zero >built; python3 -c \"b'x' * (40 << 20)\"")
+    assert (outcome.exhausted, outcome.file_bytes // (10 * MIB)) == ("memory", 4)
 
 
 def test_processes_are_limited(open_sandbox):
     sandbox = open_sandbox(processes=20)
     outcome = run(sandbox, "for i in $(seq 40); do sleep 600 & done")
-    assert not outcome.ok
-    assert "fork" in outcome.log
+    assert (outcome.ok, outcome.exhausted) == (False, "processes")
+    assert run(sandbox, "kill -9 -1; false").exhausted is None
 
 
 @also_plain
@@ -98,6 +100,8 @@ def test_disk_is_limited(open_sandbox):
     for folder in ("/kiln/repo", "/tmp", "/var/tmp", "~", "/dev/shm"):
         fill = f"cd {folder}; for i in 1 2 3 4 5 6; do head -c 1M /dev/zero >fill$i || break; done; rm fill*"
         assert "No space left" in run(sandbox, fill).log, folder
+    assert run(sandbox, "head -c 3M /dev/zero >/tmp/a; cp /tmp/a /tmp/b").exhausted == "disk"
+    assert run(sandbox, "exec head -c 5M /dev/zero >/var/tmp/a").exhausted == "disk"
     with pytest.raises(DiskFull):
         sandbox.write(tar({f"repo/{number}": bytes(MIB) for number in range(8)}))
 

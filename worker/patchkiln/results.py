@@ -82,6 +82,7 @@ class CheckResult(Model):
     failing_differently: list[Failure] = Field(default_factory=list)  # those of them whose message has changed
     fixed: list[str] = Field(default_factory=list)
     vanished: list[str] = Field(default_factory=list)  # passed before; now gone or skipped
+    limit: str | None = None  # the limit that it ran into, with its key, as a sentence
     flaky: bool = False  # passed on a retry
     reused: bool = False  # ran earlier, on the same tree, environment and policy
 

@@ -72,19 +72,20 @@ class Cgroup:
         folders = set(self.folders.values())
         return [folder / ("tasks" if (folder / "tasks").exists() else "cgroup.procs") for folder in folders]
 
-    def memory_events(self) -> tuple[Path, Path] | None:
-        """The file that counts out-of-memory kills, and where the supervisor expects it to be mounted."""
-        folder = self.folders.get("memory")
-        if folder is None:
-            return None
-        if (folder / "memory.events").exists():
-            return folder / "memory.events", CGROUP_MOUNT / "memory.events"
-        return folder / "memory.oom_control", CGROUP_MOUNT / "memory/memory.oom_control"
+    def counters(self) -> dict[str, Path]:
+        """The files that count what the limits have refused, by the name that the supervisor looks for."""
+        found: dict[str, Path] = {}
+        if memory := self.folders.get("memory"):
+            events = "memory.events" if (memory / "memory.events").exists() else "memory.oom_control"
+            found |= {"memory.events": memory / events, "memory.stat": memory / "memory.stat"}
+        if pids := self.folders.get("pids"):
+            found["pids.events"] = pids / "pids.events"
+        return found
 
     def ran_out_of_memory(self) -> bool:
         with suppress(OSError):
-            events = self.memory_events()
-            return bool(events and re.search(r"^oom_kill [1-9]", events[0].read_text(), re.M))
+            events = self.counters().get("memory.events")
+            return bool(events and re.search(r"^oom_kill [1-9]", events.read_text(), re.M))
         return False
 
     def remove(self) -> None:

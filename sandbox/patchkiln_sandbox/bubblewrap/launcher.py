@@ -13,7 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchkiln_sandbox.api import ENV, HOME, REPO, ROOT, UID, Limits
-from patchkiln_sandbox.bubblewrap.container import PATH, BubblewrapContainer, Cgroup, find_program, writable_cgroups
+from patchkiln_sandbox.bubblewrap.container import (
+    CGROUP_MOUNT,
+    PATH,
+    BubblewrapContainer,
+    Cgroup,
+    find_program,
+    writable_cgroups,
+)
 from patchkiln_sandbox.owner import Owner
 from patchkiln_sandbox.storage import digest
 from patchkiln_sandbox.supervised.container import CommandRunner
@@ -71,8 +78,8 @@ class BubblewrapLauncher:
         for shared in ("/tmp", "/var/tmp", "/dev/shm"):
             options += _tmpfs(shared, limits.disk_bytes, 0o1777)
         options += [*_tmpfs(HOME, limits.disk_bytes), *_folder(BLANK), "--ro-bind", str(self._blank()), BLANK]
-        if events := cgroup.memory_events():
-            options += [*_folder(events[1].parent), "--ro-bind", *map(str, events)]
+        for name, counter in cgroup.counters().items():
+            options += [*_folder(CGROUP_MOUNT), "--ro-bind", str(counter), str(CGROUP_MOUNT / name)]
         lower = [f"{LAYERS}/{depth:03}" for depth in range(len(layers))]
         for layer, place in zip(reversed(layers), lower, strict=True):
             options += [*_folder(place), "--ro-bind", str(layer), place]

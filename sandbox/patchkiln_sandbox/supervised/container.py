@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from patchkiln_sandbox.api import ROOT, Command, Outcome, SandboxError, Terminal
 from patchkiln_sandbox.output import Output
 from patchkiln_sandbox.supervised.files import ShellReader
+from patchkiln_sandbox.supervised.limits import KILLED, Usage, out_of_memory, read_usage, with_memory, with_other_limits
 from patchkiln_sandbox.supervised.shell import TOOLS, Shell, ShellTimeout, StreamEnded
 
 # Runs a script with no supervisor. It waits for a line on stdin first, because Docker's client drops any output that
@@ -84,7 +85,6 @@ class Container(ABC, Generic[ShellT]):
     def _kill(self) -> None: ...
 
 
-KILLED = 137
 KILL_GRACE = 1.0  # seconds for the supervisor's watcher to act on a time-out
 KILL_TIMEOUT = 10.0  # seconds for a kill from outside to work
 FOREVER = 1e8
@@ -119,7 +119,7 @@ class CommandRunner:
         self._container = container
         self._env = env
         self._output_bytes = output_bytes
-        self._oom_kills = 0
+        self._usage = Usage()  # as of the last command that failed
         self._timed_out = False
         self._ready: SimpleQueue[tuple[Shell, str]] = SimpleQueue()
 
@@ -133,11 +133,11 @@ class CommandRunner:
         outputs = [Output(self._output_bytes, command.on_output, command.messages) for command in commands]
         try:
             outcomes = self._run_all(commands, outputs) if commands else []
-            return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_memory(outcomes)
+            return outcomes if all(outcome.ok for outcome in outcomes) else self._blame_limits(outcomes)
         except SandboxError:
-            if self._oom_kills or not self._container.died_of_memory():
+            if self._usage.oom_kill or not self._container.died_of_memory():
                 raise
-            return [Outcome("out_of_memory", None, output.text(), _ms_since(began)) for output in outputs]
+            return [out_of_memory(output.text(), _ms_since(began)) for output in outputs]
 
     def start(self, command: Command) -> Callable[[], str]:
         output = Output(self._output_bytes, command.on_output, command.messages)
@@ -180,6 +180,8 @@ class CommandRunner:
         outcome = self._wait(command, running, output)
         if command.on_exit and outcome.ending == "exited":
             with suppress(StreamEnded):  # a command beside it has killed the shell
+                if not outcome.ok:  # the caller may end the sandbox for this, and never see the last word
+                    outcome = with_other_limits(outcome, self._usage, read_usage(running.idle_shell()))
                 command.on_exit(outcome, ShellReader(running.idle_shell))
         running.finish()
         return outcome
@@ -241,17 +243,10 @@ class CommandRunner:
     def _kill_from_outside(self) -> None:
         self._container.another_shell()[0].send("kill -9 -1; exit\n")
 
-    def _blame_memory(self, outcomes: list[Outcome]) -> list[Outcome]:
-        """Mark failed commands as out of memory if the kernel has killed a process since we last looked.
-
-        The kernel counts for the whole sandbox. So blame the commands that were killed, or else all that failed.
-        """
-        before, self._oom_kills = self._oom_kills, int(self._container.shell.call("oom_kills")[1] or 0)
-        if self._oom_kills == before:
-            return outcomes
-        failed = [outcome for outcome in outcomes if outcome.exit_code]
-        victims = [outcome for outcome in failed if outcome.exit_code == KILLED] or failed
-        return [Outcome("out_of_memory", None, o.log, o.duration_ms) if o in victims else o for o in outcomes]
+    def _blame_limits(self, outcomes: list[Outcome]) -> list[Outcome]:
+        before, now = self._usage, read_usage(self._container.shell)
+        self._usage = now
+        return [with_other_limits(outcome, before, now) for outcome in with_memory(outcomes, before, now)]
 
 
 def _ms_since(began: float) -> int:

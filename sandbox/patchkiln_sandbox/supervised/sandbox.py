@@ -14,8 +14,9 @@ from typing import IO, Any, Self
 from patchkiln_sandbox.api import ENV, REPO, ROOT, Ahead, Command, DiskFull, Files, Outcome, SandboxError, Terminal
 from patchkiln_sandbox.archive import EMPTY_FOLDER, archive
 from patchkiln_sandbox.cache import CacheEntry
-from patchkiln_sandbox.supervised.container import KILLED, CommandRunner, Container
+from patchkiln_sandbox.supervised.container import CommandRunner, Container
 from patchkiln_sandbox.supervised.files import ShellReader, batches
+from patchkiln_sandbox.supervised.limits import FILE_TOO_LARGE, KILLED
 from patchkiln_sandbox.supervised.shell import BULK_TIMEOUT, Shell, quote
 
 READY_TIMEOUT = 5.0  # seconds
@@ -128,7 +129,7 @@ def _write(shell: Shell, tar: IO[bytes], delete: Iterable[str]) -> None:
     status, output = shell.unpack(tar, size)
     message = output[-1000:].decode(errors="replace")
     # The files are kept in memory, and no one file may be larger than the disk (SIGXFSZ).
-    if status in (KILLED, 128 + 25) or (status and re.search("No space left|Wrote only|short write", message)):
+    if status in (KILLED, FILE_TOO_LARGE) or (status and re.search("No space left|Wrote only|short write", message)):
         raise DiskFull("The files do not fit within the sandbox's limits on disk and memory.")
     if status:
         raise SandboxError(f"Files could not be written to the sandbox: {message}")

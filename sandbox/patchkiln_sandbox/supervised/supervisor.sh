@@ -48,12 +48,25 @@ run() {
     return "$2"
 }
 
-oom_kills() {
-    for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+# counter NAME FILE...: set $count from a cgroup's file, which has another place in each version.
+counter() {
+    wanted=$1
+    shift
+    for file; do
         while read -r name count; do
-            [ "$name" != oom_kill ] || echo "$count"
-        done <$file
+            [ "$name" != "$wanted" ] || return 0
+        done <"/sys/fs/cgroup/$file"
     done
+    return 1
+}
+
+# usage: the fields of limits.Usage. It starts no process, since none may be left.
+usage() {
+    if counter oom_kill memory.events memory/memory.oom_control; then
+        echo "oom_kill $count"
+        [ "$count" != 0 ] && counter shmem memory.stat memory/memory.stat && echo "shmem $count"
+    fi
+    counter max pids.events pids/pids.events && echo "refused_forks $count"
 }
 
 # remove PATH...: usually none of them exists, and then no program is started.

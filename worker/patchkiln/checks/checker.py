@@ -26,6 +26,7 @@ from patchkiln.gate.verdict import CheckRuns, Verdict, judged_result
 from patchkiln.results import CheckResult
 from patchkiln.tree import Changes
 from patchkiln.workspace.finder import Finder
+from patchkiln.workspace.limits import describe_limit
 from patchkiln.workspace.provision import Provisioner
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.services import ServiceFailed, Services
@@ -87,10 +88,11 @@ class Checker:
                     altered = workspace.tracked.altered(workspace.sandbox)
             except StepFailed as failure:
                 return in_project(request, failure.verdict).model_copy(update={"sandbox": provisioner.backend.name})
-        result = result_of("exec", outcome)
+        limit = describe_limit(outcome, request.policy.limits, timeout, "the call's timeout")
+        result = result_of("exec", outcome, limit)
         if altered:
             result.log += f"\n[These changes to tracked files are not kept]\n{describe(altered)}\n"
-        summary = f"The command {ending(result)}."
+        summary = f"The command {ending(result)}." + (f" {limit}" if limit else "")
         if project := request.policy.project:
             summary += f" It had the environment of project {project}. For another's, start with `cd FOLDER &&`."
         return Verdict(
@@ -208,7 +210,9 @@ class Checker:
                     self._started = Provisioner(self._make_backend(), self._finder, self._data_dir, self._background)
             yield self._started
         except DiskFull as error:
-            raise Fault(f"the repository does not fit within limits.disk: {error}", lasting=True) from error
+            raise Fault(
+                f"the repository does not fit within limits.disk and limits.memory: {error}", lasting=True
+            ) from error
         except (SandboxError, UnknownPackage, OSError) as error:
             raise Fault(str(error), lasting=isinstance(error, SandboxUnavailable | UnknownPackage)) from error
 

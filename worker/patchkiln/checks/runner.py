@@ -11,13 +11,14 @@ from itertools import zip_longest
 from patchkiln import tracing
 from patchkiln.checks.plan import Planned
 from patchkiln.checks.pytest.orders import Message, read_message
-from patchkiln.config.policy import Check
+from patchkiln.config.policy import Check, Policy
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import CheckRun
 from patchkiln.gate.formats import FORMATS, MAX_REPORT_BYTES, parse_report
 from patchkiln.gate.verdict import judged_result
 from patchkiln.results import CheckResult, Event
 from patchkiln.workspace.ahead import check_variables
+from patchkiln.workspace.limits import describe_limit
 from patchkiln.workspace.services import Services
 from patchkiln.workspace.tracked import files_below
 from patchkiln.workspace.workspace import Workspace, result_of
@@ -130,7 +131,7 @@ class CheckRunner:
                 return
             files = _read_file(reader, report) if _suffixes(check) else {}
             if files is not None:  # a folder of reports is read once the sandbox is idle
-                self._exited[name] = outcome, _run_of(planned, outcome, files)
+                self._exited[name] = outcome, _run_of(planned, outcome, files, self._workspace.request.policy)
                 self._listener.finished(name, self._exited[name][1])
 
         messages = Messages(planned.orders.mark.encode(), on_message) if planned.orders else None
@@ -144,7 +145,7 @@ class CheckRunner:
         seen, run = self._exited.pop(name, (None, None))
         if run is None or seen != outcome:
             files = _read_report(self._workspace.sandbox, command.env["PATCHKILN_REPORT"], _suffixes(check))
-            run = _run_of(planned, outcome, files)
+            run = _run_of(planned, outcome, files, self._workspace.request.policy)
         self.runs[name] = run
         # A shard's tests cannot be compared with the whole suite's.
         baseline = None if planned.orders and planned.orders.shard else self._baseline.get(name)
@@ -157,8 +158,12 @@ class CheckRunner:
         return True
 
 
-def _run_of(planned: Planned, outcome: Outcome, files: dict[str, bytes]) -> CheckRun:
-    check, run = planned.check, CheckRun(result=result_of(planned.name, outcome))
+def _run_of(planned: Planned, outcome: Outcome, files: dict[str, bytes], policy: Policy) -> CheckRun:
+    check = planned.check
+    project, _, name = planned.name.partition(":")
+    table = f"projects.{project}.checks.{name}" if policy.project and name else f"checks.{planned.name}"
+    limit = describe_limit(outcome, policy.limits, check.timeout, f"{table}.timeout")
+    run = CheckRun(result=result_of(planned.name, outcome, limit))
     if check.report:
         run.report = parse_report(
             check.report, files, root=f"{ROOT}/{REPO}", cwd=check.cwd, log=outcome.log, command=check.run

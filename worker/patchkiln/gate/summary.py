@@ -48,6 +48,8 @@ def _failed(assessment: Assessment, room: int) -> list[str]:
     run, comparison, counted = assessment.run, assessment.comparison, assessment.counted
     remarks = _remarks(assessment)
     lines = [f"Check {run.result.name} failed: {assessment.objection}{remarks}."]
+    if run.result.limit:
+        lines.append(f"  {run.result.limit}")
     shown, told = 0, set()
     for first, *others in _grouped(counted, run)[:_MOST_FAILURES]:
         text = _describe(first, len(others), is_told=first.message in told)

@@ -56,7 +56,7 @@ _BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+\.pyc")
 _TOP_FOLDERS = ("", "src", "lib")  # where an installer finds the names that a project is imported by
 _PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 _COPY = f"{ROOT}/{REPO}"
-_WRITABLE = (f"{ROOT}/", "/tmp/", f"{HOME}/")  # where a step can make a link into the copy
+_WRITABLE = (f"{ROOT}/", "/tmp/", "/var/tmp/", f"{HOME}/")  # where a step can make a link into the copy
 
 
 class Inputs(Model):

@@ -3,11 +3,13 @@
 import shlex
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from patchkiln.config.policy import Service
 from patchkiln.errors import Fault
 from patchkiln.results import Event
 from patchkiln.text import tail
+from patchkiln.workspace.limits import describe_limit
 from patchkiln.workspace.workspace import Workspace
 
 _DIED = "patchkiln: the service exited with status"
@@ -60,9 +62,13 @@ class Services:
             )
             if outcome.ok:
                 return
+            if outcome.exhausted:
+                limit = describe_limit(replace(outcome, ending="exited"), self._workspace.request.policy.limits)
+                raise ServiceFailed(f"service {name} did not start. {limit}\n{tail(self._logs[name]())}", lasting=True)
             self.check_alive()
             if outcome.ending != "exited" or time.monotonic() > deadline:
                 logs = f"{tail(self._logs[name]())}\n{tail(outcome.log)}"
-                raise ServiceFailed(f"service {name} was not ready within {service.timeout:g} s:\n{logs}")
+                within = f"{service.timeout:g} s (services.{name}.timeout)"
+                raise ServiceFailed(f"service {name} was not ready within {within}:\n{logs}")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

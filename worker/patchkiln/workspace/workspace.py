@@ -14,6 +14,7 @@ from patchkiln.results import CheckResult, CheckStatus, Event
 from patchkiln.text import clip, excerpt
 from patchkiln.workspace.checkout import GIT_SHIM_DIR
 from patchkiln.workspace.credentials import Credentials
+from patchkiln.workspace.limits import describe_limit
 from patchkiln.workspace.request import CheckRequest
 from patchkiln.workspace.tracked import TrackedFiles, describe
 from patchkiln_sandbox.api import ENV, REPO, ROOT, Command, Outcome, Sandbox
@@ -64,9 +65,10 @@ class Workspace:
             with tracing.span(name, commit=self.request.candidate):
                 [outcome] = self.sandbox.run([self.command(name, script, env=env)])
             if not outcome.ok:
-                result = result_of(name, outcome)
+                result = result_of(name, outcome, describe_limit(outcome, self.request.policy.limits))
                 result.log = self.credentials.mask(result.log)
-                summary = f"{name} {ending(result)}: {clip(' '.join(script.split()), 200)}\n{excerpt(result.log)}"
+                headline = f"{name} {ending(result)}: {clip(' '.join(script.split()), 200)}"
+                summary = "\n".join([headline, *filter(None, [result.limit]), excerpt(result.log)])
                 raise StepFailed(reason, summary, [result])
 
     def guard(self, name: str, reason: Reason, checks: Iterable[CheckResult] = ()) -> None:
@@ -102,12 +104,17 @@ def policy_command(
     )
 
 
-def result_of(name: str, outcome: Outcome) -> CheckResult:
+def result_of(name: str, outcome: Outcome, limit: str | None = None) -> CheckResult:
     status: CheckStatus = "passed" if outcome.ok else "failed"
     if outcome.ending == "timed_out" or outcome.ending == "out_of_memory":
         status = outcome.ending
     return CheckResult(
-        name=name, status=status, exit_code=outcome.exit_code, duration_ms=outcome.duration_ms, log=outcome.log
+        name=name,
+        status=status,
+        exit_code=outcome.exit_code,
+        duration_ms=outcome.duration_ms,
+        log=outcome.log,
+        limit=limit,
     )
 
 
