@@ -19,6 +19,7 @@ from patchkiln.errors import Fault
 from patchkiln.gate.assessing import Assessment, CheckRun, needs_baseline
 from patchkiln.gate.comparing import tests_run
 from patchkiln.gate.report import Report
+from patchkiln.helpers import ON_CHANGED
 from patchkiln.results import Event, Failure
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.finder import Finder
@@ -217,9 +218,9 @@ class Baseline:
     def _may_read_changed(self, planned: Planned) -> bool:
         """Whether the check or a script may read $PATCHKILN_CHANGED, so that its result depends on that list."""
         texts = [planned.check.run, *planned.check.env.values(), *self._parent.policy.env.values()]
-        if any(VARIABLE in text for text in texts):
+        if any(VARIABLE in text or ON_CHANGED in text for text in texts):
             return True
-        return bool(set(self._finder.holding(self._parent, VARIABLE)) - {POLICY_FILE})
+        return any(set(self._finder.holding(self._parent, name)) - {POLICY_FILE} for name in (VARIABLE, ON_CHANGED))
 
 
 def _forget_single_failures(known: _Known) -> None:

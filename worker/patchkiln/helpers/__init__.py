@@ -9,11 +9,12 @@ import importlib.util
 from pathlib import Path
 
 FOLDER = "helpers"  # under the sandbox's root
+ON_CHANGED = "patchkiln-on-changed"  # the one that reads $PATCHKILN_CHANGED
 PREFIX = "patchkiln-"  # of every program's name
 
 Files = dict[str, tuple[int, bytes]]  # by path from the sandbox's root, the mode and the content
 
-_LIBRARIES = ("packaging",)  # plain Python, for the helpers that are written in it
+_LIBRARIES = ("packaging", "yaml")  # plain Python, for the helpers that are written in it
 
 
 def files() -> Files:

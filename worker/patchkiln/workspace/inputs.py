@@ -42,7 +42,7 @@ _EXAMINING = re.compile(
 )
 # All that an editable install of plain Python writes, named from the sandbox's root.
 _EDITABLE_INSTALL = re.compile(
-    rf".*\.(dist-info|egg-info)/.*|.*\.(pth|pyc)|.*/(__editable__|_editable_impl)[^/]*|{ENV}/(bin/[^/]+|\.lock)"
+    rf".*\.(dist-info|egg-info)/.*|.*\.(pth|pyc)|.*/(__editable__|_editable_impl)[^/]*|{ENV}/(bin/[^/]+|\.lock|mypy-targets)"
     r"|.*/[^/]*version[^/]*\.py|.*/\.pdm-build/.*|.*/\.gitignore"
     rf"|{REPO}/\.git/.*"  # which we sent
 )
