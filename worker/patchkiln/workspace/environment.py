@@ -55,7 +55,6 @@ _UNREACHABLE = re.compile(
 )
 # pip, cargo, npm and pnpm announce that they will try again. Such a line does not mean that they gave up.
 _WILL_RETRY = re.compile(r"Retry\(total=[1-9]|tr(y|ies) remaining|will retry|retries left|retrying in", re.IGNORECASE)
-_INSTALL_FAILED = ("system_packages could not be fetched", "Docker could not build")
 # A registry that cannot be found at all is left out: most often the image is a local one, and was never built.
 _PULL_OUTAGE = re.compile(r"could not be pulled: .*(status:? (429|50[0234])\b|toomanyrequests)")
 _HOST = re.compile(rb"(?:://(?:[^/@\s]{1,500}@)?|\bgit@)([\w.-]+(?::\d+)?)")
@@ -114,7 +113,7 @@ class Environments:
             return waiting(request.interrupt, pin)
         except SandboxError as error:
             said = str(error)
-            if _PULL_OUTAGE.search(said) or (said.startswith(_INSTALL_FAILED) and ends_unanswered(said)):
+            if _PULL_OUTAGE.search(said) or (said.startswith("system_packages") and ends_unanswered(said)):
                 raise Unavailable(said, service="registry") from error
             raise
 
