@@ -6,7 +6,6 @@ To record again: `python -m tests.gate.real_tools [NAME]...`
 import functools
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
+from patchkiln import helpers
 from patchkiln.gate.formats import parse_report
 from patchkiln.gate.report import Report
 from patchkiln.init import propose
@@ -38,8 +38,7 @@ class Run(NamedTuple):
         if "{init}" not in self.command:
             return self.command
         policy = tomllib.loads(propose(SAMPLES / self.project))
-        exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in policy.get("env", {}).items())
-        return exports + self.command.replace("{init}", policy["checks"]["tests"]["run"])
+        return self.command.replace("{init}", policy["checks"]["tests"]["run"])
 
 
 _PYTEST = "python -m pytest -q --junitxml=$PATCHKILN_REPORT"
@@ -48,6 +47,14 @@ _CMAKE = "cmake -B build >/dev/null && cd build &&"
 _GOTESTSUM = "gotestsum --junitfile $PATCHKILN_REPORT"
 # Debian's Node comes without npm, which would only pass the options on.
 _NPM = 'npm() { shift 2; %s "$@"; };'
+# jest-junit, set up to say all that it can. It takes a test's further properties from a script.
+_JEST = (
+    "echo 'module.exports = ({status}) => ({status})' >/tmp/status.cjs &&"
+    " JEST_JUNIT_REPORT_TEST_SUITE_ERRORS=true JEST_JUNIT_ADD_FILE_ATTRIBUTE=true JEST_JUNIT_CLASSNAME={classname}"
+    " JEST_JUNIT_TITLE={title} JEST_JUNIT_ANCESTOR_SEPARATOR=' > ' JEST_JUNIT_TEST_CASE_PROPERTIES_DIR=/tmp"
+    " JEST_JUNIT_TEST_CASE_PROPERTIES_JSON_FILE=status.cjs JEST_JUNIT_OUTPUT_FILE=$PATCHKILN_REPORT"
+    " jest --reporters=default --reporters=jest-junit"
+)
 _MAVEN = "cp -RL /usr/share/maven-repo /tmp/m2 && mvn -B -o -q -Dmaven.repo.local=/tmp/m2 test"
 _COLLECT = "cp -R target/surefire-reports $PATCHKILN_REPORT"
 _NO_CAPS = "--max-same-issues=0 --max-issues-per-linter=0"
@@ -59,8 +66,8 @@ RUNS = {
     "unittest": Run("unittest", f"{_XMLRUNNER} test_cart"),
     "unittest-class": Run("unittest", f"{_XMLRUNNER} broken_class"),
     "unittest-import": Run("unittest", f"{_XMLRUNNER} broken_import"),
-    "jest": Run("jest", f"rm broken.test.js; {_NPM % 'jest'} {{init}}"),
-    "jest-broken": Run("jest", f"rm b.test.js; {_NPM % 'jest'} {{init}}"),
+    "jest": Run("jest", f"rm broken.test.js; {_JEST}"),
+    "jest-broken": Run("jest", f"rm b.test.js; {_JEST}"),
     "jest-defaults": Run(
         "jest", "JEST_JUNIT_OUTPUT_FILE=$PATCHKILN_REPORT jest --reporters=default --reporters=jest-junit"
     ),
@@ -80,7 +87,7 @@ RUNS = {
     "gotestsum-rerun": Run("go", f"{_GOTESTSUM} --rerun-fails --packages ./cart"),
     "gotestsum-count": Run("go", f"{_GOTESTSUM} -- -count=2 ./cart"),
     "gotestsum-broken": Run("go", "rm -r importer many unchecked warned; {init}"),
-    "nextest": Run("rust", "{init}", image="patchkiln/rust"),
+    "nextest": Run("rust", "/helpers/bin/{init}", image="patchkiln/rust"),
     "surefire": Run(
         "maven",
         f"{_MAVEN} -Dsurefire.rerunFailingTestsCount=1 -Dtest=CartTest; {_COLLECT}",
@@ -127,6 +134,7 @@ def record(name: str, folder: Path) -> None:
     command += [f"--user={os.getuid()}", "--tmpfs=/kiln:exec,mode=1777", "-e", "HOME=/tmp"]
     command += ["-v", f"{SAMPLES / run.project}:/sample:ro", "-v", f"{folder}:/out"]
     command += ["-v", f"{_go_cache().name}:/cache", "-e", "GOCACHE=/cache"]
+    command += ["-v", f"{Path(helpers.__file__).parent}:/helpers:ro"]
     if JEST_JUNIT:
         command += ["-v", f"{JEST_JUNIT}:/node_modules:ro"]
     command += ["-e", "PATCHKILN_REPORT=/out/report", "-e", f"CHECK={run.expanded()}", run.image]

@@ -52,3 +52,9 @@ def test_a_log_that_may_lack_findings_is_not_complete():
 def test_golangci_lint_is_capped_once_it_has_reached_a_limit(command, equal, different, capped):
     lines = ["a.go:1:1: unchecked (errcheck)"] * equal + [f"a.go:1:1: f{n} (errcheck)" for n in range(different)]
     assert read("\n".join(lines), command).capped is capped
+
+
+@pytest.mark.parametrize("printed", ["src/lib.rs", "crates/a/src/lib.rs", "/kiln/repo/code/crates/a/src/lib.rs"])
+def test_rust_may_name_a_file_from_its_workspaces_root(printed):
+    report = parse_report("log", {}, log=f"{printed}:1: wrong", command="", root="/kiln/repo", cwd="code/crates/a")
+    assert report.failures[0].file == "code/crates/a/src/lib.rs"

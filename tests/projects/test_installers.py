@@ -6,7 +6,7 @@ import pytest
 
 from patchkiln.init import propose
 from tests.checked_projects import backend, project  # noqa: F401
-from tests.init.test_init import write
+from tests.init.support import write
 from tests.support import git
 
 pytestmark = [pytest.mark.slow, pytest.mark.docker, pytest.mark.timeout(1800)]

@@ -113,15 +113,17 @@ def _ask_at_terminal(asked: Approval, diff: str) -> bool:
 @click.argument("folder", type=click.Path(path_type=Path), default=".")
 @click.option("--force", is_flag=True, help="Replace an existing file.")
 def init(folder: Path, force: bool) -> None:
-    """Write a patchkiln.toml for a Python, Node, Go or Rust project."""
+    """Write a patchkiln.toml, at the root of FOLDER's repository, for its Python, Node, Go and Rust projects."""
     from patchkiln.init import write_policy
     from patchkiln.logs import configure_logging
 
     configure_logging(logging.WARNING)
-    path = write_policy(folder, force=force)
+    path, todo = write_policy(folder, force=force)
     click.echo(
         printable(f"{path.read_text(encoding='utf-8')}\nWrote {path}. Commit it, then try it with `patchkiln doctor`.")
     )
+    for item in todo:
+        click.echo(f"{click.style('TODO:', fg='yellow', bold=True)} {item}", err=True)
 
 
 @click.command()

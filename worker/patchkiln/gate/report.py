@@ -46,7 +46,12 @@ class WorkingFolder(NamedTuple):
 
     def locate(self, path: str) -> str | None:
         """A path that a tool printed, from the repository's root. None if it lies outside."""
-        absolute = posixpath.normpath(posixpath.join(self.root, self.cwd, path))
+        start = self.cwd
+        if path.endswith(".rs"):  # in a workspace's member, Rust names files from the workspace's root
+            names = start.split("/")
+            inner = (cut for cut in range(len(names)) if path.startswith("/".join([*names[cut:], ""])))
+            start = "/".join(names[: next(inner, len(names))])
+        absolute = posixpath.normpath(posixpath.join(self.root, start, path))
         inside = absolute.removeprefix(self.root.rstrip("/") + "/")
         return None if inside == absolute else clip(inside, 1000)
 
