@@ -1,4 +1,4 @@
-"""The peers: three ways to run a policy's commands in a container with none of Patchkiln's code.
+"""The peers: three ways to run a policy's commands in a container, with none of Patchkiln's code but the helpers.
 
 Each has the policy's image, and the project installed by the policy's own commands. That lies in a folder of the
 host's, so a slow storage driver does not count against them. They run the checks in order, and stop at the first
@@ -24,6 +24,7 @@ from benchmarks.inputs import CACHE
 from benchmarks.peers import LABEL, RUN_ID, used_once_pool
 from benchmarks.suites.projects import Project, digest
 from benchmarks.work import expect
+from patchkiln import helpers
 from patchkiln.config.policy import Check, holds_tests
 from patchkiln_sandbox.docker.images import host_arguments, host_files
 
@@ -61,7 +62,7 @@ class Installed:
         self.project, self.policy = project, project.policy
         expect(not self.policy.services and not self.policy.system_packages, "peers run no services or system_packages")
         commands = [(name, check.run, check.env, check.cwd) for name, check in self.policy.checks.items()]
-        inputs = self.policy.model_dump(include={"setup", "prepare", "build", "env"}), commands
+        inputs = self.policy.model_dump(include={"setup", "prepare", "build", "env"}), commands, helpers.fingerprint()
         key = digest(project.digest, docker.from_env().images.get(self.policy.image).id, inputs)
         self.folder = CACHE / "installed" / f"{project.name}-{key}"
         self.baseline, stored = Baseline([], {}, 0), self.folder / "baseline.json"
@@ -77,9 +78,11 @@ class Installed:
 
     def copy(self, folder: Path, caches: str) -> None:
         """Fill the folder anew. Caches that tools keep beside the dependencies, as Go does, are there for everyone."""
-        for part in "env", "repo":
+        for part in "env", "repo", helpers.FOLDER:
             shutil.rmtree(folder / part, ignore_errors=True)
-        subprocess.run(["cp", "-al", self.folder / "warm/env", folder], check=True)
+        subprocess.run(
+            ["cp", "-al", self.folder / "warm/env", self.folder / "warm" / helpers.FOLDER, folder], check=True
+        )
         subprocess.run(["cp", "-a", self.folder / caches / "repo", folder], check=True)
 
     def options(self, folder: Path) -> list[str]:
@@ -90,7 +93,8 @@ class Installed:
         variables = self.policy.env | self.project.env
         variables |= {"HOME": "/tmp", "PATCHKILN_ENV": "/kiln/env", "PATCHKILN_CPUS": str(os.cpu_count())}
         variables |= {"PATCHKILN_VERSION": self.project.tag.removeprefix("v")}
-        start = f"cd /kiln/repo && export PATH=/kiln/env/bin:$PATH PATCHKILN_REPORT=/tmp/report {_assign(variables)}"
+        variables |= {"PATCHKILN_REPORT": "/tmp/report", "PATCHKILN_CHANGED": os.devnull}
+        start = f"cd /kiln/repo && export PATH=/kiln/env/bin:/kiln/{helpers.FOLDER}/bin:$PATH {_assign(variables)}"
         return ["sh", "-c", " && ".join([start, *(f"({step}\n)" for step in steps)])]
 
     def checks(self) -> list[str]:
@@ -113,6 +117,10 @@ class Installed:
         warm = self.folder / "warm"
         (warm / "env").mkdir(parents=True)
         self.project.make_repo(warm / "repo", bare=False)
+        for path, (mode, content) in helpers.files().items():
+            (warm / path).parent.mkdir(parents=True, exist_ok=True)
+            (warm / path).write_bytes(content)
+            (warm / path).chmod(mode)
         (self.folder / "host").mkdir()
         for path, content in host_files().items():
             (self.folder / path).write_bytes(content)

@@ -54,3 +54,10 @@ def test_a_lock_file_that_holds_a_credential_is_refused(plain):
 
     assert verdict.reason == "policy"
     assert "credential into a.lock" in verdict.summary
+
+
+def test_fix_leaves_the_sandboxes_that_have_imported_pytest_to_the_checks(project):
+    shop = project(fix=["true"], checks={"tests": {"run": "pytest --version"}})
+    shop.fix({"b.py": ""})
+    shop.run({"b.py": ""})
+    assert [bool(spec.ahead.commands) for spec in shop.backend.opened] == [False, True]

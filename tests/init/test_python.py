@@ -10,6 +10,7 @@ from patchkiln.helpers.python.manifest import Manifest
 from patchkiln.helpers.python.needs import Needs
 from patchkiln.init import python
 from patchkiln.init.project import Project
+from tests.support import git
 
 PACKAGE = {"src/shop/__init__.py": "", "tests/test_shop.py": ""}
 BUILT = '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
@@ -250,6 +251,7 @@ def test_a_tool_that_is_only_for_another_python_is_not_run(proposed):
 @pytest.mark.parametrize(
     ("files", "run"),
     [
+        ({"templates/a/setup.py": "", "templates/a/test_a.py": ""}, "python -m pytest -q --ignore=templates"),
         ({"bench/test_speed.py": ""}, "python -m pytest -q --ignore=bench"),
         ({"slow/test_a.py": "", **workflow(["pytest tests --cov slow"])}, "python -m pytest -q --ignore=slow"),
         ({"pytest.ini": "[pytest]\naddopts = -vx"}, "python -m pytest -q --maxfail=0"),
@@ -342,3 +344,21 @@ def test_a_uv_workspace_is_one_environment(proposed, tmp_path):
     assert policy.setup_files == ["/pyproject.toml", "/uv.lock", "/packages/*/pyproject.toml"]
     assert ("--extra test" in policy.setup[0], policy.lock_paths) == (True, ["/uv.lock"])
     assert python.members(Project(tmp_path)) == ["packages/shop"]
+
+
+def test_what_git_ignores_is_not_relied_on(proposed, tmp_path):
+    git(tmp_path, "init", "-q")
+    files = {"pyproject.toml": PROJECT, "uv.lock": "", ".python-version": "3.11", "requirements.txt": "-r mine.txt"}
+    policy = proposed(PACKAGE | files | {".gitignore": "uv.lock\n.python-version\n", "mine.txt": ""})
+    assert (policy.setup_files, policy.lock, policy.todo) == (["/pyproject.toml"], [], [])
+    assert options(policy) == "--python 3.11"
+
+
+def test_only_an_example_gives_values_for_variables(proposed):
+    files = {"site_/settings.py": "A = env('A')\nB = env('B')", ".env.example": "A=1", ".env.local": "B=secret"}
+    assert proposed(SITE | files).env == {"A": "1"}
+
+
+def test_a_job_that_only_lints_the_tests_does_not_hide_the_services(proposed):
+    rest = "    services: {db: {image: postgres}}\n  two:\n    steps: [{run: ruff check src tests}, {run: npm test}]"
+    assert list(proposed(SITE | workflow(["pytest"], rest)).services) == ["postgres"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.cluster import PATCHKILN
 from tests.patch.v4a_writer import write_batch
-from tests.support import commit_files, git, make_repo
+from tests.support import commit_files, git, make_repo, without_fix
 from tests.verdicts.history import Step
 
 LANDED, REFUSED, EXPLAINED = "good, landed", "bad, refused", "good, refused, explained"
@@ -57,7 +57,7 @@ def _initial_policy(history):
         git(checkout, "tag", history.first_tag)
         done = subprocess.run([*PATCHKILN, "init", checkout], stdin=subprocess.DEVNULL, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return (checkout / "patchkiln.toml").read_bytes()
+        return without_fix((checkout / "patchkiln.toml").read_bytes())  # the truth is about each tree as it is sent
 
 
 def _changes(step):

@@ -41,7 +41,9 @@ def run_fixers(provisioner: Provisioner, finder: Finder, request: CheckRequest) 
                 changes |= _lock(provisioner, finder, so_far(one))
             if one.policy.fix and (files := _files_to_fix(request, locked := so_far(one))) is not None:
                 changed = changed_list(files, cwd=one.policy.folder)
-                with provisioner.open(locked, provisioner.environments.describe(locked), [changed]) as workspace:
+                with provisioner.open(
+                    locked, provisioner.environments.describe(locked), [changed], for_fix=True
+                ) as workspace:
                     workspace.run("fix", one.policy.fix, "checks_failed", changed.env)
                     changes |= _collect(workspace, "fix", one.policy.fix_paths)
         except StepFailed as failure:

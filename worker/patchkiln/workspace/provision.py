@@ -42,15 +42,20 @@ class Provisioner:
 
     @contextmanager
     def open(
-        self, request: CheckRequest, environment: Environment, extra: Iterable[tuple[str, File]] = ()
+        self,
+        request: CheckRequest,
+        environment: Environment,
+        extra: Iterable[tuple[str, File]] = (),
+        *,
+        for_fix: bool = False,
     ) -> Iterator[Workspace]:
         """The candidate's copy, with `extra` files beside it. Raises StepFailed if the batch broke setup or prepare."""
         basis = basis_of(_owner(request, environment), environment, self._finder)
         try:
-            sandbox, snapshot = self._start(request, basis)
+            sandbox, snapshot = self._start(request, basis, for_fix)
         except _Evicted:
             self._set_up(request, environment)
-            sandbox, snapshot = self._start(request, basis)
+            sandbox, snapshot = self._start(request, basis, for_fix)
         is_watched = self._background and not request.background
         renewing = self.renewer.beside(request, basis, snapshot) if is_watched else nullcontext()
         with closing(sandbox), renewing, request.interrupt.cancelling(sandbox.kill):
@@ -63,7 +68,7 @@ class Provisioner:
                 self._prepare(workspace)
             yield workspace
 
-    def _start(self, request: CheckRequest, basis: Basis) -> tuple[Sandbox, Snapshot]:
+    def _start(self, request: CheckRequest, basis: Basis, for_fix: bool) -> tuple[Sandbox, Snapshot]:
         snapshots, environment = self.snapshots, basis.environment
         snapshot = snapshots.find(request, basis)
         if snapshot is None:
@@ -71,7 +76,7 @@ class Provisioner:
             snapshot = snapshots.builder.source(basis)
             snapshots.drop_superseded(request, snapshot)
         snapshot = snapshots.improve(request, basis, snapshot)
-        spec = snapshots.spec(request, environment, snapshot)
+        spec = snapshots.spec(request, environment, snapshot, for_fix=for_fix)
         try:
             return self.backend.open(spec), snapshot
         except SandboxError as error:

@@ -105,11 +105,13 @@ class Snapshots:
             self.drop_superseded(request, below)
         return below
 
-    def spec(self, request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
+    def spec(
+        self, request: CheckRequest, environment: Environment, snapshot: Snapshot, *, for_fix: bool = False
+    ) -> Spec:
         """The spec to open. If the repository's image or limits have changed, the spares for its other specs go."""
         if request.background:
             return replace(stacked(environment, snapshot.layers), background=True)
-        spec = _spec(request, environment, snapshot)
+        spec = _spec(request, environment, snapshot, for_fix)
         with self._lock:
             seen = self._specs.setdefault(_user(request), OrderedDict())
             superseded = [] if spec in seen else [old for old in seen if _settings(old) != _settings(spec)]
@@ -124,14 +126,16 @@ class Snapshots:
     def switch(self, basis: Basis, old: Snapshot, new: Snapshot) -> None:
         """Start the spares for the new snapshot, and only then have this process's jobs use it."""
         request, environment, _ = basis
-        self._backend.start_ahead(_spec(request, environment, new))
+        uses = (False, True) if request.policy.fix else (False,)
+        for for_fix in uses:
+            self._backend.start_ahead(_spec(request, environment, new, for_fix))
         self.spec(request, environment, new)
         # The default branch's snapshot goes on serving that branch.
         if (new.trusted or not old.trusted) and bool(new.prepared) >= bool(old.prepared):
-            retired = _spec(request, environment, old)
-            with self._lock:
-                self._specs[_user(request)].pop(retired, None)
-            self._backend.retire(retired)
+            for retired in {_spec(request, environment, old, for_fix) for for_fix in uses}:
+                with self._lock:
+                    self._specs[_user(request)].pop(retired, None)
+                self._backend.retire(retired)
 
     def drop_superseded(self, request: CheckRequest, newest: Snapshot) -> None:
         """Drop the older snapshots of the same sort, but for those whose layers another one needs."""
@@ -247,8 +251,9 @@ def best_effort(what: str, request: CheckRequest) -> Iterator[None]:
         log.warning("snapshot step failed", step=what, repo=request.config.name, error=str(error))
 
 
-def _spec(request: CheckRequest, environment: Environment, snapshot: Snapshot) -> Spec:
-    return replace(stacked(environment, snapshot.layers), ahead=ahead_of(request))
+def _spec(request: CheckRequest, environment: Environment, snapshot: Snapshot, for_fix: bool) -> Spec:
+    # `fix` has spares of its own. One that it took from the checks would be replaced, imports and all, while they run.
+    return replace(stacked(environment, snapshot.layers), ahead=Ahead() if for_fix else ahead_of(request))
 
 
 def _user(request: CheckRequest) -> tuple[str, str | None]:

@@ -75,7 +75,11 @@ class Manifest:
             self.tool("poetry").get("package-mode"),
             self.tool("pdm").get("distribution"),
         ]
-        has_build = "build-system" in self.pyproject or self.tool("setuptools") or True in said
+        has_build: object = "build-system" in self.pyproject or self.tool("setuptools") or True in said
+        # pip builds with setuptools if no backend is named, and uv does not build at all.
+        has_build = has_build or (
+            not self.lock and {"scripts", "entry-points", "dynamic"} & table(self.pyproject, "project").keys()
+        )
         return False not in said and bool((self.name and has_build) or "setup" in read_text(self.folder / "setup.py"))
 
     @property

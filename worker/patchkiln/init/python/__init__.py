@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from patchkiln.errors import ConfigError
@@ -97,13 +97,18 @@ class _Proposer:
         return policy
 
     def _choose_python(self) -> int:
-        """The version that a file names, or else the nearest to the image's that CI or the Dockerfile runs."""
+        """The version that a file names, or else the nearest to the image's that CI, Docker or tox runs."""
         allowed = [self._manifest.requires_python]
         if named := interpreter.named_version(self._manifest.folder):
-            self._files.append(named[1])
+            if self._is_committed(named[1]):
+                self._files.append(named[1])
+            else:
+                self._options.append(f"--python 3.{named[0]}")
             return interpreter.choose(named[0], allowed)[0]
         used = {minor for job in self._habits.test_jobs for minor in job.pythons}
         used = used or set(map(int, re.findall(r"(?mi)^FROM\s+\S*python:3\.(\d+)", self._project.text("Dockerfile"))))
+        with suppress(ProjectError):  # the dependencies of a name such as py39-django32 may need that very Python
+            used = used or set(map(int, re.findall(r"\bpy3\.?(\d+)-", " ".join(self._manifest.tox.environments()))))
         nearest = min(used, key=lambda minor: (abs(minor - IMAGE_MINOR), minor), default=IMAGE_MINOR)
         minor = interpreter.choose(max(nearest, interpreter.OLDEST_GUESS), allowed)[0]
         if minor != interpreter.choose(IMAGE_MINOR, allowed)[0]:
@@ -153,7 +158,7 @@ class _Proposer:
         if manifest.uses_uv or lock_command(manifest):
             together, named = locked_together(manifest)
             projects, files = projects + together, files + named
-        if manifest.lock:
+        if manifest.lock and self._is_committed(manifest.lock):
             files.append(manifest.lock)
             if lock_command(manifest):
                 policy.lock, policy.lock_paths = [f"{_HELPER} lock"], self._patterns([manifest.lock])
@@ -162,20 +167,20 @@ class _Proposer:
         in_members = {folder / "pyproject.toml" for folder in root.members}
         globs = strings(root.tool("uv", "workspace").get("members"))
         own = [file for one in projects for file in one.files if file not in in_members]
-        policy.setup_files = self._patterns(own + files)
+        policy.setup_files = self._patterns(filter(self._is_committed, own + files))
+        for file in dict.fromkeys(own + files):
+            if not self._is_committed(file):
+                policy.todo.append(f"`setup` needs {_relative(project, file)}, which is not in the repository.")
         policy.setup_files += [f"/{_relative(project, root.folder / glob / 'pyproject.toml')}" for glob in globs]
+
+    def _is_committed(self, file: Path) -> bool:
+        return self._project.from_root(_relative(self._project, file)) in self._project.root.files
 
     def _patterns(self, files: Iterable[Path]) -> list[str]:
         return ["/" + re.sub(r"[*?\[]", r"[\g<0>]", _relative(self._project, file)) for file in dict.fromkeys(files)]
 
     def _point_out_gaps(self, needs: Needs, suite: Suite | None) -> None:
         project, todo = self._project, self._policy.todo
-        committed = set(project.root.files)
-        for pattern in self._policy.setup_files:
-            if "*" not in pattern and "[" not in pattern and project.from_root(pattern[1:]) not in committed:
-                todo.append(
-                    f"`setup` reads {pattern[1:]}, which is not in the repository. Commit it, or do without it."
-                )
         if self._manifest.is_computed and not any(path.suffix == ".txt" for path in needs.files):
             todo.append("this project computes its dependencies. Name them in `setup`, with `--package` or `-r`.")
         if any(
@@ -193,7 +198,12 @@ class _Proposer:
 
 
 def _can_be_built(project: Project, manifest: Manifest) -> bool:
-    """Many applications name a build backend, and yet have no package by the name that it would look for."""
+    """Many applications name a build backend, and yet have no package that it would find."""
+    if manifest.backend == "setuptools" and not (
+        manifest.tool("setuptools") or project.find("/setup.py", "/setup.cfg")
+    ):
+        folder, modules = code_in(project.folder)
+        return folder == "src" or len(modules) < 2  # it will not choose among several
     said = {
         "poetry": manifest.tool("poetry").get("packages"),
         "hatchling": manifest.tool("hatch", "build"),
@@ -202,10 +212,10 @@ def _can_be_built(project: Project, manifest: Manifest) -> bool:
     }
     if said.get(manifest.backend, True):
         return True
-    modules = [
+    paths = [
         path.removesuffix("/__init__.py").removesuffix(".py") for path in project.find("*.py") if path.count("/") < 4
     ]
-    names = {normal(name.removeprefix("src/").replace("/", "-")) for name in modules} | set(
+    names = {normal(name.removeprefix("src/").replace("/", "-")) for name in paths} | set(
         map(normal, code_in(project.folder)[1])
     )
     return manifest.name in names or any(

@@ -12,7 +12,8 @@ from patchkiln.init.project import Project
 _TASK_FILES = ("/Makefile", "/[Jj]ustfile", "/noxfile.py", "/tox.ini", "/tox.toml", "/Taskfile.y*ml", "/tasks.py")
 _SCRIPTS = ("/scripts/*", "/*.sh", "/.gitlab-ci.yml", "/.circleci/config.yml", "!*.py", "!/scripts/*/")
 _RUNS_TESTS = re.compile(
-    r"^(?!.*\b(?:install|add|echo)\b).*"
+    r"^(?!.*\b(?:install|add|echo|cd|cp|rm|mkdir|npm|yarn|pnpm|cargo|go|docker)\b)"
+    r"(?!.*\b(?:ruff|flake8|black|isort|mypy|pylint|pyright|bandit|lint|docs|typing|pre-commit)\b).*"
     r"(?:\b(?:pytest|py\.test|tox|nox|unittest|coverage run|run_?tests)\b|[ /:](?:tests?|cov)(?:\.sh)?(?: |$))",
     re.M,
 )

@@ -22,6 +22,7 @@ _FOR_OTHER_WORK = re.compile(
 )
 _UNUSUAL_FACTOR = re.compile(
     r"main|master|dev|latest|nightly|upstream|min|lowest|oldest|pypy|mysql|maria|postg|^pg|oracle"
+    r"|lint|docs|mypy|flake8|typ"
 )
 _INSTALLERS = {"pip", "poetry", "pdm", "pipenv", "uv", "hatch", "tox", "nox", "setuptools", "wheel"}
 
@@ -53,9 +54,9 @@ def usual_lists(manifest: Manifest, habits: Habits, offered: Offers, *, is_appli
     """The main lists, those that are named for tests, and those that the project's own commands install for them."""
     usable = _usable(offered)
     files = [source for source in usable if source.kind == "requirement" and not source.name.startswith("../")]
-    # Beside a lock file, requirements.txt is mostly an export of it.
-    chosen = [source for source in files if _MAIN_FILES.fullmatch(source.name) and not manifest.lock]
     from_tox = [s for s in usable if s.kind == "tox" and usable[s] - _INSTALLERS and not manifest.lock]
+    # Beside a lock file, requirements.txt is mostly an export of it. If tox needs the file, it names it.
+    chosen = [source for source in files if _MAIN_FILES.fullmatch(source.name) and not (manifest.lock or from_tox)]
     chosen += from_tox or [source for source in usable if source.kind != "tox" and _FOR_TESTS.search(source.name)]
     named = [source for source in _named_by(habits, manifest) if source in usable]
     chosen += [source for source in named if not from_tox or "extra" in source.kind]

@@ -7,7 +7,8 @@ import shlex
 from typing import NamedTuple
 
 from patchkiln.config.policy import Check
-from patchkiln.helpers.python.manifest import Manifest
+from patchkiln.helpers.python.manifest import MANIFESTS, Manifest
+from patchkiln.init.probe import COPY
 from patchkiln.init.project import Project
 from patchkiln.init.proposal import REPORT
 from patchkiln.init.python.habits import Habits
@@ -63,6 +64,8 @@ def find_suite(project: Project, manifest: Manifest, habits: Habits, declared: s
             rf"settings\.configure|{SETTINGS}", "".join(map(project.text, project.find("conftest.py")))
         )
         env = {SETTINGS: module} if module and not sets_its_own else {}
+        if managers and (folder := posixpath.dirname(managers[0])) not in ("", "src"):
+            env["PYTHONPATH"] = f"{COPY}/{project.from_root(folder)}"
     else:
         return None
     check = Check.model_validate(check.given() | ({"env": env} if env else {}))
@@ -100,16 +103,21 @@ def _django_runner(project: Project, habits: Habits, managers: list[str]) -> Che
 
 
 def _pytest(project: Project, habits: Habits, settings: str, declared: set[str]) -> Check | None:
-    usual, options = project.find(*_USUAL), []
+    # Examples and templates that are projects of their own have tests of their own.
+    tops = {path.partition("/")[0] for path in project.find(*(f"/*/**/{name}" for name in MANIFESTS))}
+    apart = sorted(filter(_NOT_THE_SUITE.fullmatch, tops))
+    but = [f"!/{folder}/" for folder in apart]
+    usual, options = project.find(*_USUAL, *but), []
     # unittest, which writes no report itself, also runs files such as tests.py.
-    others = project.find("tests.py", "/test*.py", "/test*/test*.py", "!test_*.py")
-    if "python_files" not in settings and any(not usual or "TestCase" in project.text(path) for path in others):
+    others = project.find("tests.py", "/test*.py", "/test*/test*.py", "!test_*.py", *but)
+    is_left_out = any(not usual or (not settings and "TestCase" in project.text(path)) for path in others)
+    if is_left_out and "python_files" not in settings:
         options += ["-o", "python_files=test*.py *_test.py"]
     elif not usual and not (re.search(r"python_files|doctest", settings) and project.find("*.py")):
         return None
     if "testpaths" not in settings:
         options += [f"--ignore={folder}" for folder in _other_folders(habits, usual + others)]
-    options += [f"--ignore={folder}" for folder in project.nested]
+    options += [f"--ignore={folder}" for folder in project.nested + apart]
     if re.search(r"""["'\s=]-[a-z]*x[a-z]*\b|--exitfirst|--maxfail""", re.sub(r"-r ?\w+", "", settings)):
         options.append("--maxfail=0")  # the gate needs the whole suite's results
     run = " ".join(["python -m pytest -q", *map(shlex.quote, dict.fromkeys(options)), f"--junitxml={REPORT}"])

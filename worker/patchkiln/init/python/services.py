@@ -27,7 +27,10 @@ _LIBRARIES = {
     "python-magic": ["libmagic1t64"],
     "weasyprint": ["libpango-1.0-0", "libpangoft2-1.0-0", "libharfbuzz-subset0"],
 }
-_EXAMPLES = tuple(f"/{name}" for name in (".env.*", "env.*", "*.env", ".env-*", ".env_*", "!env.py", "!*prod*"))
+# Any other such file may hold real secrets, and the policy is committed.
+_EXAMPLES = tuple(
+    f"/{name}" for kind in ("example", "sample", "template", "dist") for name in (f"*env[._-]{kind}", f"{kind}.env")
+)
 _READS_A_VARIABLE = re.compile(r"(os\.)?(environ\.get|getenv)|(env|config)(\.\w+)?")
 _OF_POSTGRES = r"\w*(?:DB|DATABASE|POSTGRES|POSTGRESQL|PG|SQL)_?"
 _URL = re.compile(
@@ -87,8 +90,9 @@ def _values(
 ) -> dict[str, str]:
     """What CI sets of the variables that the settings read, and a value for each that they cannot do without."""
     assignment = re.compile(r"""(?m)^(?:export )?(\w+) *= *["']?([^\s"'#$]*)["']?\s*(?:#.*)?$""")
-    committed = dict(
-        assignment.findall(project.text(project.upwards(".env") or ".env") if project.root.find(".env") else "")
+    dotenv = project.upwards(".env") or ".env"
+    committed = (
+        dict(assignment.findall(project.text(dotenv))) if project.from_root(dotenv) in project.root.files else {}
     )
     examples = dict(assignment.findall("\n".join(map(project.text, project.find(*_EXAMPLES)))))
     env = {
