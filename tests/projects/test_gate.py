@@ -14,6 +14,8 @@ PINS = "requirements/tests.txt"
 def test_dependency_bumps(checkout):
     project = checkout(sdist, "itsdangerous", "2.2.0")
     # The release pins a freezegun that is older than the image's Python.
+    assert project.doctor().returncode == 0
+    project.commit(project.replacing("patchkiln.toml", "from-pins", "3.13"))
     examined = project.doctor()
     assert (examined.returncode, "freezegun" in examined.stdout) == (1, True), examined.stdout
     project.lands(project.replacing(PINS, "freezegun==1.4.0", "freezegun==1.5.1"))
