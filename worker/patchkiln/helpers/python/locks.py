@@ -157,5 +157,6 @@ def lock_command(manifest: Manifest) -> list[str] | None:
         return ["uv", "tool", "run", "--from", "poetry==1.8.*", "poetry", "lock", "--no-update"]
     if lock.name == "pdm.lock":
         groups = strings(table(read_toml(lock), "metadata").get("groups"))
-        return ["uv", "tool", "run", "pdm", "lock", "--update-reuse", *(f"--group={name}" for name in groups)]
+        pdm = ["uv", "tool", "run", "--with", "hishel<2", "pdm"]  # PDM allows 2.0, and cannot lock with it
+        return [*pdm, "lock", "--update-reuse", *(f"--group={name}" for name in groups)]
     return ["uv", "lock"] if manifest.uses_uv else None
