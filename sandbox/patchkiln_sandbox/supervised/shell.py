@@ -147,8 +147,10 @@ class Shell(ABC):
                 self.send(chunk)
             self.send(bytes(padding))
         self._deadline = time.monotonic() + TIMEOUT
-        output = reply.read()
-        return reply.status(), output
+        output, status = reply.read(), reply.status()
+        if status:  # the shell takes no more requests, and is waiting for this
+            self.hang_up()
+        return status, output
 
     @contextmanager
     def reaping(self) -> Iterator[None]:

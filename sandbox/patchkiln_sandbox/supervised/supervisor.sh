@@ -24,7 +24,9 @@ esac
 # reply MARK: end the answer to a request with its status.
 reply() {
     printf '%3d\000%s' $? "$1"
-    [ -z "$halted" ] || exit
+    [ -n "$halted" ] || return 0
+    # Podman drops the reply if we exit while the worker is still sending. It hangs up once it has the reply.
+    exec ${tools}head -c 1000000000000 >/dev/null
 }
 
 # While a command runs, a line on stdin means that its time is up, and the end of stdin that the worker has gone.
