@@ -97,7 +97,9 @@ def test_a_fork_cannot_change_what_a_batch_cannot(rig, entry, cause):
 def test_what_a_fork_merged_from_main_is_not_part_of_its_change(rig):
     head = from_fork(rig, {"one": "1\n"})
     tip = commit_files(rig.repo, {"later": "1"})
-    tree = git(rig.repo, "merge-tree", "--write-tree", head, tip)
+    git(rig.repo, "branch", "both", head)
+    tree = commit_files(rig.repo, {"later": "1"}, "both") + "^{tree}"
+    git(rig.repo, "branch", "-D", "both")
     git(
         rig.repo, "update-ref", "refs/pull/7/head", git(rig.repo, "commit-tree", tree, "-p", head, "-p", tip, "-mMerge")
     )

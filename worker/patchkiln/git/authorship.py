@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 from patchkiln.git.commit import COMMITTER, TRAILER, parse_identity, parse_message
+from patchkiln.git.merging import MergeConflict, merged_files
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import GitFailed, as_lines
+from patchkiln.git.process import as_lines
+from patchkiln.git.trees import compare
 from patchkiln.text import clip, plain
 
 
@@ -48,13 +50,13 @@ def _is_ours(objects: Objects, commit: str, committer: tuple[str, str] | None) -
 
 
 def _is_clean_merge(objects: Objects, commit: str) -> bool:
-    """Whether git, with nobody's help, makes the same tree of the two parents."""
-    tree, parents = objects.commit(commit)
-    with objects.cache.watching():
-        done = objects.cache.ready().run("merge-tree", "--write-tree", "--allow-unrelated-histories", *parents)
-        if done.returncode not in (0, 1) or not done.stdout:
-            raise GitFailed("merge-tree", done.stderr)
-    return done.returncode == 0 and done.stdout.split()[0].decode() == tree
+    """Whether the two parents merge to the same tree with nobody's help. With several merge bases, from each."""
+    tree, (first, second) = objects.commit(commit)
+    files, bases = compare(objects, objects.commit(first).tree, tree), objects.merge_bases(first, second)
+    try:
+        return bool(bases) and all(merged_files(objects, base, second, first) == files for base in bases)
+    except MergeConflict:
+        return False
 
 
 def _describe(objects: Objects, commit: str) -> str:

@@ -39,11 +39,16 @@ class MergeConflict(PatchkilnError):
 
 def merge(objects: Objects, base: str, commit: str, onto: str) -> Changes:
     """The change from `base` to `commit`, as changes to `onto`."""
+    return as_changes(objects, merged_files(objects, base, commit, onto))
+
+
+def merged_files(objects: Objects, base: str, commit: str, onto: str) -> Differences:
+    """Like `merge`, but gives each file as it is in `onto` and after the merge, without its content."""
     before = CommitTree(objects, base)
     batch, branch = _Side(objects, before, commit, "the batch"), _Side(objects, before, onto, "the branch")
     if _disjoint(batch.files, before, batch.tree, branch.tree):
-        return as_changes(objects, batch.files)
-    return as_changes(objects, _Merge(objects, batch, branch).run())
+        return batch.files
+    return _Merge(objects, batch, branch).run()
 
 
 def _disjoint(paths: Iterable[str], before: CommitTree, ours: CommitTree, theirs: CommitTree) -> bool:

@@ -92,10 +92,14 @@ class Objects:
 
     def merge_base(self, one: str, other: str) -> str | None:
         """None if they share no history."""
-        done = self.cache.ready().run("merge-base", one, other)
+        return next(iter(self.merge_bases(one, other)), None)
+
+    def merge_bases(self, one: str, other: str) -> list[str]:
+        """There are several after criss-cross merges."""
+        done = self.cache.ready().run("merge-base", "--all", one, other)
         if done.returncode not in (0, 1):
             raise GitFailed("merge-base", done.stderr)
-        return done.stdout.decode().strip() or None
+        return done.stdout.decode().split()
 
     def changed_entries(self, old_tree: str, new_tree: str) -> Iterator[tuple[str, Entry | None, Entry | None]]:
         """Each file and folder that differs, as it is in each tree. A folder comes before its contents.
