@@ -79,6 +79,12 @@ def rig(tmp_path_factory):
         shop_only.server.shutdown()
 
 
+def until_all_is_sent(redis):
+    """Otherwise an earlier test's message could get the answer that is meant for the next one."""
+    until(lambda: not any(group["lag"] or group["pending"] for group in redis.xinfo_groups(key("feed"))))
+    until(lambda: not redis.keys(key("webhook*")))
+
+
 def test_an_approval_request_and_the_result_are_signed_and_sent(rig):
     job = rig.kiln.submit("shop", batch(), require_approval=True, metadata={"ticket": "é"})
     candidate = reach(job, "awaiting_approval").approval.candidate
@@ -120,6 +126,7 @@ def test_a_message_is_retried_across_restarts_and_follows_no_redirect(rig):
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_holds_every_message_to_that_endpoint(rig, as_date):
     redis = rig.redis.client
+    until_all_is_sent(redis)
     rig.every.status, rig.every.retry_after = 429, formatdate(time.time() + 900, usegmt=True) if as_date else "900"
     first = rig.kiln.submit("shop", batch())
     rig.every.hear(first, 429)
@@ -152,6 +159,7 @@ def test_waiting_messages_outlast_a_change_of_repos(rig):
 
 def test_an_endpoint_that_is_gone_gets_no_more_until_its_url_changes(rig):
     redis, store = rig.redis.client, rig.kiln.transport.store
+    until_all_is_sent(redis)
     rig.every.status = 410
     rig.every.hear(rig.kiln.submit("shop", batch()), 410)
     [paused] = until(lambda: redis.keys(key("paused", "*")))
