@@ -52,7 +52,7 @@ def test_a_change_runs_its_project_and_those_that_depend_on_it_each_in_its_own_e
     assert set(statuses(shop.run({"Makefile": ""})).values()) == {"passed"}
 
     request = shop.request({"web/code": ""})
-    assert shop.service.execute(request, "pwd; cat $PATCHKILN_ENV/installed").reason == "checks_failed"
+    assert shop.service.execute(request, "cd /tmp && cat $PATCHKILN_ENV/installed").reason == "checks_failed"
     verdict = shop.service.execute(request, "cd api && pwd && cat $PATCHKILN_ENV/installed")
     assert (verdict.checks[0].log, "project api" in verdict.summary) == ("/kiln/repo/api\n1\n", True)
 
@@ -99,7 +99,7 @@ def test_a_cancelled_job_stops_every_project(project):
 
 def test_a_broken_environment_names_its_project_and_blocks_no_other(project):
     projects = {
-        "lib": table("lib", prepare=["false"], setup_files=["needs"]),
+        "lib": table("lib", prepare=["false"]),
         "api": table("api", build=["grep ok code"]),
     }
     shop = project(FILES, checks=None, projects=projects)

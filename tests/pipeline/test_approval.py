@@ -169,3 +169,11 @@ def test_a_user_with_no_name_can_approve(rig, monkeypatch):
     monkeypatch.setattr(os, "getuid", lambda: 54321)
     job.approve(job.status().approval.candidate)
     assert job.status().approval.by == "uid 54321"
+
+
+def test_a_new_project_that_nothing_would_test_needs_approval(rig):
+    policy = '[projects.a]\nfolder = "libs/a"\nchecks.test.run = "true"\n'
+    commit_files(rig.repo, {"patchkiln.toml": policy, "libs/a/go.mod": "", "libs/old/go.mod": "one\n"})
+    job = waiting(rig, create("libs/new/go.mod"), update("libs/old/go.mod", "one", "two"))
+    assert job.status().approval.reasons == ["libs/new is a new project, which patchkiln.toml gives no checks yet."]
+    assert approve(rig, job).status == "committed"

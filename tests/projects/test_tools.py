@@ -54,7 +54,7 @@ def test_a_lock_file_and_a_formatter(shop):
 def test_a_registry_that_is_refused_or_down_is_not_the_batchs_fault(shop, operator):
     project = shop()
     index = f'UV_DEFAULT_INDEX = "http://localhost:{free_port()}/simple"'
-    project.commit(project.replacing("patchkiln.toml", "[env]", f"[env]\n{index}"))
+    project.configure(f"env.{index}")
     batch = project.appending("shop.py", "# Harmless.\n")
     project.config.write_text(toml(operator | {"network": {"private": ["127.0.0.2"]}}))
     project.refuses(batch, "refused localhost", "[network] private", reason=None)

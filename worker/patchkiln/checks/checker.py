@@ -114,7 +114,11 @@ class Checker:
     def environment_key(self, request: CheckRequest) -> str:
         """A digest of the image and of all that `setup` sees, for each environment that the request needs."""
         due = self._due(request)
-        needed = [one for one in request.by_environment if not one.policy.project or due & one.policy.checks.keys()]
+        needed = [
+            one
+            for one in request.by_environment
+            if one is request or due & one.policy.checks.keys() or (not one.policy.project and one.policy.build)
+        ]
         with self._provisioner(request) as provisioner:
             return digest([provisioner.environments.describe(one).key for one in needed])
 

@@ -85,7 +85,7 @@ def owner_finder(policy: Policy) -> Callable[[str], list[str]]:
 
     def owners(path: str) -> list[str]:
         while path and path not in in_folder:
-            path = posixpath.dirname(path)
+            path = path.rpartition("/")[0]
         return in_folder.get(path or ".", [])
 
     return owners

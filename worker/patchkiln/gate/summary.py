@@ -12,6 +12,7 @@ from patchkiln.text import clip, count, excerpt, plain, some
 
 MAX_SUMMARY = 6000
 _MOST_FAILURES = 10
+_MOST_SKIPPED = 8  # a monorepo may have hundreds
 _MOST_CHANGED = 3
 _ON_PURPOSE = (
     "  Keep them running. If they are meant to go, a person can allow it: submit the job with require_approval "
@@ -35,7 +36,7 @@ def summarize(assessments: list[Assessment], unmet: Mapping[str, str]) -> str:
     if stopped:
         lines.append(f"Stopped once the batch had failed, so they may fail too: {_names(stopped)}.")
     if skipped:
-        lines.append(f"Did not run: {_names(skipped)}.")
+        lines.append(f"Did not run: {some([one.run.result.name for one in skipped], _MOST_SKIPPED)}.")
     lines += [line for assessment in assessments for line in _failing_differently(assessment)]
     return clip(plain("\n".join(lines)), MAX_SUMMARY) or "No checks ran."
 

@@ -1,6 +1,7 @@
 """The lowest layer: what `setup` installs, with a network but without the source."""
 
 import os
+import posixpath
 import re
 import threading
 import time
@@ -80,6 +81,7 @@ class Environments:
         files = self._finder.setup_files(request) if has_layer else []
         inputs = (
             has_layer and helpers.fingerprint(),
+            policy.folder,
             policy.setup,
             policy.env,
             sorted(config.setup_secrets),
@@ -171,7 +173,8 @@ def online(request: CheckRequest, spec: Spec) -> Spec:
 
 def without_source(request: CheckRequest, sandbox: Sandbox, paths: list[str], credentials: Credentials) -> Workspace:
     """Put these files of the commit, and no others, into the sandbox."""
-    sandbox.write(archive({REPO: EMPTY_FOLDER, ENV: EMPTY_FOLDER, **_files(request, paths)}))
+    folders = dict.fromkeys([REPO, posixpath.normpath(f"{REPO}/{request.policy.folder}"), ENV], EMPTY_FOLDER)
+    sandbox.write(archive({**folders, **_files(request, paths)}))
     return Workspace(request, sandbox, TrackedFiles(request, paths, partial=True), credentials)
 
 
