@@ -23,12 +23,16 @@ class Relay(SmartHttp):
 
     def do_GET(self):
         headers = {name: value for name, value in self.headers.items() if name not in ("Host", "Transfer-Encoding")}
+        body = self._body()
         try:
-            answer = self.server.gitea.request(self.command, self.path, headers=headers, content=self._body())
+            answer = self.server.gitea.request(self.command, self.path, headers=headers, content=body)
         except httpx.TransportError:
             return self._reply(502, {})
-        # Git first asks without a password.
-        if answer.status_code != 401 and self.server.answered(f"{self.command} {self.path}"):
+        # Git first asks without a password. A push that only packs receipts is no step of a job.
+        is_upkeep = self.path.endswith("/git-receive-pack") and b" refs/heads/" not in body
+        if self.path.endswith("/git-receive-pack") and not is_upkeep:
+            self.server.pushers.append(self.headers["User-Agent"])
+        if answer.status_code != 401 and not is_upkeep and self.server.answered(f"{self.command} {self.path}"):
             return self._reply(502, {})
         kept = {name: answer.headers[name] for name in ("Content-Type", "WWW-Authenticate") if name in answer.headers}
         return self._reply(answer.status_code, kept, answer.content)
@@ -81,6 +85,7 @@ def scene(tmp_path, redis_server):
     with Gitea() as gitea, ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
         relay.gitea = httpx.Client(base_url=gitea.url, timeout=60, trust_env=False)
         relay.answered, relay.handle_error = lambda request: None, lambda *_: None  # killed workers hang up
+        relay.pushers = []
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         scene = Scene(gitea, relay, tmp_path, redis_server.url)
         with scene.worker:

@@ -57,14 +57,9 @@ def test_a_refused_push_leaves_no_receipt(scene):
 
 
 def test_a_push_does_without_the_list_of_many_refs(scene):
-    repo, requests = scene.repo, []
+    repo = scene.repo
     git(repo.clone, "push", "-q", "origin", *(f"main:refs/other/{number:040}" for number in range(500)))
-    scene.relay.answered = requests.append
     results = [scene.kiln.submit("shop", create(name), branch="bot/a").result(120) for name in "xyz"]
     assert (repo.tip("bot/a"), len(repo.api("GET", "/commits?sha=bot/a"))) == (results[-1].commit, 4)
     assert until(lambda: repo.api("GET", "/branches/bot/a")["commit"]["id"] == results[-1].commit)  # its hooks ran
-    # Any pushes that pack receipts meanwhile begin with a list too.
-    lists, pushes = (
-        sum(request.endswith(end) for request in requests) for end in ("=git-receive-pack", "/git-receive-pack")
-    )
-    assert pushes - lists == 2
+    assert ["patchkiln" in agent for agent in scene.relay.pushers] == [False, True, True]

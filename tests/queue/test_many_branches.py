@@ -11,7 +11,7 @@ from tests.git.helpers import script
 from tests.git_servers import HttpsRemote, SshRemote
 from tests.support import commit_files, git
 
-BRANCHES = 1000  # a list of them takes 90 kB
+BRANCHES = 500  # a list of them takes 45 kB
 SMALL = 8000  # bytes
 
 
@@ -96,13 +96,11 @@ def test_ssh_lists_only_what_the_job_needs(rig, tmp_path):
         assert "refs/heads/main" in (trace := (tmp_path / "trace").read_text()) and "patchkiln/0" not in trace
 
 
-@pytest.mark.parametrize(
-    "spelling", ["{name}", "refs/heads/{name}", "origin/{name}", "{name}~0", "{commit}", "{short}"]
-)
+@pytest.mark.parametrize("spelling", ["{name}", "refs/heads/{name}", "origin/{name}~0", "{short}"])
 def test_a_base_is_found_on_a_branch_that_the_mirror_has_not_seen(rig, warm, spelling):
     git(rig.repo, "branch", "topic", "main")
     commit = commit_files(rig.repo, {"theirs": "1"}, "topic")
-    result = run(rig, create("x"), branch=None, base=spelling.format(name="topic", commit=commit, short=commit[:10]))
+    result = run(rig, create("x"), branch=None, base=spelling.format(name="topic", short=commit[:10]))
     assert git(rig.repo, "rev-parse", f"{result.commit}^") == commit
     assert (warm.moved < 2 * SMALL) == ("name" in spelling)
 

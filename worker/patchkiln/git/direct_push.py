@@ -20,8 +20,8 @@ from patchkiln.git.refs import RefUpdate
 from patchkiln.git.waits import waiting_for_remote
 
 CONNECT_TIMEOUT, STALL = 10.0, 60.0  # seconds
-# These change neither where a request goes nor whom it trusts.
-HARMLESS_SETTINGS = {"http.lowspeedlimit", "http.lowspeedtime", "http.postbuffer", "http.version"}
+# Git's settings that we follow, or that do not change where a request goes. We verify the server whatever they say.
+KNOWN_SETTINGS = {"sslcainfo", "sslcapath", "sslverify", "lowspeedlimit", "lowspeedtime", "postbuffer", "version"}
 HEADERS = {
     "Content-Type": "application/x-git-receive-pack-request",
     "Accept": "application/x-git-receive-pack-result",
@@ -35,10 +35,9 @@ class DirectPush:
 
     @cached_property
     def is_usable(self) -> bool:
-        settings = self._git.run("config", "--name-only", "--get-regexp", r"^http\.").stdout
         proxies = f"{self._parts.scheme}_proxy", "all_proxy"
         has_proxy = any(value for name, value in os.environ.items() if name.lower() in proxies)
-        return not has_proxy and set(os.fsdecode(settings).split()) <= HARMLESS_SETTINGS
+        return not has_proxy and self._settings.keys() <= KNOWN_SETTINGS
 
     def push(self, updates: Sequence[RefUpdate], *, atomic: bool) -> bool:
         """Whether the remote says that it made the updates. If not, it still may have, and git will say why."""
@@ -60,8 +59,14 @@ class DirectPush:
         return False
 
     @cached_property
+    def _settings(self) -> dict[str, str]:
+        found = os.fsdecode(self._git.run("config", "--null", "--get-regexp", r"^http\.").stdout)
+        return dict(entry.removeprefix("http.").partition("\n")[::2] for entry in found.split("\0")[:-1])
+
+    @cached_property
     def _trust(self) -> ssl.SSLContext:
-        return ssl.create_default_context(cafile=self._ca_file)
+        file, folder = self._ca_file or self._settings.get("sslcainfo"), self._settings.get("sslcapath")
+        return ssl.create_default_context(cafile=file, capath=folder)
 
     def _connection(self) -> HTTPConnection:
         if self._parts.scheme == "https":
