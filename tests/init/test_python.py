@@ -10,6 +10,7 @@ from patchkiln.helpers.python.manifest import Manifest
 from patchkiln.helpers.python.needs import Needs
 from patchkiln.init import python
 from patchkiln.init.project import Project
+from patchkiln.workspace.commands import preloadable, recognise
 from tests.support import git
 
 PACKAGE = {"src/shop/__init__.py": "", "tests/test_shop.py": ""}
@@ -57,6 +58,8 @@ def test_an_ordinary_policy_names_no_module_and_no_version(proposed):
     assert policy.prepare == ["patchkiln-python install"]
     assert list(policy.checks) == ["lint", "types", "tests"]
     assert "shop" not in str(policy)
+    assert [preloadable(policy.checks[name].run).tool for name in ("types", "tests")] == ["mypy", "pytest"]
+    assert recognise(policy.checks["tests"].run).can_split
     assert (policy.fix, policy.todo) == ([], [])
 
 
@@ -162,6 +165,7 @@ def test_setup_finds_the_dependencies_with_only_the_setup_files(proposed, tmp_pa
         ({"pyproject.toml": 'build-system = {requires = ["maturin"], build-backend = "maturin"}'}, "compiles Rust"),
         ({"setup.py": "", "environment.yml": ""}, "is for conda"),
         ({"requirements.txt": "a @ git+ssh://git@example.com/a"}, "git host"),
+        ({"tests/test_a.py": "import os, numpy as np, shop"}, "import numpy, which"),
         ({"setup.py": "", "runtests.py": ""}, "own test runner"),
         (hooks(("19.10b0", "{id: black}")), "black==19.10b0 is too old"),
         (workflow(["pytest"], "    services: {db: {image: 'mongo:7'}}"), "seem to need mongo:7"),

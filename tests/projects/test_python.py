@@ -139,6 +139,14 @@ workspace.members = ["packages/*"]
     project.refuses(project.replacing("packages/base/base/__init__.py", "__version__", "__name__"), "test_six")
 
 
+def test_old_pins_get_the_python_of_their_day(shop):
+    test = "import sys\nimport shop\n\n\ndef test_day():\n    assert sys.version_info[:2] == shop.PYTHON\n"
+    pins = "MarkupSafe==1.1.1\nJinja2==2.11.2\nsix==1.15.0\n"
+    project = shop({"requirements.txt": pins, "shop.py": "import jinja2\nPYTHON = (3, 8)\n", "test_day.py": test})
+    assert project.lands(project.appending("shop.py", "# Harmless.\n"))["checks"][0]["already_failing"] == []
+    project.refuses(project.replacing("shop.py", "8", "9"), "test_day")
+
+
 def test_the_tools_that_pre_commit_pins(shop):
     tools = hooks(("v0.6.9", "{id: ruff}"), ("24.1.0", "{id: black}"))
     test = "import os\n\n\ndef test_tools():\n    assert os.popen('ruff --version').read() == 'ruff 0.6.9\\n'\n"

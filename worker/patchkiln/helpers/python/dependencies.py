@@ -35,12 +35,8 @@ def set_up(environment: Environment, sources: list[Source], python: str | None, 
     packages = [project for project in projects if project.is_package and (build or project is not manifest)]
     # The image lends its pytest only to its own Python.
     later = [line for project in packages for line in project.build_requirements] + ["pytest"] * is_new
-    _install(
-        environment,
-        manifest,
-        Needs(manifest, [Source("package", line) for line in later], main=False).lines,
-        apart=True,
-    )
+    later = Needs(manifest, [Source("package", line) for line in later], main=False).lines
+    _install(environment, manifest, later, apart=True)
     folders = (os.path.relpath(project.folder) for project in projects)
     (environment.folder / PROJECTS).write_text("".join(f"{folder}\n" for folder in folders))
     return needs
@@ -80,22 +76,20 @@ def _minor_for_pins(needs: Needs) -> int:
     locked = [pin.line for pin in read_pins(needs.manifest.lock)]
     exact = (re.match(r"[^=<>;]+==[\w.]+(?=$|[\s;])", line) for line in needs.lines + locked if applies(line, own))
     pins = {name_of(found[0]): found[0] for found in exact if found}
+    # These can still rule out an old Python.
+    others = [
+        line for line in needs.lines if line.startswith("-") or (name_of(line) not in {"", *pins} and "@" not in line)
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        wanted, found = Path(folder, "wanted.txt"), Path(folder, "pylock.toml")
-        wanted.write_text("\n".join([*(line for line in needs.lines if line.startswith("-")), *pins.values()]))
+        wanted, output = f"{folder}/wanted.txt", Path(folder, "pylock.toml")
+        Path(wanted).write_text("\n".join([*others, *pins.values()]))
+        command = ["uv", "pip", "compile", "--no-deps", "--universal", *_uv_options(needs.manifest)]
+        command += ["--python", sys.executable, "--output-file", str(output), wanted]
         for lowest in range(interpreter.OLDEST_GUESS, own):
-            command = ["uv", "pip", "compile", "--no-deps", "--universal", f"--python-version=3.{lowest}"]
-            command += [
-                *_uv_options(needs.manifest),
-                "--python",
-                sys.executable,
-                "--output-file",
-                str(found),
-                str(wanted),
-            ]
-            if subprocess.run(command, capture_output=True).returncode == 0:
-                by_date = len(pins) > 2 and needs.names <= pins.keys()
-                return max(lowest, min(own, interpreter.newest_for(read_pins(found), by_date=by_date)))
+            if subprocess.run([*command, f"--python-version=3.{lowest}"], capture_output=True).returncode == 0:
+                found = [pin for pin in read_pins(output) if pin.name in pins]
+                newest = interpreter.newest_for(found, by_date=len(pins) > 2 and needs.names <= pins.keys())
+                return max(lowest, min(own, newest))
     return own
 
 
@@ -113,17 +107,8 @@ def _make_environment(environment: Environment, needs: Needs, preferred: int) ->
         link.unlink()
     for folder in environment.folder.glob("lib/python3*"):
         shutil.rmtree(folder)
-    environment.run(
-        "uv",
-        "venv",
-        "--quiet",
-        "--no-config",
-        "--no-project",
-        "--allow-existing",
-        "--python",
-        python,
-        environment.folder,
-    )
+    options = ["--quiet", "--no-config", "--no-project", "--allow-existing"]
+    environment.run("uv", "venv", *options, "--python", python, environment.folder)
     # What `python -m venv` would bring. Old packages import pkg_resources, which setuptools has since dropped.
     _install(environment, needs.manifest, ["pip", "setuptools<80 ; python_version < '3.12'"], apart=True)
     return True

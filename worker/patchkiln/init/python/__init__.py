@@ -24,6 +24,7 @@ from patchkiln.init.python.linters import Linters
 from patchkiln.init.python.requirements import Offers, choose, offers, usual_lists
 from patchkiln.init.python.runners import DJANGO, Suite, find_suite
 from patchkiln.init.python.services import add_libraries, add_services
+from patchkiln.text import some
 from patchkiln.workspace.version import VARIABLE as VERSION
 
 MARKERS = ("/pyproject.toml", "/setup.py", "/setup.cfg", "/Pipfile", "/*requirements*.txt", "/requirements/*.txt")
@@ -90,10 +91,12 @@ class _Proposer:
         self._add_steps(needs)
 
         add_libraries(policy, needs.lines, needs.names | ({pin.name for pin in read_pins(manifest.lock)} - declared))
-        if suite := suites[0]:
-            policy.checks["tests"] = suite.check
-            add_services(policy, project, self._habits, suite.settings, needs.names)
-        self._point_out_gaps(needs, suite)
+        if suites[0]:
+            policy.checks["tests"] = suites[0].check
+        if tested := [(part, suite) for (part, _), suite in zip(parts, suites, strict=True) if suite]:
+            part, suite = max(tested, key=lambda one: bool(one[1].settings))
+            add_services(policy, part, self._habits, suite.settings, needs.names)
+        self._point_out_gaps(needs, suites[0])
         return policy
 
     def _choose_python(self) -> int:
@@ -188,8 +191,13 @@ class _Proposer:
             for one in needs.projects.values()
         ):
             todo.append('this project compiles Rust. Use image = "patchkiln/rust", and run `cargo fetch` in `setup`.')
-        if conda := project.find("/environment.y*ml") if not needs.names else None:
-            todo.append(f"{conda[0]} is for conda. Name the dependencies in `setup`, with `--package`.")
+        # Where anything is installed, it may bring any other package along.
+        if not needs.names and len(needs.projects) == 1:
+            own = {name.partition(".")[0] for path in project.files for name in path.split("/")} | {"pytest", "_pytest"}
+            if conda := project.find("/environment.y*ml"):
+                todo.append(f"{conda[0]} is for conda. Name the dependencies in `setup`, with `--package`.")
+            elif suite and (lacking := [name for name in suite.imports if name not in own]):
+                todo.append(f"the tests import {some(lacking)}, which nothing declares. Add `--package` to `setup`.")
         if any(re.search(r"\bssh://|git@", line) for line in needs.lines):
             todo.append("a dependency comes from a git host over ssh, which `setup` cannot use.")
         script = next(iter(project.find("/run*tests.py", "/test*/run*tests.py")), None)

@@ -11,6 +11,7 @@ from patchkiln.init.project import Project
 
 # An import that is indented is conditional, or is put off until it is needed.
 _IMPORT = re.compile(r"^(?:import +([\w.]+)|from +(\.*)([\w.]*) +import +\(?([\w, ]*))", re.M)
+_SEVERAL = re.compile(r"^import +\w[\w. ]*,[\w., ]*", re.M)
 _OTHER_NAMES = {
     "attr": "attrs",
     "bs4": "beautifulsoup4",
@@ -33,7 +34,8 @@ def imported(project: Project, files: Iterable[str]) -> set[str]:
     waiting = list(files)
     seen = set(waiting)
     for path in waiting:
-        for plain, dots, module, names in _IMPORT.findall(project.text(path)):
+        text = _SEVERAL.sub(lambda line: line[0].replace(",", "\nimport "), project.text(path))
+        for plain, dots, module, names in _IMPORT.findall(text):
             folder, parts = posixpath.dirname(path), (plain or module).split(".")
             starts = [posixpath.join(folder, *[".."] * (len(dots) - 1))] if dots else [*tops, folder]
             own = [file for start in starts for file in _files_of(start, parts, names.split(",")) if file in known]

@@ -39,7 +39,8 @@ class Suite(NamedTuple):
     check: Check
     wanted: list[set[str]]  # packages that it cannot run without, each by the names that it may have
     plugins: list[str]  # those of them that may be installed even if the project declares them nowhere
-    settings: str = ""  # Django's module
+    settings: str  # Django's module, if there is one
+    imports: list[str]  # the modules from outside the project that it loads
 
 
 def find_suite(project: Project, manifest: Manifest, habits: Habits, declared: set[str]) -> Suite | None:
@@ -73,7 +74,8 @@ def find_suite(project: Project, manifest: Manifest, habits: Habits, declared: s
     ignored = tuple(f"{word.partition('=')[2]}/" for word in shlex.split(check.run) if word.startswith("--ignore="))
     files = [path for path in project.find(*_USUAL, "tests.py", "conftest.py") if not path.startswith(ignored)]
     wanted = [{"django" if DJANGO in check.run else "pytest"}, *({name} for name in plugins)]
-    return Suite(check, wanted + list(map(packages_for, sorted(imported(project, files)))), plugins, module)
+    imports = sorted(imported(project, files))
+    return Suite(check, wanted + list(map(packages_for, imports)), plugins, module, imports)
 
 
 def _pytest_settings(project: Project, manifest: Manifest) -> str:
