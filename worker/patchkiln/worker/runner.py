@@ -1,5 +1,6 @@
 """Claim one job, run the pipeline on it, and store the result. A slot that finds no job takes an idle task."""
 
+import ctypes
 import gc
 import threading
 from contextlib import suppress
@@ -28,6 +29,7 @@ from patchkiln_sandbox.api import EngineDown, SandboxError
 
 REDIS_RETRIES = 30  # about half a minute, which outlasts a restart
 OUTAGE_PAUSE = 1.0  # seconds
+M_ARENA_MAX = -8  # of mallopt(3)
 
 log = structlog.get_logger()
 
@@ -39,6 +41,9 @@ class JobRunner:
         """`start` has the settings that only a restart changes."""
         # A large test report makes a million objects and no cycles. The collector would add a third to its time.
         gc.set_threshold(50_000)
+        # glibc would give a job's threads a heap each, and every heap keeps the most that it has ever held.
+        with suppress(AttributeError):  # other C libraries have no mallopt
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
         self._settings, self._start = settings, start
         self.store = Store(start.redis_url, REDIS_RETRIES)
         self.stop = threading.Event()  # once it is set, a job that waits for another slot's run is handed back
