@@ -24,6 +24,7 @@ from tests.support import RedisServer, free_port, git, make_repo, until
 
 PRIVATE = "private-4f1c"  # is in the source, a check's command, its output and its environment
 POLICY = f"""
+prepare = ["true"]
 build = ["true"]
 env.SECRET = "{PRIVATE}"
 checks.lint.run = "echo {PRIVATE}"
@@ -141,7 +142,7 @@ def test_one_trace_runs_from_the_callers_span_to_the_landing_and_the_forge(site,
     def below(parent):
         return [(span.name, below(span.id)) for span in spans if span.parent == parent]
 
-    checks = [("build", []), ("check lint", []), ("check test", [])]
+    checks = [("prepare", []), ("build", []), ("check lint", []), ("check test", [])]
     stages = [("fetch", []), ("resolve", []), ("merge", []), ("check", checks), ("land", [])]
     assert below(turn_id) == [("job", stages), ("job", [("deliver", [])])]
     assert (last.facts["commit"], last.facts["repo"], last.facts["branch"]) == (result.commit, "shop", "topic")

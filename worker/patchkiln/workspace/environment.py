@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -254,6 +255,6 @@ def waiting(interrupt: Interrupt, work: Callable[[], T]) -> T:
         over.set()
 
     with interrupt.cancelling(over.set):
-        threading.Thread(target=run, name="patchkiln-layer", daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[run], name="patchkiln-layer", daemon=True).start()
         over.wait()
     return future.result()
