@@ -110,7 +110,7 @@ def test_a_worker_is_killed_at_each_step(scene, is_update, steps):
 def test_gitea_is_restarted_in_the_middle(scene, step):
     job, request = scene.submit("bot/a", "x", step, scene.gitea.kill)
     # It has tried in vain either to learn whether its push landed, or to deliver.
-    until(lambda: "attempt failed" in scene.worker.log.read_text())
+    until(lambda: "job waits" in scene.worker.log.read_text())
     assert request and job.status().status == "running"
     scene.gitea.start()
     scene.assert_delivered(job, commits=1)
