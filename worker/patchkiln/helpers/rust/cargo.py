@@ -80,10 +80,6 @@ def _install_toolchain() -> None:
     if f"{_output('rustc', '--version').split()[1]}.".startswith(f"{version[0]}."):
         return
     subprocess.run(["patchkiln-toolchain", "rust", version[0], *_PROGRAMS], check=True)
-    # These take more room than the toolchain itself. The image's C compiler does the linking.
-    prefix = Path(os.environ["PATCHKILN_ENV"], "toolchains/rust")
-    for folder in (prefix / "share", prefix / "libexec/gcc", prefix / "lib/gcc", *prefix.glob("*-conda*-linux-gnu")):
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
