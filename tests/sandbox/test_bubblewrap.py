@@ -68,7 +68,9 @@ def empty_sandbox(bubblewrap):
 
 
 def test_only_system_folders_are_seen(empty_sandbox):
-    assert set(sh(empty_sandbox, "ls /").split()) <= {*SYSTEM, "dev", "etc", "home", "kiln", "proc", "sys", "tmp"}
+    made = {"dev", "etc", "home", "kiln", "proc", "sys", "tmp", "var"}
+    assert set(sh(empty_sandbox, "ls /").split()) <= {*SYSTEM, *made}
+    assert sh(empty_sandbox, "find /var").split() == ["/var", "/var/tmp"]
     assert sh(empty_sandbox, "ls /home; find /tmp /usr/src /usr/local/etc -mindepth 1 2>/dev/null; true") == "kiln"
     for path in ("/etc/shadow", "/etc/ssh", "/etc/ssl/private", "/etc/environment", "/etc/resolv.conf"):
         assert not run(empty_sandbox, f"test -e {path}").ok
