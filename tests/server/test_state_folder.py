@@ -64,6 +64,14 @@ def test_with_files_in_both_folders_neither_is_touched(old, new):
     assert (read(old), read(new / "redis")) == (FILES, newer)
 
 
+@pytest.mark.parametrize("files", [FILES, {"appendonly.aof": "writes"}])
+def test_state_dir_may_be_data_dir(tmp_path, files):
+    folder = write(tmp_path, files | {"worker.log": ""})
+    with locked(folder):
+        carry_over(folder, folder)
+    assert read(folder) == {f"redis/{name}": text for name, text in files.items()} | {"worker.log": ""}
+
+
 def test_the_default_is_the_users_state_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import filelock
@@ -39,9 +39,11 @@ def locked(folder: Path) -> Iterator[None]:
 
 def carry_over(old: Path, new: Path) -> None:
     """Move Redis's files out of the cache. Wherever this is cut short, one whole copy is left for the next start."""
-    if not any(old.glob("appendonly*")):
+    files = list(old.glob("appendonly*"))  # a folder, or before Redis 7 one file
+    if not files:
         return
-    with locked(old):
+    is_same_folder = old.samefile(new)  # as when `state_dir` is `data_dir`. The caller has locked `new`.
+    with nullcontext() if is_same_folder else locked(old):
         if (new / REDIS).exists():
             log.warning("the cache folder has other jobs and tokens, which are not used", cache=str(old), used=str(new))
             return
@@ -58,7 +60,11 @@ def carry_over(old: Path, new: Path) -> None:
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise Fault(f"The jobs and tokens in {old} could not be copied to {new}, so they stay: {error}") from None
-        shutil.rmtree(old, ignore_errors=True)
+        for path in files if is_same_folder else [old]:
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
 
 
 def _sync(path: Path) -> None:
