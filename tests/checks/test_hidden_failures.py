@@ -30,6 +30,19 @@ NEW = 'a.py:2: error: Name "new" is not defined  [name-defined]'
         ("false && echo a || echo b", False),
         ("if false && true; then echo a; fi", False),
         ("echo $((0 && 1))", False),
+        ("set -e; false; echo b", True),
+        ("# Both tools.\nset -eu\n\necho a # first\nfalse\necho b\n", True),
+        ("cd /\nif true; then echo a; fi\nfalse && echo b", True),
+        ("false && # why\n  echo b", True),
+        ("set -e\necho a\nfalse", False),
+        ("false\necho b", False),
+        ("set -e\necho a |\n  grep b", False),
+        ("echo a | # why\n  grep b", False),
+        ("set -e; for x in a b; do echo $x; done | cat", False),
+        ("true && { echo a; false; }", False),
+        ("cat <<END\na && b\nEND", False),
+        ("if true; then exit 3; fi; echo b", False),
+        ("trap 'echo clean' EXIT && echo b", False),
     ],
 )
 def test_a_watched_command_does_the_same_and_says_if_it_ended_halfway(script, broke):
@@ -48,8 +61,9 @@ def test_an_old_failure_does_not_excuse_the_command_that_it_kept_from_running(pr
     def verdict(run):
         return shop.run({"bad": ""}, checks={"tests": {"run": run, "report": "junit"}})
 
-    hidden = verdict(f"{PYTEST} && test ! -e bad")
-    assert (hidden.passed, "give each tool a check of its own" in hidden.summary) == (False, True)
+    for run in (f"{PYTEST} && test ! -e bad", f"set -e\n{PYTEST}\ntest ! -e bad"):
+        hidden = verdict(run)
+        assert (hidden.passed, "give each tool a check of its own" in hidden.summary) == (False, True)
     assert verdict(f"test -e test_a.py && {PYTEST}").passed
 
 
@@ -60,3 +74,23 @@ def test_mypys_one_test_is_read_as_its_findings(project):
     assert shop.run({"a.py": "old\nprint()\n"}).passed
     [check] = shop.run({"a.py": "old\nnew\n", "report": MYPY.format(f"{OLD}\n{NEW}")}).checks
     assert (check.status, [(one.id, one.line) for one in check.failures]) == ("failed", [("name-defined", 2)])
+
+
+def test_an_old_error_that_stops_mypy_excuses_nothing(project):
+    report = MYPY.replace('errors="0" failures="1"', 'errors="1" failures="0"').format("a.py:1: error: Bad  [syntax]")
+    checks = {"types": {"run": "cp report $PATCHKILN_REPORT; exit 2", "report": "junit"}}
+    shop = project({"a.py": "(\n", "report": report}, gate="no_new_failures", checks=checks)
+
+    verdict = shop.run({"b.py": "unchecked\n"})
+    assert (verdict.passed, "some files could not be checked" in verdict.summary) == (False, True)
+
+
+def test_mypys_findings_are_told_apart_beside_another_tools_tests(project):
+    checks = {"all": {"run": "mkdir $PATCHKILN_REPORT; cp *.xml $PATCHKILN_REPORT; exit 1", "report": "junit"}}
+    files = {"tests.xml": '<testsuite><testcase name="green"/></testsuite>', "mypy.xml": MYPY.format(OLD)}
+    shop = project(files, gate="no_new_failures", checks=checks)
+
+    assert shop.run({"mypy.xml": MYPY.format(OLD.replace(":1:", ":5:"))}).passed
+    for added in (NEW, OLD.replace(":1:", ":2:")):
+        [check] = shop.run({"mypy.xml": MYPY.format(f"{OLD}\n{added}")}).checks
+        assert (check.status, [(one.file, one.line) for one in check.failures]) == ("failed", [("a.py", 2)])

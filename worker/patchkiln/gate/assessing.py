@@ -14,8 +14,8 @@ from patchkiln.text import count, tail
 _FIRST_CRASH_STATUS = 124
 # Reports do not say that a runner stopped at its first failure. Its last words or its options do.
 _STOPPED_EARLY = re.compile(r"^!+ .*(stopping after|Interrupt|Exit)|tests? (was|were) not run due to", re.M)
-# A check that is a chain of `&&` prints this if it ends early. See workspace/commands.py.
-CHAIN_BROKE = "[A part of this command failed, so the parts after its && did not run.]"
+# A check of several commands prints this if it ends early, by `&&` or `set -e`. See workspace/commands.py.
+CHAIN_BROKE = "[A part of this command failed, so the parts after it did not run.]"
 _FAIL_FAST_OPTION = re.compile(r"\s--?(fail-?fast|bail)\b(?![= ](false|0))")
 
 
@@ -152,7 +152,7 @@ def _unexplained(check: Check, run: CheckRun, baseline: CheckRun) -> str | None:
         if status != old_status and not (counts_failures or clears_a_bit or is_tsc):
             return f"exit status {status}, where the parent commit's was {old_status}"
     if failures and CHAIN_BROKE in tail(run.result.log):
-        return "an old failure kept the command after its `&&` from running; give each tool a check of its own"
+        return "an old failure kept a later command from running; give each tool a check of its own"
     if failures and _stops_at_a_failure(check.run, run.result.log):
         return "it stopped at a failure that the parent commit has too, so the tests after it did not run"
     return None

@@ -23,8 +23,14 @@ _PYTEST = re.compile(
     re.VERBOSE,
 )
 _PRELOADABLE = re.compile(rf"(?:(python[\d.]*) -m )?(pytest|mypy)(?:{_GAP}{_WORD})*+(?:{_AND}{_COMMAND})*+")
-_PIPELINE = rf"(?:{_WORD}|{_GAP}|[<>]++&?|\|(?!\|))++"
-_CHAIN = re.compile(rf"((?:{_PIPELINE}&&\s*+)++)({_PIPELINE})")
+_PIPELINE = rf"(?:{_WORD}|{_GAP}|[<>]++&?|\|(?!\|)\s*+(?!#))++"
+_SEPARATOR = r"(?:&&|;|(?:#[^\n]*+)?\n)\s*+"
+_CHAIN = re.compile(rf"((?:(?:{_PIPELINE})?+{_SEPARATOR})++)({_PIPELINE})")
+_QUOTED_OR_COMMENT = re.compile(r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.|#.*+""")
+# A here-document and `[[` have a syntax of their own. A script with `trap` or `exit` decides for itself how it ends.
+_NOT_WATCHED = re.compile(r"<<|\[\[|(?<![\w./-])(?:trap|exit)(?![\w./-])")
+# No command can be put before the end of a block, or before one that reads the last exit status.
+_CANNOT_FOLLOW = re.compile(r"^(?:fi|done|esac|\})(?![\w./-])|\$\{?\?")
 
 
 class PytestCommand(NamedTuple):
@@ -45,10 +51,11 @@ def recognise(script: str) -> PytestCommand | None:
 def watch_chain(script: str) -> tuple[str, str]:
     """A line to run first, and the script to run. With them, `a && b` prints CHAIN_BROKE if it never reaches `b`.
 
-    Neither the exit status nor the report shows that, so an old failure of `a` would excuse the lack of `b`.
+    So does `set -e; a; b`. Neither the exit status nor the report shows that, so an old failure of `a` would excuse
+    the lack of `b`.
     """
     found = _CHAIN.fullmatch(script.strip())
-    if not found or "[[" in script:  # which may hold an && of its own
+    if not found or _NOT_WATCHED.search(_QUOTED_OR_COMMENT.sub("", script)) or _CANNOT_FOLLOW.search(found[2]):
         return "", script
     return f"trap {shlex.quote(f'echo {shlex.quote(CHAIN_BROKE)}')} EXIT\n", f"{found[1]}trap - EXIT && {found[2]}"
 

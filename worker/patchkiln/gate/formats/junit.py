@@ -18,7 +18,16 @@ from xml.etree.ElementTree import Element, ParseError, fromstring
 from defusedxml import ElementTree
 
 from patchkiln.gate.formats.log import parse as parse_log
-from patchkiln.gate.report import ALL_SKIPPED, NO_TESTS, NOT_LOADED, Report, Unreadable, WorkingFolder, gist
+from patchkiln.gate.report import (
+    ALL_SKIPPED,
+    NO_TESTS,
+    NOT_CHECKED,
+    NOT_LOADED,
+    Report,
+    Unreadable,
+    WorkingFolder,
+    gist,
+)
 from patchkiln.results import Failure
 from patchkiln.text import clip, lines_of, plain
 
@@ -112,10 +121,11 @@ def parse(files: Mapping[str, str], folder: WorkingFolder, log: str, command: st
     roots = list(filter(None, (_document(name, text) for name, text in files.items())))
     if not roots:
         raise Unreadable("a folder with no JUnit XML in it")
-    if all(root.get("name") == "mypy" for root, _ in roots):
-        # mypy writes all its findings as one test. Once that was red, no finding would be new.
-        faults = (fault for root, _ in roots for case in _cases(root, ()) for fault in case.faults)
-        return parse_log({}, folder, "\n".join(fault.text or "" for fault in faults), command)
+    of_mypy = [root for root, _ in roots if root.get("name") == "mypy"]
+    roots = [one for one in roots if one[0] not in of_mypy]
+    findings = _mypy_findings(of_mypy, folder, command)
+    if not roots:
+        return findings
     lines = [line[:2000] for line in lines_of(log)]
     # A project may rename the suites by which these two are known.
     hint: _Runner | None = None
@@ -124,7 +134,7 @@ def parse(files: Mapping[str, str], folder: WorkingFolder, log: str, command: st
     elif re.search(r"\bjest\b", command) or any(map(_JEST_TOTAL.fullmatch, lines)):
         hint = "jest"
     by_runner: dict[_Runner, list[list[_Case]]] = defaultdict(list)
-    tests: list[_Test] = []
+    tests = [_as_subtests("mypy", findings)] if of_mypy else []
     for root, from_node in roots:
         cases = list(_cases(root, ()))
         runner = "node" if from_node else _runner(root, cases, hint)
@@ -155,6 +165,25 @@ def parse(files: Mapping[str, str], folder: WorkingFolder, log: str, command: st
     elif by_runner.keys() == {"go"}:
         report.runner = "go"
     return report
+
+
+def _mypy_findings(roots: list[Element], folder: WorkingFolder, command: str) -> Report:
+    """mypy writes all its findings as one test. Once that was red, no finding would be new."""
+    faults = (fault for root in roots for case in _cases(root, ()) for fault in case.faults)
+    report = parse_log({}, folder, "\n".join(fault.text or "" for fault in faults), command)
+    if any(root.get("errors", "0") != "0" for root in roots):  # it stopped, as it does at a syntax error
+        report.problem = NOT_CHECKED
+    return report
+
+
+def _as_subtests(name: str, findings: Report) -> _Test:
+    """A report that also has tests is compared by tests' ids. So each finding gets a name that holds no line number."""
+    seen = Counter[str]()
+    for finding in findings.failures:
+        label = re.sub(r"line \d+", "line", f"{finding.file}: {finding.message} [{finding.id}]")
+        seen[label] += 1
+        finding.subtest = label if seen[label] == 1 else f"{label} #{seen[label]}"
+    return _Test(name, failures=findings.failures, problem=findings.problem, suite=name)
 
 
 def _report(tests: Iterable[_Test]) -> Report:
