@@ -178,6 +178,12 @@ def by_http(site):
         return kiln.submit("plain", batch()).id
 
 
+def by_http_with_a_large_body(site):
+    """The server reads it in another process."""
+    with site.server.client(repos=["plain"]) as kiln:
+        return kiln.submit("plain", [create("large.txt", f"{'x' * 99}\n" * 11_000)]).id
+
+
 def by_draft(site):
     draft = site.kiln.draft("plain")
     draft.apply(batch())
@@ -196,7 +202,7 @@ def by_celery(site):
     return message.payload[0][0]["job_id"]
 
 
-@pytest.mark.parametrize("submit", [by_async_client, by_http, by_draft, by_celery])
+@pytest.mark.parametrize("submit", [by_async_client, by_http, by_http_with_a_large_body, by_draft, by_celery])
 def test_every_way_in_continues_the_trace(site, collector, submit):
     with tracer.start_as_current_span("agent turn") as turn:
         job_id = submit(site)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
+from patchkiln import tracing
 from patchkiln.errors import BadRequest, Fault, explain
 from patchkiln.intake import read_batch
 from patchkiln.jobs import steps
@@ -96,15 +97,14 @@ def accept(caller: Caller, kind: JobBody, body: bytes, key: str | None, draft_id
     context.set_forkserver_preload([__name__])
     with _LARGE_AT_ONCE, ProcessPoolExecutor(1, context) as pool:
         try:
-            return pool.submit(
-                _submit_in_subprocess, caller.transport.store.url, caller.grant, kind, body, key, draft_id
-            ).result()
+            sender = caller.transport.store.url, caller.grant, tracing.callers_context()
+            return pool.submit(_submit_in_subprocess, *sender, kind, body, key, draft_id).result()
         except BrokenExecutor:
             raise Fault("The process that was reading the body died, perhaps for want of memory.") from None
 
 
-def _submit_in_subprocess(redis_url: str, grant: Grant, *request: Any) -> JobResult:
-    with closing(RedisTransport(redis_url)) as transport:
+def _submit_in_subprocess(redis_url: str, grant: Grant, trace: tracing.TraceContext, *request: Any) -> JobResult:
+    with tracing.continuing(trace), closing(RedisTransport(redis_url)) as transport:
         return _submit(Caller(transport, grant), *request)
 
 
