@@ -145,6 +145,9 @@ def test_the_broker_and_the_backend_use_the_stores_database(tls):
         ("rediss://127.0.0.1?ssl_cert_reqs=maybe", "maybe"),
         ("rediss://127.0.0.1?ssl_ca_certs=/absent.pem", "/absent.pem, which does not exist"),
         ("redis://:hunter2/x@127.0.0.1", "password is not URL-encoded"),
+        ("redis://:[hunter2]@127.0.0.1", "password is not URL-encoded"),
+        ("redis://:hunter2\u2100@127.0.0.1", "password is not URL-encoded"),
+        ("reddis://:hunter2@127.0.0.1", "one of the following schemes"),
     ],
 )
 def test_a_url_that_cannot_work_is_refused_by_its_cause(url, cause):

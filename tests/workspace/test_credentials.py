@@ -51,6 +51,7 @@ def test_a_user_name_is_passed_on_but_is_not_a_secret(name, value):
     [
         ("NEXUS_USER_TOKEN", "hunter2", "hunter2"),
         ("USER_PASSWORD", "hunter2", "hunter2"),
+        ("PASSWORD_OF_CI_USER", "hunter2", "hunter2"),
         ("SUPERUSER_KEY", "hunter2", "hunter2"),
         ("CURL_USER", "ci:hunter2", "ci:hunter2"),
         ("INDEX_USERNAME", TOKEN, TOKEN),

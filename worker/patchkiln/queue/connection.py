@@ -19,8 +19,9 @@ def connection_options(url: str) -> dict[str, Any]:
     try:
         given: dict[str, Any] = parse_url(url)  # type: ignore[no-untyped-call]
     except ValueError as error:
-        # With a `/`, `?` or `#` in the password, its start is read as the port, and the message would quote it.
-        cause = "its port is not a number, or its password is not URL-encoded" if "Port" in str(error) else error
+        # A password with `/`, `?`, `#` or `[` is read as the host or the port, and urllib's message would quote it.
+        is_from_redis = str(error).startswith(("Redis URL", "Invalid value for"))
+        cause = error if is_from_redis else "its host or port cannot be read, or its password is not URL-encoded"
         raise _invalid(cause) from None
     options = {"connection_class": redis.Connection, "socket_connect_timeout": 3}
     options |= {name: value for name, value in given.items() if name not in _NOT_OURS}

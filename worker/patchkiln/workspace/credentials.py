@@ -27,7 +27,7 @@ MIN_SECRET = 6  # characters; anything shorter may be in a file by chance
 _URL_LOGIN = re.compile(r"://([^/@\s]+)@")
 # A user name is often an ordinary word, and blanking that in every package would break them. But some registries take
 # a token in its place, so only a short name or an email address is spared.
-_HOLDS_USER_NAME = re.compile(r"USER_?(NAME)?$", re.IGNORECASE)
+_HOLDS_USER_NAME = re.compile(r"^(?!.*PASSW).*USER_?(NAME)?$", re.IGNORECASE)
 _USER_NAME = re.compile(r"[\w.+$-]{0,19}|[\w.+-]+@[\w-]+\.[\w.-]+")
 _FILES_AT_ONCE, _SMALL_FILE = 256, 256 << 10
 
