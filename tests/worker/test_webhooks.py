@@ -5,12 +5,15 @@ import time
 import tomllib
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 from types import SimpleNamespace
 
 import pytest
 import standardwebhooks
 
 from patchkiln import Client
+from patchkiln.cli.diagnosis import diagnose
+from patchkiln.config.operator import load_config
 from patchkiln.queue.feed import Notice, WebhookOutbox
 from patchkiln.queue.store import key
 from patchkiln.results import JobResult
@@ -172,6 +175,9 @@ def test_an_endpoint_that_is_gone_gets_no_more_until_its_url_changes(rig):
     redis.zunionstore(key("webhooks", endpoint), {key("webhooks", endpoint): 0})
     WebhookOutbox(store, endpoint).pause(1)  # a late answer to another sender
     assert (WebhookOutbox(store, endpoint).take(30), redis.ttl(paused)) == (None, -1)
+    findings = takewhile(lambda finding: finding[0] != "git", diagnose(load_config(rig.worker.config), []))
+    hooks = {name: passed for name, passed, _ in findings if name.startswith("webhook")}
+    assert (hooks["webhook 1"], hooks["webhook 2"]) == (False, True)
 
     rig.worker.settings["webhooks"][0]["url"] += "#2"
     rig.worker.configure(tomllib.loads(rig.worker.config.read_text())["repos"])

@@ -22,6 +22,7 @@ from patchkiln.queue import durability
 from patchkiln.queue.store import RedisFault, Store
 from patchkiln.text import tail
 from patchkiln.tree import Subtree
+from patchkiln.worker import webhooks
 from patchkiln.workspace.backends import any_backend, make_backend
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.api import SandboxError
@@ -67,11 +68,14 @@ def _redis(operator: OperatorConfig) -> Iterator[Finding]:
     with closing(Store(operator.redis_url, retries=0)) as store:
         try:
             settings = durability.configured(store)
+            disabled = [webhooks.is_disabled(store, hook, operator.webhooks) for hook in operator.webhooks]
         except RedisFault as fault:
             advice = "Correct" if fault.is_distrust else "Start it, or set"
             yield "Redis", False, f"{fault.__cause__} {advice} redis_url in the operator's file."
             return
     yield "Redis", True, f"version {settings.get('version', 'not reported')}"
+    for number, is_disabled in enumerate(disabled, 1):  # by its place in the file, since its URL may be a secret
+        yield f"webhook {number}", not is_disabled, webhooks.DISABLED if is_disabled else "enabled"
     if operator.redis_durable:
         yield "Redis durability", True, "not tested, since the operator's file has redis_durable"
         return

@@ -15,6 +15,7 @@ import structlog
 from patchkiln.config.operator import Webhook
 from patchkiln.errors import PatchkilnError, UnknownJob
 from patchkiln.queue.feed import Notice, WebhookMessage, WebhookOutbox, first_endpoint_id
+from patchkiln.queue.store import Store
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.worker.settings import Settings
 from patchkiln.worker.webhook_body import webhook_body
@@ -27,6 +28,7 @@ TIMEOUT = 10  # seconds that an endpoint has to answer
 HOLD = 3 * TIMEOUT  # seconds after which a message whose sender died is sent again
 FIRST_BACKOFF, MAX_BACKOFF = 1, 3600
 MAX_PAUSE = 86_400  # whatever `Retry-After` says, so that no message expires untried
+DISABLED = "it answered 410, and gets no more messages until its url is changed"
 _POLL = 0.5
 
 log = structlog.get_logger()
@@ -41,7 +43,9 @@ class Webhooks:
         """Start any thread that an endpoint in the operator's file lacks. They end when the file's endpoints change."""
         hooks = self._settings.current().webhooks
         for hook in hooks:
-            endpoint = _Endpoint(self._transport, self._settings, hook, self._endpoint_id(hook, hooks))
+            endpoint = _Endpoint(
+                self._transport, self._settings, hook, _endpoint_id(self._transport.store, hook, hooks)
+            )
             for number, task in enumerate([endpoint.collect, *[endpoint.deliver] * SENDERS]):
                 thread = self._threads.get((endpoint.id, number))
                 if thread is None or not thread.is_alive():
@@ -49,22 +53,27 @@ class Webhooks:
                     self._threads[endpoint.id, number] = thread
                     thread.start()
 
-    def _endpoint_id(self, hook: Webhook, hooks: list[Webhook]) -> str:
-        """An endpoint keeps its id, and so its waiting messages, when its secret or its `repos` change.
-
-        Only `repos` can tell apart two that have the same URL.
-        """
-        proposed = _digest([hook.url, hook.repos])
-        if sum(other.url == hook.url for other in hooks) > 1:
-            return proposed
-        return first_endpoint_id(self._transport.store, _digest(hook.url), proposed)
-
     def _repeat(self, hooks: list[Webhook], endpoint_id: str, task: Callable[[], None]) -> None:
         try:
             while hooks == self._settings.current().webhooks:
                 task()
         except PatchkilnError as error:
             log.warning("webhook duty failed", endpoint=endpoint_id, error=str(error))
+
+
+def is_disabled(store: Store, hook: Webhook, hooks: list[Webhook]) -> bool:
+    return WebhookOutbox(store, _endpoint_id(store, hook, hooks)).is_disabled()
+
+
+def _endpoint_id(store: Store, hook: Webhook, hooks: list[Webhook]) -> str:
+    """An endpoint keeps its id, and so its waiting messages, when its secret or its `repos` change.
+
+    Only `repos` can tell apart two that have the same URL.
+    """
+    proposed = _digest([hook.url, hook.repos])
+    if sum(other.url == hook.url for other in hooks) > 1:
+        return proposed
+    return first_endpoint_id(store, _digest(hook.url), proposed)
 
 
 class _Failure(NamedTuple):
@@ -98,8 +107,7 @@ class _Endpoint:
     def _failed(self, message: WebhookMessage, failure: _Failure) -> None:
         if failure.is_gone:
             self._outbox.disable()
-            advice = "it answered 410, and gets no more messages until its url is changed"
-            log.error("webhook endpoint disabled", endpoint=self.id, error=advice)
+            log.error("webhook endpoint disabled", endpoint=self.id, error=DISABLED)
             return
         if failure.retry_after:
             self._outbox.pause(min(failure.retry_after, MAX_PAUSE))
