@@ -187,7 +187,7 @@ def test_top_level_modules(tmp_path, paths, modules):
 
 def test_the_probe_fails_when_an_installed_package_would_win(tmp_path):
     def errors(folder, **env):
-        probe = import_probe(["shop", "unused"], "").replace(COPY, f"{tmp_path}/copy")
+        probe = import_probe(["shop", "unused"]).replace(COPY, f"{tmp_path}/copy")
         env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         return subprocess.run(["sh", "-c", probe], cwd=folder, env=env, capture_output=True, text=True).stderr
 

@@ -144,8 +144,8 @@ def _environment(label: str, request: CheckRequest, checks: Checker, branch: str
     # Without Python code to look for, this still proves the image, setup, prepare, build and services.
     is_other_language = policy.project and "python" not in (policy.image or "python")
     tree = Subtree(request.repository.tree(request.tip), policy.folder)
-    folder, modules = ("", []) if is_other_language else find_code(tree)
-    probe = f"cd {shlex.quote(policy.folder)} && {import_probe(modules, folder)}" if modules else "true"
+    modules = [] if is_other_language else find_code(tree)[1]
+    probe = f"cd {shlex.quote(policy.folder)} && {import_probe(modules)}" if modules else "true"
     verdict = checks.execute(request, probe)
     if verdict.passed:
         yield f"{label} environment", True, f"checks load {', '.join(modules)} from the copy" if modules else "built"

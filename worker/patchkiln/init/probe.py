@@ -16,7 +16,7 @@ def find_code(tree: Tree) -> tuple[str, list[str]]:
     return layout.find_code(tree.list, tree.entry)
 
 
-def import_probe(modules: Iterable[str], folder: str) -> str:
+def import_probe(modules: Iterable[str]) -> str:
     """A shell command that fails if one of the modules would be loaded from elsewhere. It needs no helper."""
     source = resources.files("patchkiln.helpers.python").joinpath("probe.py").read_text()
     return shlex.join(["python3", "-c", source, COPY, *modules])
