@@ -30,6 +30,7 @@ class HttpsRemote:
         self.read_only = False
         self.moved = 0  # bytes of bodies, in both directions
         self.fails_with = None  # the status of every answer
+        self.fails_pushes_with = None  # the status of the answer to a push's POST
         self.answering = threading.Event()  # while it is clear, requests hang
         self.answering.set()
         self.replies_to_lose = 0  # that many pushes take effect, and then the connection drops
@@ -81,6 +82,8 @@ class SmartHttp(BaseHTTPRequestHandler):
             return self._reply(401, {"WWW-Authenticate": 'Basic realm="git"'})
         if remote.read_only and "git-receive-pack" in self.path:
             return self._reply(403, {})
+        if remote.fails_pushes_with and self.path.endswith("/git-receive-pack"):
+            return self._reply(remote.fails_pushes_with, {})
         remote.on_request(self.path)
         path, _, query = self.path.partition("?")
         env = {

@@ -3,8 +3,11 @@
 import pytest
 
 from patchkiln import StillOpen
+from patchkiln.errors import Fault, Unavailable
 from patchkiln.forges.throttle import Limit, MemoryThrottle
+from patchkiln.jobs.job import MAX_ATTEMPTS
 from patchkiln.pipeline import land
+from patchkiln.queue import registry
 from patchkiln.queue.lease import RedisJobStore
 from patchkiln.queue.outages import current_outages, end_outage
 from patchkiln.queue.store import key
@@ -12,7 +15,7 @@ from patchkiln.queue.throttle import RedisThrottle
 from tests.cluster import create
 from tests.forges.conftest import done, drain, over_https
 from tests.forges.stand_ins import Answer
-from tests.support import git
+from tests.support import git, until
 
 DOWN = Answer(502, "Bad Gateway")
 CREATE = "POST .*/(pulls|merge_requests)$"
@@ -221,8 +224,27 @@ def test_a_push_that_fails_at_the_server_is_tried_again(rig, github):
     assert done(rig, submit(rig, "y")).reason == "push_refused"
     hook(rig, "Internal Server Error")
     job = submit(rig, "y")
+    drain(rig)
     rig.redis.hset(f"patchkiln:job:{job.id}", "stalled", 1)  # long ago, so its deadline has passed
+    end_outage(rig.store, *current_outages(rig.store))
+    rig.run_out(job)
     assert done(rig, job).status == "error"
+
+
+@pytest.mark.parametrize("fault", [Fault("its sandbox vanished"), Unavailable("no answer", service="registry")])
+def test_a_restored_job_that_has_landed_ends_although_its_checks_cannot_run(rig, github, redis_server, fault):
+    def fail():
+        raise fault
+
+    job, restore = submit(rig), redis_server.back_up()
+    commit = done(rig, job).commit
+    restore()
+    rig.checks.during = [fail] * 10
+    drain(rig)
+    assert rig.state(job) == "unconfirmed"
+    rig.redis.hset(key("job", job.id), mapping={"stalled": 1, "faults": MAX_ATTEMPTS - 1})
+    until(lambda: registry.reap(rig.store) or drain(rig) or job.status().final)
+    assert (job.status().commit, len(rig.checks.during), rig.leftovers()) == (commit, 8, [])
 
 
 @pytest.mark.parametrize("reason", ["failure", "Internal Server Error"])

@@ -1,6 +1,7 @@
 """Outages and sick repositories, with a real Redis, git and HTTPS remote, one attempt at a time."""
 
 import errno
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -18,9 +19,10 @@ from patchkiln.worker.probes import Probes
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 from tests.cluster import create, toml
+from tests.git.helpers import script
 from tests.git_servers import HttpsRemote
 from tests.rig import FILES
-from tests.support import free_port, make_repo, until
+from tests.support import commit_files, free_port, git, make_repo, until
 
 TERMS = registry.Terms(max_queued=5000, patience=600_000, ttl=600_000, approval_ttl=600_000)
 
@@ -228,6 +230,84 @@ def test_no_deadline_ends_a_job_that_may_have_landed(rig, host):
     host.remote.fails_with = None
     host.recover()
     assert (host.finish(job), rig.landed()) == ([("committed", 1)], [job.id])
+
+
+@pytest.mark.parametrize("trouble", ["gateway", "stale lock"])
+def test_a_push_that_never_works_holds_its_branch_only_until_its_deadline(rig, host, trouble):
+    host.finish(rig.submit(create("first"), branch="bot/first"))
+    if trouble == "gateway":
+        host.remote.fails_pushes_with = 502
+    else:
+        (rig.repo / "refs/heads/main.lock").touch()
+    job = rig.submit(create("x"))
+    host.work()
+    assert rig.state(job) == "unconfirmed"
+    backdate(rig, job)
+    host.recover()
+    host.work()
+    assert (job.status().status, rig.landed(), rig.leftovers()) == ("error", [], [])
+
+
+@pytest.mark.parametrize("status", [400, 404, 422])
+def test_a_push_that_the_server_turns_away_is_not_sent_again(rig, host, status):
+    host.remote.fails_pushes_with = status
+    job = rig.submit(create("x"))
+    host.work()
+    assert job.status().reason == "push_refused"
+
+
+def test_a_hook_that_prints_the_commits_message_starts_no_outage(rig, host):
+    script(rig.repo / "hooks/pre-receive", "read old new ref; git log -1 --format=%B $new; exit 1")
+    job = rig.submit(create("x"), message="Service unavailable page gets a logo")
+    host.work()
+    assert (job.status().reason, current_outages(rig.store)) == ("push_refused", [])
+
+
+@pytest.mark.parametrize("service", ["registry", "remote"])
+def test_slow_attempts_that_meet_the_same_outage_use_up_the_deadline(rig, host, service):
+    def fail_slowly(lease):
+        for field in ("stalled", "claimed"):
+            rig.redis.hincrby(key("job", job.id), field, -2 * TERMS.patience)
+        for name, text in rig.redis.hgetall(key("outages")).items():
+            rig.redis.hset(key("outages"), name, json.dumps(json.loads(text) | {"since": 1}))
+        lease.release(Unavailable("it timed out", service=service))
+
+    job, lease = rig.submit(create("x")), rig.claim()
+    if service == "remote":  # a push that hangs, on a server that passes every probe
+        rig.job_store(lease).begin_landing()
+    lease.release(Unavailable("it timed out", service=service))
+    if service == "remote":
+        host.recover()
+    fail_slowly(until(lambda: registry.reap(rig.store) or rig.claim()))
+    if service == "remote":
+        host.recover()
+        assert rig.claim().job.overdue
+    else:
+        registry.reap(rig.store)
+        assert job.status().status == "error"
+
+
+def test_a_job_that_reaches_its_push_has_its_whole_deadline_for_it(rig, host):
+    job = rig.submit(create("x"))
+    backdate(rig, job)
+    host.remote.fails_pushes_with = 502
+    for _ in range(2):
+        host.work()
+        host.recover()
+    host.remote.fails_pushes_with = None
+    assert host.finish(job) == [("committed", 1)]
+
+
+def test_a_probe_needs_no_more_of_the_remote_than_a_job(rig, host):
+    host.finish(rig.submit(create("first")))
+    git(rig.repo, "branch", "unrelated", "main")
+    commit_files(rig.repo, {"large": "1"}, "unrelated")
+    job = rig.submit(create("x"))
+    meet_outage(rig, "remote")
+    host.recover()
+    assert host.finish(job) == [("committed", 1)]
+    [mirror] = rig.folder.glob("git/*/refs")
+    assert git(mirror.parent, "for-each-ref", "refs/heads/unrelated") == ""
 
 
 def test_more_jobs_than_one_call_handles_are_held_and_let_go(rig, host):

@@ -17,9 +17,11 @@ import structlog
 
 from patchkiln.errors import BadRequest, Fault, Unavailable
 from patchkiln.git.cache import CANDIDATE_LIFE, LOOSE_LIMIT, Busy, GitCache, locked, run_maintenance
+from patchkiln.git.commit import parse_message
+from patchkiln.git.failures import needs_a_person
 from patchkiln.git.formats import object_format
 from patchkiln.git.objects import Objects
-from patchkiln.git.process import Git, GitFailed, as_lines
+from patchkiln.git.process import Git, GitFailed, GitTimedOut, as_lines
 from patchkiln.git.protocol import Listing
 from patchkiln.git.receipts import LOOSE, PACKED, RECEIPTS
 from patchkiln.git.refs import (
@@ -48,7 +50,7 @@ REFUSAL_REMEMBERED = 3600.0  # seconds for which a server that has refused a rec
 NOT_ATOMIC = "does not support --atomic"
 NOT_THERE = re.compile(r"repository .*not found|does not appear to be a git repository", re.I)
 # A server may turn a push away before it hears which branch is meant.
-NO_WRITE_ACCESS = re.compile(r"error: 4(0[13]|13)|HTTP 4(0[13]|13)|Authentication failed|denied|read.only|not allowed")
+NO_WRITE_ACCESS = re.compile(r"denied|read.only|not allowed")
 # Someone else is moving the branch just now, perhaps to this same commit.
 CONTENDED = re.compile(r"cannot lock ref|failed to lock")
 # How forges say that they, and not the push, are at fault. A hook may quote a commit's message, so these are anchored.
@@ -63,7 +65,7 @@ log = structlog.get_logger()
 
 
 class PushFailed(Unavailable):
-    """The server failed while it took the push, and the branch is as it was."""
+    """The push was neither taken nor refused, and a look after it found the branch as it was."""
 
 
 class Remote:
@@ -201,15 +203,23 @@ class Remote:
             return result
         if isinstance(failure, GitFailed):
             text, rejected = failure.detail, done and b"[remote rejected]" in done.stdout
-            if SERVER_FAILED.search(text):
+            if SERVER_FAILED.search(self._without_message(text, move)):
                 raise PushFailed(str(failure), service="remote")
             if receipt and NOT_ATOMIC in text and not rejected:
                 self._is_atomic = False
                 return Refused(text)
-            is_final = not CONTENDED.search(text) if rejected else NO_WRITE_ACCESS.search(text)
+            is_final = not CONTENDED.search(text) if rejected else needs_a_person(text) or NO_WRITE_ACCESS.search(text)
             if is_final or IMPOSSIBLE_NAME.search(text):
                 return Refused(text)
+        if isinstance(failure, GitFailed | GitTimedOut):
+            raise PushFailed(str(failure), service="remote")
         raise failure
+
+    def _without_message(self, text: str, move: RefUpdate) -> str:
+        """A hook may print the commit's message, whose words are the batch's and not the server's."""
+        assert move.new
+        message = set(map(str.strip, parse_message(self.objects.read("commit", move.new)).splitlines()))
+        return "\n".join(line for line in text.splitlines() if line.removeprefix("remote:").strip() not in message)
 
     def _look(self, move: RefUpdate, receipt: RefUpdate | None) -> LandResult | None:
         """A push may have worked although its reply was lost, so look at the refs. None if they are as they were."""

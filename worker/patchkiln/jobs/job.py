@@ -26,6 +26,8 @@ from patchkiln.results import (
 from patchkiln.text import encodable, first_line
 from patchkiln.tracing import TraceContext
 
+MAX_ATTEMPTS = 3
+
 
 class Change(NamedTuple):
     """All that differs between two commits."""

@@ -49,9 +49,10 @@ def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome |
     try:
         result = repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace, receipt=receipt)
     except PushFailed as failure:
-        if not job.overdue:
+        if not (is_repeat and job.overdue):
             raise
-        return errored(str(failure))
+        doubt = f"{commit[:12]} was not on {job.branch} after the last push, unless the server is still at work on it."
+        return errored(f"{failure}\n{doubt}")
     if isinstance(result, Moved):
         return None
     if isinstance(result, Refused):

@@ -17,14 +17,14 @@ from typing import Any
 from patchkiln import tracing
 from patchkiln.checks.checker import Checker
 from patchkiln.config.operator import RepoConfig
-from patchkiln.errors import BadRequest, Fault
+from patchkiln.errors import BadRequest, Fault, Unavailable
 from patchkiln.gate.rules import touched_tests
 from patchkiln.gate.verdict import Verdict
 from patchkiln.git.commit import parse_message
 from patchkiln.git.receipts import Receipt
 from patchkiln.interrupt import Interrupt, Interrupted
 from patchkiln.jobs import steps
-from patchkiln.jobs.job import Change, JobOutcome, JobRecord, Landing, rejected
+from patchkiln.jobs.job import MAX_ATTEMPTS, Change, JobOutcome, JobRecord, Landing, rejected
 from patchkiln.pipeline import (
     approve,
     deliver,
@@ -365,7 +365,9 @@ class Attempt:
                 self._update(touched_tests=subject.touched_tests)
                 self._check_and_gate(subject)
         except (BadRequest, Fault) as error:  # the job has landed, whether or not it can be delivered
-            if isinstance(error, Fault) and not error.lasting:
+            # The queue never gives up on a job past its commit point, so the limits are applied here.
+            may_wait = not self._job.overdue if isinstance(error, Unavailable) else self._job.attempts < MAX_ATTEMPTS
+            if isinstance(error, Fault) and not error.lasting and may_wait:
                 raise
 
     def _publish(self, step: steps.Publish) -> JobOutcome:

@@ -92,6 +92,7 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from patchkiln.errors import Fault, Unavailable
+from patchkiln.jobs.job import MAX_ATTEMPTS
 from patchkiln.queue.connection import connect
 from patchkiln.text import encodable
 
@@ -121,7 +122,6 @@ TRANSITIONS: dict[str, dict[str, str]] = {
     "done": {},
 }
 
-MAX_ATTEMPTS = 3
 WORKER_SILENCE = 10  # seconds after which a worker is taken to be gone
 FORMAT = 1  # of job and draft records
 

@@ -109,4 +109,5 @@ class Probes:
         else:
             config = self._settings.current().repo(outage.scope)
             with closing(Repositories(self._start.data_dir)) as repositories, repositories.open(config) as repository:
+                repository.follow([])
                 repository.refresh()

@@ -74,7 +74,9 @@ local function release_for_outage(job, service, detail, pause)
   if job.state == 'delivering' then return release_delivery(job, detail, false, pause) end
   local scope = ({ remote = job.repo, registry = job.repo, engine = job.worker, disk = job.worker })[service]
   local outage = scope and note_outage(service, scope, detail)
-  if job.stalled then set(job, { stalled = job.stalled + now - job.claimed }) end -- it was at work, not waiting
+  -- An attempt's time is left out of the wait, unless it only pushed again or ran into an outage that was known.
+  local was_at_work = job.state == 'running' and not (outage and outage.since < tonumber(job.claimed))
+  if job.stalled and was_at_work then set(job, { stalled = job.stalled + now - job.claimed }) end
   stall(job, outage and outage.since or now)
   set(job, { stalls = (job.stalls or 0) + 1, cause = cjson.encode({ service = service, detail = detail }) })
   -- The jobs behind it may need nothing from the registry.

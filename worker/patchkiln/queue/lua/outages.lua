@@ -108,7 +108,7 @@ end
 
 local function probe_registry(outage)
   local probe = outage.probe and load(outage.probe)
-  if probe and (probe.state == 'queued' or probe.state == 'running') then return end
+  if probe and set_of({ 'queued', 'running', 'landing', 'unconfirmed' })[probe.state] then return end
   if probe and probe.status ~= 'error' and probe.status ~= 'cancelled' then return end_outage(outage) end
   if now < outage.due then return end
   outage.probe = let_go(outage, 1)

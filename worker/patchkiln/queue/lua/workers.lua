@@ -142,7 +142,9 @@ end)
 
 -- The commit point: from here on the job cannot be cancelled until a worker knows whether the commit landed.
 operations.land = as_holder(function(job)
-  if job.state ~= 'landing' then move(job, 'land') end
+  if job.state == 'landing' then return end
+  move(job, 'land')
+  set(job, { stalled = false })
 end)
 
 -- A worker has looked, and the job has not landed.
