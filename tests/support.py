@@ -1,7 +1,6 @@
 """Real git repositories and a real Redis, for tests."""
 
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -105,8 +104,3 @@ class RedisServer:
             return self.client.ping()
         except redis.ConnectionError:
             return False
-
-
-def without_fix(policy):
-    """A policy that `init` wrote, less its formatter."""
-    return re.sub(rb"(?ms)^fix(_when)? = \[.*?\]\n", b"", policy)

@@ -69,7 +69,7 @@ def find(installed: Installed, changes: int, breaks: int) -> tuple[list[Hunk], l
 class _Search:
     def __init__(self, installed: Installed, stack: ExitStack) -> None:
         self.installed, self.stack, self.project = installed, stack, installed.project
-        self.stored = CACHE / "edits" / f"{self.project.name}-{self.project.digest}.json"
+        self.stored = CACHE / "edits" / f"{installed.folder.name}.json"
         self.stored.parent.mkdir(exist_ok=True)
         self.tried = json.loads(self.stored.read_text()) if self.stored.exists() else {}
         self.container: Kept | None = None
@@ -98,7 +98,12 @@ class _Search:
     def _passes_linters(self, hunk: Hunk) -> bool:
         self.container = self.container or self.stack.enter_context(Kept(self.installed))
         self.container.ready({})
-        self.container.write(applied(self.project, [hunk]))
+        texts = applied(self.project, [hunk])
+        self.container.write(texts)
+        # An edit that the formatter rewrites would not land as it was sent.
+        self.container.run(self.installed.shell(*self.installed.fix(texts)))
+        if (self.container.folder / "repo" / hunk.path).read_bytes() != texts[hunk.path].encode():
+            return False
         policy, old = self.installed.policy, self.installed.baseline.failing_linters
         for name, check in policy.checks.items():
             if check.report and not holds_tests(check.report):

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from benchmarks.peers import LABEL, RUN_ID, used_once_pool
 from benchmarks.suites.projects import Project, digest
 from benchmarks.work import expect
 from patchkiln import helpers
+from patchkiln.config.paths import matcher
 from patchkiln.config.policy import Check, holds_tests
 from patchkiln_sandbox.docker.images import host_arguments, host_files
 
@@ -97,13 +98,19 @@ class Installed:
         start = f"cd /kiln/repo && export PATH=/kiln/env/bin:/kiln/{helpers.FOLDER}/bin:$PATH {_assign(variables)}"
         return ["sh", "-c", " && ".join([start, *(f"({step}\n)" for step in steps)])]
 
-    def checks(self) -> list[str]:
+    def checks(self, changed: Iterable[str] = ()) -> list[str]:
         """The command for a whole job."""
         steps = [
             _timing(name) + self.step(check) + (" || true" if name in self.baseline.failing_linters else "")
             for name, check in self.policy.checks.items()
         ]
-        return self.shell(*self.policy.build, *steps)
+        return self.shell(*self.fix(changed), *self.policy.build, *steps)
+
+    def fix(self, changed: Iterable[str]) -> list[str]:
+        """The steps that format the changed files."""
+        files = shlex.join(filter(matcher(self.policy.fix_when or ["*"]), changed))
+        listing = f"printf '%s\\n' {files} > /tmp/changed; export PATCHKILN_CHANGED=/tmp/changed; "
+        return [_timing("fix") + listing + step for step in self.policy.fix if files]
 
     def step(self, check: Check, *test_files: str, timeout: float | None = None) -> str:
         """A check that stops at its first failure."""
@@ -179,7 +186,7 @@ class Peer:
     @contextmanager
     def job(self, candidate: Texts) -> Iterator[Run]:
         self.write(candidate)
-        yield self.run(self.installed.checks())
+        yield self.run(self.installed.checks(candidate))
 
     def run(self, command: list[str]) -> Run:
         raise NotImplementedError
@@ -214,7 +221,7 @@ class Pooled(Peer):
 
         self.write(candidate)
         with PooledSandboxSession(self.pool, workdir="/tmp") as session:
-            done = session.execute_command(self.installed.checks())
+            done = session.execute_command(self.installed.checks(candidate))
             yield Run(done.exit_code, done.stdout + done.stderr)
 
 

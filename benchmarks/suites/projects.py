@@ -12,7 +12,7 @@ from benchmarks.inputs import CACHE
 from patchkiln.config.policy import POLICY_FILE, PolicyLayer, parse_policy
 from tests.cluster import PATCHKILN
 from tests.projects.sources import crate, debian_source, sdist
-from tests.support import git, make_repo, without_fix
+from tests.support import git, make_repo
 
 Files = dict[str, tuple[int, bytes]]  # the mode and content of each path
 COMMITS_BACK = 30  # how far a named folder's history is searched for real changes
@@ -62,7 +62,7 @@ class Project:
         with tempfile.TemporaryDirectory() as folder:
             checkout = self.make_repo(Path(folder), bare=False)
             subprocess.run([*PATCHKILN, "init", checkout], stdin=subprocess.DEVNULL, capture_output=True, check=True)
-            return without_fix((checkout / POLICY_FILE).read_bytes())  # the peers format nothing either
+            return (checkout / POLICY_FILE).read_bytes()
 
     @property
     def policy(self) -> PolicyLayer:

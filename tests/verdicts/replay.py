@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import subprocess
 import tempfile
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from tests.cluster import PATCHKILN
 from tests.patch.v4a_writer import write_batch
-from tests.support import commit_files, git, make_repo, without_fix
+from tests.support import commit_files, git, make_repo
 from tests.verdicts.history import Step
 
 LANDED, REFUSED, EXPLAINED = "good, landed", "bad, refused", "good, refused, explained"
@@ -57,7 +58,8 @@ def _initial_policy(history):
         git(checkout, "tag", history.first_tag)
         done = subprocess.run([*PATCHKILN, "init", checkout], stdin=subprocess.DEVNULL, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return without_fix((checkout / "patchkiln.toml").read_bytes())  # the truth is about each tree as it is sent
+        # The truth is about each tree as it is sent, so the formatter is left out.
+        return re.sub(rb"(?ms)^fix(_when)? = \[.*?\]\n", b"", (checkout / "patchkiln.toml").read_bytes())
 
 
 def _changes(step):
