@@ -61,6 +61,20 @@ def test_a_file_that_a_setup_file_includes_affects_its_project(project):
     projects = {"api": table("api", setup_files=["/api/requirements.txt"]), "web": table("web")}
     shop = project(FILES | {"api/requirements.txt": "-r ../web/pins.txt\n"}, checks=None, projects=projects)
     assert statuses(shop.run({"web/pins.txt": "six\n"})) == {"api:tests": "passed", "web:tests": "passed"}
+    shop.land({"web/pins.txt": "six\n"})
+    assert statuses(shop.run({"web/pins.txt": None})) == {"api:tests": "passed", "web:tests": "passed"}
+
+
+def test_a_project_is_checked_for_a_file_that_it_links_to(project):
+    projects = {"api": table("api"), "web": table("web", "true")}
+    shop = project(FILES | {"api/code": (0o120000, "../web/code")}, checks=None, projects=projects)
+    assert statuses(shop.run({"web/code": "bad\n"}))["api:tests"] == "failed"
+
+
+def test_an_affected_project_is_built_though_it_has_no_check(project):
+    projects = {"api": {"folder": "api", "build": ["grep ok code"]}, "web": table("web")}
+    shop = project(FILES, checks=None, projects=projects)
+    assert shop.run({"api/code": "bad\n"}).summary.startswith("In project api, build exited")
 
 
 def test_a_batch_cannot_cut_the_link_by_which_it_is_checked(project):
@@ -117,3 +131,16 @@ def test_a_formatter_gets_only_its_own_projects_files_and_no_sandbox_without_any
 
     fixed = shop.fix(dict.fromkeys(["a.py", "api/b.py", "api/c.txt", "web/d.py"], "old old\n"))
     assert {path: file.data for path, file in fixed.items()} == {"a.py": b"new old\n", "api/b.py": b"new old\n"}
+
+
+def test_what_one_formatter_writes_is_not_installed_for_the_next(project):
+    # A person may have approved the setup file as the batch has it, and `setup` is given the operator's secrets.
+    projects = {
+        "lib": table("lib", fix=["echo unseen >../api/needs"]),
+        "api": installing("api", fix=["cat needs >code"]),
+    }
+    shop = project(FILES, checks=None, projects=projects)
+    request = shop.request({"lib/code": "", "api/needs": "approved\n", "api/code": ""})
+    assert shop.service.fix(request)["api/code"].data == b"unseen\n"
+    approved = shop.service._started.environments.describe(request.by_environment[2])
+    assert shop.backend.opened[-1].layers[0] == approved.key

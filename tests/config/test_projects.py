@@ -65,6 +65,7 @@ def merged(tmp_path):
         ("web/tsconfig.json", "web ui app"),
         ("api/a.py", "api web ui app"),
         ("proto/a.proto", "api web ui app"),
+        ("proto", "api web ui app"),  # a submodule
         ("constraints.txt", "api web ui app"),
         ("libs/core/a.py", "core api web ui app"),
         ("docs/a.md", ""),
@@ -86,6 +87,32 @@ def test_what_a_change_affects(merged, changed, affected):
     assert ProjectGraph(merged(), tree).affected(changed.split()) == set(affected.split())
 
 
+def test_a_file_that_the_paths_of_its_projects_checks_leave_out_affects_every_project(merged):
+    graph = ProjectGraph(
+        merged(POLICY + '[projects.root]\nfolder = "."\nchecks.lint = { run = "x", paths = ["*.py"] }'), Files()
+    )
+    assert graph.affected(["tool.py"]) == {"root"}
+    assert graph.affected(["tool.py", "schema.sql"]) == {"root", *EVERYTHING.split()}
+
+
+@pytest.mark.parametrize(
+    ("links", "affected"),
+    [
+        ({"libs/core/shared": "../../web/app/shared"}, "core api web ui app"),
+        ({"api/a.json": "../web/app/shared/a.json"}, "api web ui app"),
+        ({"api/a.json": "../app/shared/a.json", "app": "web/app"}, "api web ui app"),
+        ({"api/root": ".."}, "api web ui app"),
+        (
+            {"api/b.json": "../web/app/shared/b.json", "api/loop": "loop", "api/far": "/web", "api/out": "../.."},
+            "app web",
+        ),
+        ({"a.json": "web/app/shared/a.json", "web/app/self": "."}, "app web"),
+    ],
+)
+def test_a_change_affects_the_projects_that_link_to_it(merged, links, affected):
+    assert ProjectGraph(merged(), Files(links), links).affected(["web/app/shared/a.json"]) == set(affected.split())
+
+
 @pytest.mark.parametrize(
     ("name", "library", "user", "workspace"),
     [
@@ -93,6 +120,10 @@ def test_what_a_change_affects(merged, changed, affected):
         ("pyproject.toml", 'tool.poetry.name = "lib"', 'tool.poetry.group.test.dependencies.lib.path = "../ui"', ""),
         ("pyproject.toml", 'project.name = "lib"', 'dependency-groups.dev = [{ include-group = "a" }, "lib"]', ""),
         ("package.json", '{"name": "@a/lib"}', '{"peerDependencies": {"other": "workspace:@a/lib@*"}}', "{}"),
+        ("package.json", '{"name": "lib"}', '{"dependencies": {"other": "file:../ui/"}}', "{}"),
+        ("package.json", "{}", '{"dependencies": {"other": "workspace:../ui"}}', "{}"),
+        ("pyproject.toml", "", 'tool.uv.sources.lib = [{ path = "../ui" }]', ""),
+        ("pyproject.toml", "", 'tool.poetry.dependencies = { python = "^3.11", lib.path = "../ui" }', ""),
         ("Cargo.toml", 'package.name = "lib"', "[target.'cfg(unix)'.dev-dependencies]\nx.package = 'lib'", ""),
         (
             "Cargo.toml",

@@ -50,14 +50,7 @@ class Checker:
     def check(self, request: CheckRequest) -> CheckRuns:
         """Run the checks that are due on the candidate and, where the gate needs it, on its parent."""
         _refuse_nul(*request.extra_args)
-        due = self._due(request)
-        work = [
-            (one, names)
-            for one in request.by_environment
-            if (names := [name for name in one.policy.checks if name in due])
-            or (one.policy.build and not one.policy.project)
-        ]
-        if not work:
+        if not (work := self._work(request)):
             return CheckRuns(list(_skipped(request).values()))
         if request.policy.projects:
             return side_by_side(request, work, self._check_environment, _skipped(request))
@@ -105,20 +98,15 @@ class Checker:
 
     def run_shard(self, request: CheckRequest, shard: bytes, send: Callable[[bytes], None]) -> None:
         """Run a shard of a check for the job in another slot, which `request.other_slots` there has sent."""
-        due, wanted = self._due(request), check_of(shard)
-        [request] = (one for one in request.by_environment if wanted in one.policy.checks)
-        checks = {name: check for name, check in request.policy.checks.items() if name in due}
+        wanted = check_of(shard)
+        [(request, due)] = ((one, names) for one, names in self._work(request) if wanted in names)
+        checks = {name: request.policy.checks[name] for name in due}
         with self._provisioner(request) as provisioner:
             serve_shard(provisioner, request, plan_all(request, checks, request.present), shard, send)
 
     def environment_key(self, request: CheckRequest) -> str:
         """A digest of the image and of all that `setup` sees, for each environment that the request needs."""
-        due = self._due(request)
-        needed = [
-            one
-            for one in request.by_environment
-            if one is request or due & one.policy.checks.keys() or (not one.policy.project and one.policy.build)
-        ]
+        needed = [one for one, _ in self._work(request)] if request.policy.projects else [request]
         with self._provisioner(request) as provisioner:
             return digest([provisioner.environments.describe(one).key for one in needed])
 
@@ -149,7 +137,19 @@ class Checker:
             self._started.renewer.close()
             self._started.backend.close()
 
-    def _due(self, request: CheckRequest) -> set[str]:
+    def _work(self, request: CheckRequest) -> list[tuple[CheckRequest, list[str]]]:
+        """The environments that need a sandbox, with their due checks. With none, `build` still has to succeed."""
+        projects = request.policy.projects
+        affected = set() if request.only else affected_projects(self._finder, request)
+        due, built = self._due(request, affected), {None, *(projects if request.all_pass else affected)}
+        return [
+            (one, names)
+            for one in request.by_environment
+            if (names := [name for name in one.policy.checks if name in due])
+            or (one.policy.build and one.policy.project in built)
+        ]
+
+    def _due(self, request: CheckRequest, affected: set[str]) -> set[str]:
         checks = request.policy.checks
         if unknown := [name for name in request.only if name not in checks]:
             raise BadRequest(f"no check is named {unknown[0][:100]!r}; the policy has: {', '.join(checks) or 'none'}")
@@ -160,7 +160,7 @@ class Checker:
             for name, check in checks.items()
             if request.all_pass or (request.must_pass and holds_tests(check.report))
         }
-        return demanded | checks_for(request.policy, request.differences, affected_projects(self._finder, request))
+        return demanded | checks_for(request.policy, request.differences, affected)
 
     def _check_environment(self, request: CheckRequest, names: list[str]) -> CheckRuns:
         with self._provisioner(request) as provisioner:

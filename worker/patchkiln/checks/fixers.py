@@ -1,6 +1,7 @@
 """`lock` and `fix`: the only commands whose changes to files are kept."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from patchkiln.checks.plan import changed_list
@@ -29,27 +30,36 @@ def needs_fixers(finder: Finder, request: CheckRequest) -> bool:
 
 
 def run_fixers(provisioner: Provisioner, finder: Finder, request: CheckRequest) -> Changes:
-    """Each step sees what those before it have changed."""
+    """Every `lock`, and then every `fix`. Each sees what those before it have changed."""
     changes: Changes = {}
 
     def so_far(one: CheckRequest) -> CheckRequest:
         return _with_changes(one, changes) if changes else one
 
     for one in request.by_environment:
-        try:
-            if _needs_lock(finder, one):
+        if _needs_lock(finder, one):
+            with _naming_project(one):
                 changes |= _lock(provisioner, finder, so_far(one))
-            if one.policy.fix and (files := _files_to_fix(request, locked := so_far(one))) is not None:
-                changed = changed_list(files, cwd=one.policy.folder)
-                with provisioner.open(
-                    locked, provisioner.environments.describe(locked), [changed], for_fix=True
-                ) as workspace:
-                    workspace.run("fix", one.policy.fix, "checks_failed", changed.env)
-                    changes |= _collect(workspace, "fix", one.policy.fix_paths)
-        except StepFailed as failure:
-            failure.verdict = in_project(one, failure.verdict)
-            raise
+    # `fix` runs the batch's code, so what it writes must not reach a step with a network before the rules have seen it.
+    # That is why every environment is chosen before the first `fix` runs.
+    fixing = []
+    for one in request.by_environment:
+        if one.policy.fix and (files := _files_to_fix(request, locked := so_far(one))) is not None:
+            fixing.append((one, changed_list(files, cwd=one.policy.folder), provisioner.environments.describe(locked)))
+    for one, changed, environment in fixing:
+        with _naming_project(one), provisioner.open(so_far(one), environment, [changed], for_fix=True) as workspace:
+            workspace.run("fix", one.policy.fix, "checks_failed", changed.env)
+            changes |= _collect(workspace, "fix", one.policy.fix_paths)
     return changes
+
+
+@contextmanager
+def _naming_project(request: CheckRequest) -> Iterator[None]:
+    try:
+        yield
+    except StepFailed as failure:
+        failure.verdict = in_project(request, failure.verdict)
+        raise
 
 
 def _needs_lock(finder: Finder, request: CheckRequest) -> bool:

@@ -29,7 +29,7 @@ def affected_projects(finder: Finder, request: CheckRequest) -> set[str]:
     if not request.policy.projects:
         return set()
     reinstalled = [one.policy.project for one in request.by_environment if finder.changed_setup_files(one)]
-    graph = ProjectGraph(request.policy, request.repository.tree(request.parent))
+    graph = ProjectGraph(request.policy, request.repository.tree(request.parent), finder.links(request.of_parent()))
     return graph.affected(request.differences, filter(None, reinstalled))
 
 

@@ -15,6 +15,7 @@ class Manifest(NamedTuple):
     name: str | None = None
     needs: frozenset[str] = frozenset()
     aliases: tuple[tuple[str, str], ...] = ()  # a Cargo workspace's own names for packages, with their real ones
+    folders: frozenset[str] = frozenset()  # of the packages that it takes by path, which may go by another name there
 
 
 def manifests_in(tree: Tree, folder: str) -> dict[str, Manifest]:
@@ -46,7 +47,11 @@ def _python(text: str) -> Manifest:
     lists += [keys.get("build-system", {}).get("requires", ())]
     name = project.get("name") or poetry.get("name")
     needs = frozenset(_python_name(line) for lines in lists for line in lines if isinstance(line, str))
-    return Manifest(_python_name(name) if name else None, needs)
+    # uv and Poetry give each package a table, or a list of them.
+    sources = [source for table in (uv.get("sources"), *lists) if isinstance(table, dict) for source in table.values()]
+    tables = [table for source in sources for table in (source if isinstance(source, list) else [source])]
+    folders = frozenset(str(table["path"]) for table in tables if isinstance(table, dict) and "path" in table)
+    return Manifest(_python_name(name) if name else None, needs, folders=folders)
 
 
 def _python_name(requirement: str) -> str:
@@ -54,12 +59,14 @@ def _python_name(requirement: str) -> str:
 
 
 def _node(text: str) -> Manifest:
-    keys, needs = json.loads(text), set[str]()
+    keys, needs, folders = json.loads(text), set[str](), set[str]()
     for kind in ("dependencies", "devDependencies", "peerDependencies", "optionalDependencies"):
         for name, version in (keys.get(kind) or {}).items():
             alias = re.match(r"(?:workspace|npm):(@?[^@]+)@", version)
             needs.add(alias[1] if alias else name)
-    return Manifest(str(keys.get("name") or "") or None, frozenset(needs))
+            if folder := re.fullmatch(r"(?:file:|link:|portal:|(?:workspace:)?(?=\.))(.+)", version):
+                folders.add(folder[1])
+    return Manifest(str(keys.get("name") or "") or None, frozenset(needs), folders=frozenset(folders))
 
 
 def _rust(text: str) -> Manifest:

@@ -1,12 +1,14 @@
 """Which of a monorepo's projects a change affects.
 
 A file belongs to the innermost project whose folder holds it. A change spreads from there to all that depend on that
-project, by their manifests or by `affected_by`. Whatever reaches no check in this way affects every project.
+project, by their manifests, by `affected_by` or by a symbolic link. Whatever reaches no check affects every project.
 """
 
+import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import filterfalse
 
 from patchkiln.config.manifests import MANIFESTS, manifests_in
 from patchkiln.config.paths import matcher
@@ -15,9 +17,12 @@ from patchkiln.tree import Tree
 
 
 class ProjectGraph:
-    def __init__(self, policy: Policy, tree: Tree) -> None:
-        """`tree` is the commit below the change, so that a batch cannot cut the link by which it would be checked."""
-        self._policy, self._projects = policy, policy.projects
+    def __init__(self, policy: Policy, tree: Tree, links: Collection[str] = ()) -> None:
+        """`tree` is the commit below the change, so that a batch cannot drop the dependency that has it checked.
+
+        `links` are that commit's symbolic links.
+        """
+        self._policy, self._projects, self._tree, self._links = policy, policy.projects, tree, links
         self._members: dict[str, list[str]] = defaultdict(list)
         for name, project in self._projects.items():
             if project.member_of:
@@ -39,16 +44,39 @@ class ProjectGraph:
                 watchers[tuple(patterns)].append(name)
         watching = [(matcher(patterns), names) for patterns, names in watchers.items()]
         is_unchecked, owners = matcher(self._policy.unchecked_paths), owner_finder(self._policy)
-        sources = {
-            frozenset([*owners(path), *(name for matches, names in watching if matches(path) for name in names)])
-            for path in changed
-            if not is_unchecked(path)
-        }
-        found = self._spread(reinstalled)
-        for reached in map(self._spread, sources):
-            if not any(projects[name].checks for name in reached):
+
+        def sources(path: str) -> frozenset[str]:
+            # With the slash, a submodule or a link is named by a pattern for a folder.
+            watched = (names for matches, names in watching if matches(path) or matches(f"{path}/"))
+            return frozenset(owners(path)).union(*watched)
+
+        by_sources = defaultdict(list)
+        for path in filterfalse(is_unchecked, changed):
+            by_sources[sources(path)].append(path)
+        linking = (name for link in filterfalse(is_unchecked, self._links_to(changed)) for name in sources(link))
+        found = self._spread({*reinstalled, *linking})
+        for names, paths in by_sources.items():
+            reached = self._spread(names)
+            wanted = {tuple(check.paths) for name in reached for check in projects[name].checks.values()}
+            if () not in wanted and not all(any(matcher(one)(path) for one in wanted) for path in paths):
                 return everything
             found |= reached
+        return found
+
+    def _links_to(self, changed: Iterable[str]) -> set[str]:
+        """The symbolic links through which one of these files can be read, also by way of other links."""
+        ending_at, passing = defaultdict(list), defaultdict(list)
+        for link in self._links:
+            target = posixpath.normpath(posixpath.join(posixpath.dirname(link), os.fsdecode(self._tree.read(link))))
+            ending_at[target].append(link)
+            for folder in _upwards(target):
+                passing[folder].append(link)
+        found, waiting = set[str](), list(changed) if self._links else []
+        while waiting:
+            path = waiting.pop()
+            new = set(passing.pop(path, ())).union(*(ending_at.pop(folder, ()) for folder in _upwards(path))) - found
+            found |= new
+            waiting += new
         return found
 
     def _spread(self, sources: Iterable[str]) -> set[str]:
@@ -83,21 +111,25 @@ def owner_finder(policy: Policy) -> Callable[[str], list[str]]:
     for name, project in policy.projects.items():
         in_folder[project.folder].append(name)
 
-    def owners(path: str) -> list[str]:
-        while path and path not in in_folder:
-            path = path.rpartition("/")[0]
-        return in_folder.get(path or ".", [])
+    return lambda path: next((in_folder[folder] for folder in _upwards(path) if folder in in_folder), [])
 
-    return owners
+
+def _upwards(path: str) -> Iterator[str]:
+    """The path, and each folder above it. The last is the root."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+    yield "."
 
 
 def dependencies(policy: Policy, tree: Tree) -> dict[str, set[str]]:
     """The other projects that each one depends on directly."""
     manifests = {name: manifests_in(tree, project.folder) for name, project in policy.projects.items()}
-    makers = defaultdict(set)
+    makers, in_folder = defaultdict(set), defaultdict(set)
     for name, by_kind in manifests.items():
         for kind, manifest in by_kind.items():
             makers[kind, manifest.name].add(name)
+        in_folder[policy.projects[name].folder].add(name)
     found = {}
     for name, project in policy.projects.items():
         needs = policy.projects.keys() & project.affected_by
@@ -105,6 +137,8 @@ def dependencies(policy: Policy, tree: Tree) -> dict[str, set[str]]:
             workspace = manifests[project.member_of or name].get(kind, manifest)
             for package in manifest.needs | {real for alias, real in workspace.aliases if alias in manifest.needs}:
                 needs |= makers[kind, package]
+            for folder in manifest.folders:
+                needs |= in_folder[posixpath.normpath(posixpath.join(project.folder, folder))]
         found[name] = needs - {name}
     return found
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from patchkiln.config.paths import matcher, with_includes
 from patchkiln.errors import Fault
-from patchkiln.tree import EXECUTABLE, REGULAR, SUBMODULE, Entry
+from patchkiln.tree import EXECUTABLE, LINK, REGULAR, SUBMODULE, Entry
 from patchkiln.workspace.request import CheckRequest
 from patchkiln_sandbox.storage import digest, load, save
 
@@ -37,21 +37,21 @@ class Finder:
         return sorted({*files, *with_includes([path for path in files if path.endswith((".txt", ".in"))], read)})
 
     def changed_setup_files(self, request: CheckRequest) -> list[str]:
-        named, present = matcher(request.policy.setup_files), set(self.setup_files(request))
-        return [path for path in request.differences if path in present or named(path)]
+        named, known = matcher(request.policy.setup_files), set(self.setup_files(request))
+        if known and not all(new for _, new in request.differences.values()):  # it may delete one that is included
+            known.update(self.setup_files(request.of_parent()))
+        return [path for path in request.differences if path in known or named(path)]
 
     def matching(self, request: CheckRequest, patterns: list[str]) -> list[str]:
         """The files of the candidate that the patterns name."""
         if not patterns:
             return []
         matches = matcher(patterns)
+        return self._listed(request, patterns, lambda path, _: matches(path))
 
-        def search(commit: str) -> Iterable[str]:
-            listing = os.fsdecode(request.repository.git("ls-tree", "-rz", commit)).split("\0")[:-1]
-            paths = (line.partition("\t")[2] for line in listing if not line.startswith(f"{SUBMODULE:o}"))
-            return filter(matches, paths)
-
-        return self._find(request, patterns, search, lambda path, _: matches(path))
+    def links(self, request: CheckRequest) -> list[str]:
+        """The symbolic links of the candidate."""
+        return self._listed(request, LINK, lambda _, mode: mode == LINK)
 
     def holding(self, request: CheckRequest, text: str) -> list[str]:
         """The files of the candidate that hold the text."""
@@ -65,6 +65,16 @@ class Finder:
             return [name.removeprefix(f"{commit}:") for name in listing.split("\0")[:-1]]
 
         return self._find(request, text, search, lambda _, entry: text.encode() in repository.blob(entry.oid))
+
+    def _listed(self, request: CheckRequest, question: object, fits: Callable[[str, int], bool]) -> list[str]:
+        """The files that fit by their path and mode."""
+
+        def search(commit: str) -> Iterable[str]:
+            listing = os.fsdecode(request.repository.git("ls-tree", "-rz", commit)).split("\0")[:-1]
+            modes = ((line.partition("\t")[2], int(line[:6], 8)) for line in listing)
+            return (path for path, mode in modes if mode != SUBMODULE and fits(path, mode))
+
+        return self._find(request, question, search, lambda path, entry: fits(path, entry.mode))
 
     def _find(
         self,
