@@ -1,5 +1,7 @@
 """What git shows a check of the commits below the batch."""
 
+import random
+
 import pytest
 
 from patchkiln.workspace.checkout.history import DEPTH
@@ -84,6 +86,18 @@ def test_the_default_branch_is_where_the_target_forked_from_it(origin, open_repo
     assert copy.sh("git diff --full-index main...HEAD") == git(origin, "diff", "--full-index", "main...agent/work")
     assert copy.sh("git diff --name-only agent/work") == "new"
     assert copy.sh(f"git cat-file -e {later} || echo absent") == "absent"
+
+
+def test_a_job_on_an_old_branch_does_not_send_the_default_branchs_files(origin, open_repository, tmp_path):
+    large = random.Random(0).randbytes(200_000).hex()
+    commit_files(origin, {"large": large})
+    git(origin, "branch", "release", "main")
+    commit_files(origin, {"large": None}, "release")
+    head = grow(origin, DEPTH + 2, "release")[-1]
+    repository = open_repository(origin)
+    copy = Copy(repository, head, tmp_path / "copy")
+    assert len(copy.advance(head, candidate(repository, head, BATCH), "release").tar) < 100_000
+    assert copy.sh("git show main:large") == large
 
 
 def test_another_shallow_repository_keeps_its_own_depth(origin, open_repository, tmp_path):

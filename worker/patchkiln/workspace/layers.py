@@ -16,7 +16,7 @@ from patchkiln.results import Event, Model
 from patchkiln.tree import REGULAR, File
 from patchkiln.workspace.basis import Basis
 from patchkiln.workspace.caches import BYTECODE, Caches, steps_of
-from patchkiln.workspace.checkout import delta, record_sent_tags, tag_objects, tags_on, write_snapshot
+from patchkiln.workspace.checkout import Delta, delta, record_sent, tag_objects, tags_on, write_snapshot
 from patchkiln.workspace.environment import Environment, build_layer, replace_stand_ins
 from patchkiln.workspace.inputs import UNKNOWN, Inputs, Tracer
 from patchkiln.workspace.request import CheckRequest
@@ -219,8 +219,8 @@ class SnapshotBuilder:
 
         def build(sandbox: Sandbox, key: str) -> Snapshot:
             sent = tag_objects(tags_on(request.repository, request.candidate))
-            send(request, sandbox, below, {})
-            record_sent_tags(request.repository, request.candidate, sent)  # or every job would send them again
+            sent.update(send(request, sandbox, below, {}).branch_tips)
+            record_sent(request.repository, request.candidate, sent)  # or every job would send them again
             fields = run(Workspace(request, sandbox, TrackedFiles(request, request.since(below.commit))))
             # The files that were just sent may be dated up to a second after `below`.
             fields["finished"] = max(time.time(), below.finished + 1)
@@ -263,7 +263,7 @@ def _after_running(basis: Basis, below: Snapshot, written: Iterable[str]) -> dic
     return {"trusted": trusted, "bytecode": bytecode}
 
 
-def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> None:
+def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> Delta:
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     commits = snapshot.commit, request.parent, request.candidate
     change = delta(request.repository, *commits, newer_than=snapshot.finished, branch=request.branch)
@@ -275,6 +275,7 @@ def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Map
     # On a snapshot less than a second old, the files are dated ahead. Each cargo command would then build again.
     if any(path.endswith(".rs") for path in differences):
         time.sleep(min(max(int(snapshot.finished) + 1 - time.time(), 0), 2))
+    return change
 
 
 def _stale_bytecode(request: CheckRequest, snapshot: Snapshot) -> tuple[dict[str, File], list[str]]:

@@ -2,7 +2,7 @@
 
 from patchkiln.workspace.checkout.conversion import checked_in, checked_out
 from patchkiln.workspace.checkout.external import open_submodule
-from patchkiln.workspace.checkout.history import all_tags, record_sent_tags, tag_objects, tags_on
+from patchkiln.workspace.checkout.history import all_tags, record_sent, tag_objects, tags_on
 from patchkiln.workspace.checkout.tars import GIT_SHIM_DIR, Delta, delta, write_snapshot
 
 __all__ = [
@@ -13,7 +13,7 @@ __all__ = [
     "checked_out",
     "delta",
     "open_submodule",
-    "record_sent_tags",
+    "record_sent",
     "tag_objects",
     "tags_on",
     "write_snapshot",

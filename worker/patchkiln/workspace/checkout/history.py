@@ -18,8 +18,8 @@ from patchkiln.git.repository import DETACHED, Repository
 
 DEPTH = 20  # commits besides HEAD whose files the copy holds
 SHORT_WALK = 32  # commits
-SENT_TAGS = "snapshot-tags"  # a folder in the private git dir
-SENT_TAGS_LIFE = 30 * 86400  # seconds
+SENT = "snapshot-tags"  # a folder in the private git dir
+SENT_LIFE = 30 * 86400  # seconds
 
 
 def real_git_dir(repository: Repository) -> Path:
@@ -142,24 +142,24 @@ def tag_objects(tags: Iterable[Tag]) -> set[str]:
     return {oid for tag in tags for oid in tag.objects}
 
 
-def record_sent_tags(repository: Repository, snapshot: str, oids: Iterable[str]) -> None:
-    """Record the tag objects that a snapshot holds, so that jobs need not send them again.
+def record_sent(repository: Repository, snapshot: str, oids: Iterable[str]) -> None:
+    """Record the tag objects and the branches' commits that a snapshot holds, so that jobs need not send them again.
 
     One commit may have several snapshots, so each adds a line to the commit's file.
     """
-    folder = repository.git_dir / SENT_TAGS
+    folder = repository.git_dir / SENT
     folder.mkdir(exist_ok=True)
     with (folder / snapshot).open("ab", buffering=0) as record:
         record.write(as_lines([" ".join(["held", *oids])]))
     for old in folder.iterdir():
         with suppress(FileNotFoundError):
-            if old.stat().st_mtime < time.time() - SENT_TAGS_LIFE:
+            if old.stat().st_mtime < time.time() - SENT_LIFE:
                 old.unlink()
 
 
-def sent_tags(repository: Repository, snapshot: str) -> set[str]:
-    """The tag objects that every snapshot of this commit is known to hold."""
-    record = read_text(repository.git_dir / SENT_TAGS / snapshot) or ""
+def already_sent(repository: Repository, snapshot: str) -> set[str]:
+    """What `record_sent` was told for every snapshot of this commit."""
+    record = read_text(repository.git_dir / SENT / snapshot) or ""
     return set.intersection(*(set(line.split()[1:]) for line in record.split("\n")))
 
 

@@ -87,8 +87,9 @@ def _write_checkout(archive: Archive, repository: Repository, commit: str) -> No
     if boundary := history.shallow_boundary(repository):
         git_dir.file("shallow", as_lines(boundary))
     tag_objects = history.tag_objects(on_history)
-    history.record_sent_tags(repository, commit, tag_objects)
-    recent = history.with_files(repository, commit)
+    tips = history.branches(repository, commit, None).values()
+    history.record_sent(repository, commit, [*tag_objects, *tips])
+    recent = history.with_files(repository, commit, tips)
     _write_root_trees(git_dir, repository, recent)
     _write_pack(git_dir, repository, commit, [*tag_objects, *_contents(repository, recent)])
 
@@ -177,6 +178,7 @@ class Delta:
     tar: bytes
     delete: list[str]
     files: int  # how many tracked files are written or removed
+    branch_tips: list[str]  # commits whose files the copy then holds
 
 
 @os_errors_as_faults()
@@ -215,10 +217,11 @@ def delta(
             else:
                 archive.file(path, repository.blob(entry.oid), entry.mode)
 
-    _update_git_dir(archive.inside(".git"), repository, snapshot, parent, commit, branch)
+    branches = history.branches(repository, parent, branch)
+    _update_git_dir(archive.inside(".git"), repository, snapshot, parent, commit, branches)
     archive.finish()
     delete = [f"{REPO}/{path}" for path in sorted(set(_paths_to_delete(after, differences)))]
-    return Delta(out.getvalue(), delete, len(differences.keys() | written.keys()))
+    return Delta(out.getvalue(), delete, len(differences.keys() | written.keys()), list(branches.values()))
 
 
 def _paths_to_delete(after: Tree, differences: trees.Differences) -> Iterator[str]:
@@ -249,19 +252,21 @@ def _under_new_attributes(
 
 
 def _update_git_dir(
-    git_dir: Archive, repository: Repository, snapshot: str, parent: str, commit: str, branch: str | None
+    git_dir: Archive, repository: Repository, snapshot: str, parent: str, commit: str, branches: Mapping[str, str]
 ) -> None:
     """Add the objects that the snapshot's .git lacks, and move its HEAD to `parent`."""
     objects = repository.objects
     boundary = history.shallow_boundary(repository)
     commits = history.commits_beyond(repository, snapshot, parent)
     on_history = history.tags_on(repository, snapshot, commits)
-    branches = history.branches(repository, parent, branch)
-    recent, held = history.with_files(repository, parent, branches.values()), history.with_files(repository, snapshot)
+    sent = history.already_sent(repository, snapshot)
+    recent = history.with_files(repository, parent, branches.values())
+    # A branch may have forked long ago, and then it is a great deal to send the default branch's files.
+    held = history.with_files(repository, snapshot, sent.intersection(branches.values()))
     new = [one for one in recent if one not in held]
 
     kinds = dict.fromkeys(commits, "commit")
-    kinds |= dict.fromkeys(history.tag_objects(on_history) - history.sent_tags(repository, snapshot), "tag")
+    kinds |= dict.fromkeys(history.tag_objects(on_history) - sent, "tag")
     for kind, oid in trees.added_objects(objects, repository.tree_id(parent), repository.tree_id(commit)):
         kinds[oid] = kind
     pack = [GitObject(kind, objects.read(kind, oid), oid) for oid, kind in kinds.items()]
