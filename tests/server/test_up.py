@@ -11,8 +11,10 @@ import pytest
 import redis
 
 from patchkiln import Client
+from patchkiln.config.operator import load_config
 from patchkiln.queue.store import Store
 from patchkiln.queue.tokens import Tokens
+from patchkiln.server.up import _own_images
 from tests.cluster import sandbox_kind, toml
 from tests.server.support import batch, homes, patchkiln, reach, up
 from tests.support import RedisServer, make_repo
@@ -66,3 +68,10 @@ def test_up_refuses_to_start_with_no_sandbox(tmp_path):
     env = homes(tmp_path) | {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
     refused = patchkiln("up", make_repo(tmp_path / "shop", {"a.txt": "a\n"}), "--port", "0", **env)
     assert (refused.returncode, "--sandbox bubblewrap" in refused.stderr) == (3, True), refused.stderr
+
+
+def test_up_builds_the_images_of_a_monorepos_projects(tmp_path):
+    policy = '[projects.web]\nfolder = "web"\nimage = "patchkiln/node"\nsetup = ["x"]\nchecks.tests.run = "x"\n'
+    repos = {"shop": {"url": str(make_repo(tmp_path / "shop", {"patchkiln.toml": policy}))}}
+    (tmp_path / "kiln.toml").write_text(toml({"data_dir": str(tmp_path / "data"), "repos": repos}))
+    assert list(_own_images(load_config(tmp_path / "kiln.toml"))) == ["patchkiln/node", "patchkiln/proxy"]

@@ -167,10 +167,13 @@ def _own_images(config: OperatorConfig) -> Iterator[str]:
                 with closing(Repository(source, config.data_dir)) as repository:
                     if tip := repository.tip(repository.default_branch()):
                         policy = repo.policy_in(repository.tree(tip))
-            if RECIPES.named(image := policy.image or DEFAULT_IMAGE):
-                yield image
-            if policy.setup or policy.lock or policy.system_packages:
-                yield "patchkiln/proxy"
+            for one in policy.by_environment():
+                if policy.projects and not (one.checks or one.build or one.fix or one.lock):
+                    continue
+                if RECIPES.named(image := one.image or DEFAULT_IMAGE):
+                    yield image
+                if one.setup or one.lock or one.system_packages:
+                    yield "patchkiln/proxy"
 
 
 @contextmanager
