@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from patchkiln.helpers.python import interpreter, poetry
+from patchkiln.helpers.python.dependencies import seed_packages
 from patchkiln.helpers.python.environment import Environment
 from patchkiln.helpers.python.files import ProjectError
 from patchkiln.helpers.python.install import rebuild
@@ -218,3 +219,9 @@ def test_in_the_image_an_ordinary_edit_is_not_prepared_again_and_a_new_package_i
     assert shop.shows({"src/shop/price.py": "2", "src/shop/tax.py": ""}, look).split() == [str(IMAGE_MINOR), "src/shop"]
     assert "prepare" not in shop.stages()
     assert shop.shows({"src/till/__init__.py": ""}, look).split()[1:] == ["src/shop", "src/till"]
+
+
+@pytest.mark.parametrize(("builder", "below"), [("poetry-core", 66), ("setuptools>=77", 80)])
+def test_an_old_python_gets_a_pkg_resources_that_does_not_warn_unless_setuptools_builds(tmp_path, builder, below):
+    write(tmp_path, {"pyproject.toml": f'[build-system]\nrequires = ["{builder}"]\n[project]\nname = "shop"\n'})
+    assert f"setuptools<{below} ; python_version < '3.12'" in seed_packages(Needs(Manifest(tmp_path), []))

@@ -309,6 +309,13 @@ def test_services_as_ci_has_them(proposed):
     }
 
 
+@pytest.mark.parametrize("migration", ["alembic upgrade head", "alembic -c db/a.ini upgrade heads", "flask db upgrade"])
+def test_the_database_is_migrated_before_the_tests_as_in_ci(proposed, migration):
+    policy = proposed(PACKAGE | workflow([f"poetry run {migration}", "pytest"]))
+    assert policy.checks["tests"].run.startswith(f"{migration} && python -m pytest ")
+    assert recognise(policy.checks["tests"].run)
+
+
 def test_no_server_where_sqlite_will_do(proposed):
     ci = workflow(["pytest"], "    services: {db: {image: postgres}}\n    strategy: {matrix: {db: [sqlite, postgres]}}")
     policy = proposed(SITE | ci | {"site_/settings.py": "E = 'postgresql' if os.getenv('PG') else 'sqlite3'"})

@@ -109,9 +109,17 @@ def _make_environment(environment: Environment, needs: Needs, preferred: int) ->
         shutil.rmtree(folder)
     options = ["--quiet", "--no-config", "--no-project", "--allow-existing"]
     environment.run("uv", "venv", *options, "--python", python, environment.folder)
-    # What `python -m venv` would bring. Old packages import pkg_resources, which setuptools has since dropped.
-    _install(environment, needs.manifest, ["pip", "setuptools<80 ; python_version < '3.12'"], apart=True)
+    _install(environment, needs.manifest, seed_packages(needs), apart=True)
     return True
+
+
+def seed_packages(needs: Needs) -> list[str]:
+    """What `python -m venv` would bring. Old packages import pkg_resources, of which later releases of setuptools warn.
+
+    A project that is built with setuptools may need a recent one, and so gets the last that has pkg_resources at all.
+    """
+    builders = {name_of(line) for one in needs.projects.values() if one.is_package for line in one.build_requirements}
+    return ["pip", f"setuptools<{80 if 'setuptools' in builders else 66} ; python_version < '3.12'"]
 
 
 def _sync(environment: Environment, needs: Needs) -> None:

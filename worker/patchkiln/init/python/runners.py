@@ -32,6 +32,9 @@ _PLUGINS = {
     rf"{SETTINGS}|--ds\b|--reuse-db": "pytest-django",
 }
 _DJANGO_TEST = re.compile(r"(?:([\w./-]*manage\.py)|django-admin(?:\.py)?|-m django) +test\b([^\n&;|]*)")
+_MIGRATES = re.compile(
+    r"\b(?:alembic(?: -c [\w./-]+)? upgrade heads?|flask(?: --app [\w.:]+)? db upgrade|aerich upgrade)\b"
+)
 _NAMES_SETTINGS = re.compile(rf"""(?:{SETTINGS}["'\]]*\s*[=:,]\s*|--(?:settings|ds)[ =])["']?(\w[\w.]*)""")
 
 
@@ -123,6 +126,9 @@ def _pytest(project: Project, habits: Habits, settings: str, declared: set[str])
     if re.search(r"""["'\s=]-[a-z]*x[a-z]*\b|--exitfirst|--maxfail""", re.sub(r"-r ?\w+", "", settings)):
         options.append("--maxfail=0")  # the gate needs the whole suite's results
     run = " ".join(["python -m pytest -q", *map(shlex.quote, dict.fromkeys(options)), f"--junitxml={REPORT}"])
+    # Without the tables, every test that uses the database would fail on the parent too, and so be excused.
+    if migration := _MIGRATES.search("".join(job.commands for job in habits.test_jobs[:1])):
+        run = f"{migration[0]} && {run}"
     # A suite that is written for xdist does not depend on the order of its tests.
     return Check.model_validate(
         {"run": run, "report": "junit"} | ({"shards": "auto"} if "pytest-xdist" in declared else {})
