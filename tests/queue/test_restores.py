@@ -4,7 +4,8 @@ import pytest
 
 from patchkiln.errors import Fault
 from patchkiln.git import receipts
-from patchkiln.git.refs import Moved
+from patchkiln.git.refs import Landed, Moved
+from patchkiln.git.remote import Remote
 from patchkiln.git.repository import Repository
 from patchkiln.jobs.request import JobRequest
 from patchkiln.queue.store import key
@@ -340,3 +341,89 @@ def test_receipts_are_packed_in_batches_and_keep_no_dropped_commit(rig, anywhere
     assert counts == [2, 1, 2]
     assert len(git(rig.repo, "ls-tree", "-r", receipts.PACKED).splitlines()) == 3
     assert git(rig.repo, "for-each-ref", f"--contains={start}", "refs/patchkiln") == ""
+
+
+@pytest.mark.parametrize("backup", ["before it was sent", "queued", "awaiting_approval"])
+def test_a_server_that_has_stopped_taking_receipts_is_searched_after_a_restore(rig, remote, back_up, backup):
+    land_and_pack(rig)
+    limit(rig, "only branches")
+    asks, is_forgotten = backup == "awaiting_approval", backup == "before it was sent"
+    restore = back_up() if is_forgotten else None
+    job = rig.submit(ENTRY, key="k" if is_forgotten else None, require_approval=asks)
+    if asks:
+        rig.drain()
+    restore = restore or back_up()
+    landed = finish(rig, job, "first")
+
+    restore()
+    if is_forgotten:
+        job = rig.submit(ENTRY, key="k")
+    resume_landed_approvals(rig.config, rig.client.transport, rig.folder / "maintenance")
+    rig.drain("second")
+    assert job.status().commit == landed.commit == rig.tip()
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_a_rewind_stands_if_the_worker_died_between_two_pushes(rig, remote, back_up, monkeypatch, is_restored):
+    limit(rig, "not atomic")
+    land_and_pack(rig)
+    job, start, real = rig.submit(ENTRY), rig.tip(), Remote._move
+
+    def move_and_die(*args):
+        assert real(*args) == Landed()
+        raise Crash
+
+    if is_restored:
+        crash_at_landing(rig, monkeypatch, after=False)
+        restore = back_up()
+        rig.run_out(job)
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Remote, "_move", move_and_die)
+        rig.run(rig.claim())
+    rewind(rig, start)
+    if is_restored:
+        restore()
+    assert (finish(rig, job, "second").reason, rig.tip()) == ("conflict", start)
+
+
+def test_a_commit_that_an_atomic_push_left_on_the_server_is_pushed_again(rig, remote, monkeypatch):
+    land_and_pack(rig)
+    job, start = rig.submit(ENTRY), rig.tip()
+    crash_at_landing(rig, monkeypatch, after=True)
+    rewind(rig, start)
+    git(rig.repo, "update-ref", "-d", receipts.LOOSE + job.id)  # as if the server had stored only the objects
+    assert finish(rig, job, "second").commit == rig.tip() != start
+
+
+@pytest.mark.parametrize("is_retried", [False, True])
+def test_a_git_that_was_killed_between_the_two_refs_lands_once(rig, back_up, monkeypatch, is_retried):
+    land_and_pack(rig)
+    job, tip = rig.submit(ENTRY), rig.tip()
+    restore = back_up()
+    crash_at_landing(rig, monkeypatch, after=True)
+    git(rig.repo, "update-ref", "-d", receipts.LOOSE + job.id)
+    commit = rig.tip()
+    if is_retried:  # that writes the receipt, so even a rewind stands
+        finish(rig, job, "first")
+        rewind(rig, tip)
+    else:
+        tip = commit_files(rig.repo, {"after": "1"})
+
+    restore()
+    assert (finish(rig, job, "second").commit, rig.tip()) == (commit, tip)
+
+
+def test_a_longer_result_ttl_revives_no_expired_key(rig, anywhere):
+    job = rig.submit(ENTRY, key="nightly")
+    rig.redis.hset(key("job", job.id), "ttl", 1)
+    rig.drain()
+    until(lambda: not rig.redis.exists(key("job", job.id), *rig.redis.keys(key("key", "*"))))
+    finish(rig, rig.submit(ENTRY, key="nightly"), "first")
+    assert git(rig.repo, "show", "main:b.txt") == "b\nentry\nentry"
+
+
+def test_an_ordinary_job_searches_no_branch(rig, anywhere, monkeypatch):
+    monkeypatch.delattr(receipts.Receipts, "find_on_branch")
+    assert finish(rig, rig.submit(ENTRY), "first").status == "committed"
+    rig.redis.hset(key("server"), "time", 1)  # Redis started long ago
+    assert finish(rig, rig.submit(ENTRY, key="k"), "first").status == "committed"

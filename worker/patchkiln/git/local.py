@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -118,7 +118,9 @@ class Local:
     def fetch_ref(self, ref: str) -> str | None:
         return self.refs.follow(ref)[1]
 
-    def land(self, branch: str, old: str | None, commit: str, receipt: RefUpdate | None) -> LandResult:
+    def land(
+        self, branch: str, old: str | None, commit: str, receipt: RefUpdate | None, before_lone_push: Callable[[], None]
+    ) -> LandResult:
         ref = HEADS + branch
         deadline = time.monotonic() + LOCK_WAIT
         failure: GitFailed | None = None
@@ -131,7 +133,11 @@ class Local:
                     self.update_refs([receipt])
                 return Landed()
             if tip != old:
-                return landed_or_moved(self.objects, commit, tip)
+                result = landed_or_moved(self.objects, commit, tip)
+                if result == Landed() and receipt and self.refs.read(receipt.ref) == receipt.old:
+                    with suppress(GitFailed):  # the ref may still be locked, and the trailer shows the landing too
+                        self.update_refs([receipt])
+                return result
             if receipt and self.refs.read(receipt.ref) != receipt.old:
                 return Moved(tip)
             refusal = self._refusal_for(failure, ref, commit, deadline) if failure else None
@@ -147,7 +153,7 @@ class Local:
                     return Refused(f"{self.address} cannot be written to: {error}")
                 raise
 
-    def may_have_dropped(self, branch: str, commit: str) -> bool:
+    def may_have_dropped(self, branch: str, commit: str, *, may_lack_receipt: bool) -> bool:
         return False  # `land` finds that out from the reflog
 
     def update_refs(self, updates: Sequence[RefUpdate]) -> None:

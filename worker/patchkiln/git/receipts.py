@@ -8,6 +8,7 @@ the one ref `refs/patchkiln/receipts`, where they stay for good.
 """
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -30,6 +31,7 @@ MISDATED = 20  # a search of a branch goes past this many commits in a row that 
 class Receipt(NamedTuple):
     commit: str
     time: float  # of the landing, in seconds since the epoch
+    expires: float = math.inf  # a job that is submitted after this is another one
 
 
 def refs_for(job_id: str) -> tuple[str, str]:
@@ -38,7 +40,7 @@ def refs_for(job_id: str) -> tuple[str, str]:
 
 
 class Receipts:
-    """A key may be used again once its result has expired, and gives the same job id. `since` says when that was."""
+    """A key may be used again once its result has expired, and gives the same job id. So a receipt expires too."""
 
     def __init__(self, objects: Objects, refs: Refs) -> None:
         self._objects, self._refs = objects, refs
@@ -47,7 +49,12 @@ class Receipts:
         """Whether the repository is known to take receipts. The first one is packed at once, to show that."""
         return self._refs.read(PACKED) is not None
 
-    def find(self, job_id: str, since: float) -> Receipt | None:
+    def find(self, job_id: str, submitted_at: float) -> Receipt | None:
+        receipt = self.latest(job_id)
+        return receipt if receipt and submitted_at <= receipt.expires else None
+
+    def latest(self, job_id: str) -> Receipt | None:
+        """The last receipt with this job id, even if it has expired."""
         # In this order, since a receipt is packed before its ref is removed.
         if loose := self._refs.read(LOOSE + job_id):
             text = self._message(loose)
@@ -56,7 +63,7 @@ class Receipts:
         else:
             return None
         fields = json.loads(text)
-        return Receipt(fields["commit"], fields["time"]) if fields["time"] >= since else None
+        return Receipt(fields["commit"], fields["time"], fields["expires"])
 
     def find_on_branch(self, job_id: str, since: float, tip: str) -> Receipt | None:
         """Look for the job's trailer instead, in the commits that were made since then."""
@@ -72,7 +79,7 @@ class Receipts:
             seen |= parents
         return None
 
-    def write(self, job_id: str, since: float, receipt: Receipt, *, has_rival: bool) -> RefUpdate:
+    def write(self, job_id: str, submitted_at: float, receipt: Receipt, *, has_rival: bool) -> RefUpdate:
         """The update that goes with a landing. It fails if another attempt has landed the job.
 
         `has_rival` says that an earlier attempt began to push, and may still be alive.
@@ -84,7 +91,7 @@ class Receipts:
         made = new_object("commit", format_commit(tree.oid, None, who, who, text), like=commit)
         self._objects.write([tree, made])
         present = self._refs.read(LOOSE + job_id)
-        return RefUpdate(LOOSE + job_id, None if self.find(job_id, since) else present, made.oid)
+        return RefUpdate(LOOSE + job_id, None if self.find(job_id, submitted_at) else present, made.oid)
 
     def due(self, loose: Mapping[str, str]) -> dict[str, str]:
         """Those of the loose receipts that are to be packed now."""

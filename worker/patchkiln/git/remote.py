@@ -7,7 +7,7 @@ branches in the mirror may be out of date.
 import os
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -112,12 +112,16 @@ class Remote:
                 raise
             return (self.git_dir / "FETCH_HEAD").read_bytes().split()[0].decode()
 
-    def land(self, branch: str, old: str | None, commit: str, receipt: RefUpdate | None) -> LandResult:
+    def land(
+        self, branch: str, old: str | None, commit: str, receipt: RefUpdate | None, before_lone_push: Callable[[], None]
+    ) -> LandResult:
         move = RefUpdate(HEADS + branch, old, commit)
         if receipt and not self.refuses_receipts:
             result = self._move(move, receipt)
             if not isinstance(result, Refused):
                 return result
+        if receipt:
+            before_lone_push()
         # A hook declines the whole push, so only the branch alone shows which of the two refs was refused.
         result = self._move(move)
         if receipt and result == Landed() and time.monotonic() > self._no_receipts_until:
@@ -127,10 +131,10 @@ class Remote:
                     log.warning("the remote refuses receipts", url=self.address, error=_push_error(done).detail)
         return result
 
-    def may_have_dropped(self, branch: str, commit: str) -> bool:
-        """Whether a server that keeps no receipts has the commit, but not on the branch. It may have been there."""
+    def may_have_dropped(self, branch: str, commit: str, *, may_lack_receipt: bool) -> bool:
+        """Whether the server has the commit off the branch, where it may have been without leaving a receipt."""
         refs = self._sync([HEADS + branch], [RECEIPTS])
-        if not self.refuses_receipts and any(ref.startswith(RECEIPTS) for ref in refs):
+        if not (may_lack_receipt or self.refuses_receipts) and any(ref.startswith(RECEIPTS) for ref in refs):
             return False
         if landed_or_moved(self.objects, commit, refs.get(HEADS + branch)) == Landed():
             return False

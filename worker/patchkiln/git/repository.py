@@ -292,33 +292,45 @@ class Repository:
 
     @os_errors_as_faults()
     def land(
-        self, branch: str, old: str | None, commit: str, *, parent_is_old: bool = True, receipt: RefUpdate | None = None
+        self,
+        branch: str,
+        old: str | None,
+        commit: str,
+        *,
+        parent_is_old: bool = True,
+        receipt: RefUpdate | None = None,
+        before_lone_push: Callable[[], None] = lambda: None,
     ) -> LandResult:
         """Move `branch` from `old` (None: create it) to `commit`, durably and with the receipt. Safe to repeat.
 
         `Landed` also when the commit is on the branch already. Raises `Fault` when the outcome is not known.
+        `before_lone_push` is called if the branch is about to be pushed without the receipt.
         """
         if not is_branch_name(branch):
             return Refused(f"{branch!r} is not a valid branch name")
         self.objects.require_commit(commit)
         if parent_is_old and old and self.parent(commit) != old:
             return Refused(f"{commit} does not follow {old}, so landing it would drop commits")
-        return self._origin.land(branch, old, commit, receipt)
+        return self._origin.land(branch, old, commit, receipt, before_lone_push)
 
     @os_errors_as_faults()
-    def find_landing(self, job_id: str, branch: str, since: float) -> receipts.Receipt | None:
-        """What the job has landed since that time, as of the last refresh that followed it."""
+    def find_landing(
+        self, job_id: str, branch: str, submitted_at: float, since: float, *, may_lack_receipt: bool
+    ) -> receipts.Receipt | None:
+        """What the job has landed, as of the last refresh that followed it. A search goes back as far as `since`."""
         self._cache.ready()
-        receipt = self.receipts.find(job_id, since)
-        if receipt or (self.receipts.exist() and not self._origin.refuses_receipts):
+        receipt = self.receipts.find(job_id, submitted_at)
+        if receipt or (self.receipts.exist() and not (may_lack_receipt or self._origin.refuses_receipts)):
             return receipt
         tip = self.tip(branch)
-        return self.receipts.find_on_branch(job_id, since, tip) if tip else None
+        found = self.receipts.find_on_branch(job_id, since, tip) if tip else None
+        expired = self.receipts.latest(job_id)
+        return None if found and expired and found.commit == expired.commit else found
 
     @os_errors_as_faults()
-    def may_have_dropped(self, branch: str, commit: str) -> bool:
+    def may_have_dropped(self, branch: str, commit: str, *, may_lack_receipt: bool) -> bool:
         """Whether the commit may have been on the branch once, although there is no receipt to say so."""
-        return self._origin.may_have_dropped(branch, commit)
+        return self._origin.may_have_dropped(branch, commit, may_lack_receipt=may_lack_receipt)
 
     @os_errors_as_faults()
     def pack_receipts(self) -> None:

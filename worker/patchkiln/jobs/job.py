@@ -140,6 +140,7 @@ class Progress(_Stored):
     landing: Landing | None = None
     delivery: Delivery | None = None
     misses: int = 0  # how often the branch moved just before landing
+    pushed_without_receipt: bool = False  # an attempt began to push the branch alone
     timings: dict[str, float] = Field(default_factory=dict)
 
 
@@ -184,6 +185,7 @@ class JobRecord:
     trace: TraceContext | None = None  # its caller's; None for work that is not traced
     overdue: bool = False  # outages have held it past its deadline
     in_doubt: bool = False  # Redis has restarted since a worker last found that it had not landed
+    redis_started_at: float = 0  # it may have forgotten what happened before then
     result_ttl: float | None = None  # None: nothing keeps the job, so nothing can run it a second time
 
     @property

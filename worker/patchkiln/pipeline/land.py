@@ -26,7 +26,9 @@ def find_receipt(job: JobRecord, repository: Repository) -> Receipt | None:
     """What an earlier attempt landed, as of the last refresh."""
     if not (job.branch and leaves_receipt(job)):
         return None
-    return repository.find_landing(job.id, job.branch, _since(job))
+    return repository.find_landing(
+        job.id, job.branch, job.submitted_at, _since(job), may_lack_receipt=_may_lack_receipt(job)
+    )
 
 
 def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome | None:
@@ -36,18 +38,31 @@ def land(context: Context, landing: Landing, *, is_repeat: bool) -> JobOutcome |
     # If the candidate cannot be rebuilt, its parent has left the repository. So it did not land, and cannot.
     if not context.candidates.fetch(commit):
         return None
-    if is_repeat and leaves_receipt(job) and repository.may_have_dropped(job.branch, commit):
+    may_lack_receipt = job.in_doubt or job.progress.pushed_without_receipt
+    if (
+        is_repeat
+        and leaves_receipt(job)
+        and repository.may_have_dropped(job.branch, commit, may_lack_receipt=may_lack_receipt)
+    ):
         cause = f"{commit[:12]} reached the server but is not on {job.branch}, so a person may have dropped it"
         return rejected("conflict", f"Rejected: {cause}.")
     receipt = None
     if leaves_receipt(job):
-        if repository.receipts.find(job.id, _since(job)):  # another process may have brought it into the mirror
+        if repository.receipts.find(job.id, job.submitted_at):  # another process may have brought it into the mirror
             return None
         now = max(time.time(), job.submitted_at)  # that is by the clock of Redis, which may be ahead of ours
         has_rival = is_repeat or (job.progress.misses > 0 and job.attempts > 1)
-        receipt = repository.receipts.write(job.id, _since(job), Receipt(commit, now), has_rival=has_rival)
+        record = Receipt(commit, now, expires=now + (job.result_ttl or 0))
+        receipt = repository.receipts.write(job.id, job.submitted_at, record, has_rival=has_rival)
     try:
-        result = repository.land(job.branch, old_tip, commit, parent_is_old=not job.request.replace, receipt=receipt)
+        result = repository.land(
+            job.branch,
+            old_tip,
+            commit,
+            parent_is_old=not job.request.replace,
+            receipt=receipt,
+            before_lone_push=lambda: _note_lone_push(context),
+        )
     except PushFailed as failure:
         if not (is_repeat and job.overdue):
             raise
@@ -90,6 +105,17 @@ def _committed(context: Context, commit: str, *, moves_draft: bool, note: str = 
     summary = "\n".join(filter(None, lines))
     draft = job.draft and job.draft.model_copy(update={"history": [Change(commit, commit)], "origin": job.branch})
     return JobOutcome(status="committed", summary=summary, commit=commit, draft=draft if moves_draft else None)
+
+
+def _note_lone_push(context: Context) -> None:
+    """Only this process knows of the server's limit, and it may die before the job ends."""
+    context.job.progress.pushed_without_receipt = True
+    context.store.save_progress()
+
+
+def _may_lack_receipt(job: JobRecord) -> bool:
+    """A landing may have left no receipt if the job says so, or if Redis may have forgotten what the job did."""
+    return job.progress.pushed_without_receipt or job.in_doubt or job.redis_started_at > _since(job)
 
 
 def _since(job: JobRecord) -> float:

@@ -64,6 +64,7 @@ class Lease:
     ) -> None:
         self.job = read_job(fence["id"], record)
         self.job.overdue, self.job.in_doubt = reply["overdue"], reply["in_doubt"]
+        self.job.redis_started_at = reply["started"] / 1000
         self.job.progress.timings.setdefault("queue", max(0, reply["now"] - self.job.submitted_at * 1000))
         self.store, self.token, self.entry = store, str(fence["token"]), record[b"entry"].decode()
         self.joined = record.get(b"joined", b"").decode()  # the task that checks the job's draft ahead, if any

@@ -32,6 +32,7 @@ def resume_landed_approvals(operator: OperatorConfig, transport: RedisTransport,
     for job_id in approvals_in_doubt(transport.store):
         with suppress(UnknownJob):
             job = transport.brief(job_id)
+            job.in_doubt = True
             jobs[job.request.repo].append(job)
 
     def look(name: str, repository: Repository) -> None:

@@ -15,9 +15,15 @@ local function restart_clock()
   restarted = tonumber(known[2]) or 0
   if known[1] ~= run_id then
     restarted = known[1] and tonumber(redis.call('GET', key('clock'))) or 0
-    redis.call('HSET', key('server'), 'run_id', run_id, 'clock', restarted)
+    redis.call('HSET', key('server'), 'run_id', run_id, 'clock', restarted, 'time', now)
   end
   return restarted
+end
+
+-- When that restart was noticed. A first start counts too, since Redis may have lost everything.
+local function start_time()
+  restart_clock()
+  return tonumber(redis.call('HGET', key('server'), 'time')) or 0
 end
 
 local function is_in_doubt(job)

@@ -39,6 +39,7 @@ function operations.claim()
     if job.lane == 'checks' then wake_for_tasks() end
   end
   local reply = { id = job.id, place = place(job), now = now, overdue = is_overdue(job), in_doubt = is_in_doubt(job) }
+  reply.started = start_time()
   return reply, redis.call('HGETALL', key('job', job.id))
 end
 
