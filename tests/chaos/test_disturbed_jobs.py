@@ -162,6 +162,8 @@ def test_sigterm_to_the_whole_group_hands_the_job_back(shop):
     shop.worker.process.wait(60)
     until(lambda: not shop.sleepers())
     assert job.status().status == "queued"
+    if sandbox_kind() == "docker":
+        assert shop.worker.things() == ([], [])
     shop.worker.start()
     shop.release()
     shop.assert_landed_once(job, attempts=1)

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -93,6 +94,8 @@ class Maintenance:
         for _ in range(SHORT_THREADS):
             self._busy.acquire(timeout=STOP_WAIT)
         self._runner.close()
+        with suppress(PatchkilnError, SandboxError, OSError):
+            self._sweep_sandboxes()  # a slot that died has left its containers, and no later worker may come
 
     def _repeat(self, duty: Callable[[], None], pause: float) -> None:
         while not self._stop.is_set():
