@@ -3,6 +3,7 @@ import os
 
 import docker
 import pytest
+import structlog
 from hypothesis import settings
 
 from tests.gitea import gitea  # noqa: F401 (here, so that all folders share one server)
@@ -25,6 +26,13 @@ def pytest_runtest_setup(item):
         if os.environ.get("CI"):
             pytest.fail("CI needs a Docker engine")
         pytest.skip(f"no Docker engine answers, for {item.location[0]}")
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A command that runs in this process sets a level of logging, which would hide lines from later tests."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def test_the_command_line(capsys, monkeypatch):
     with pytest.raises(SystemExit) as ending:
         finish(RESULT, as_json=False)
     shown = capsys.readouterr()
-    assert "test: test_a \u202eb failed" in shown.err
+    assert "test: test_a ⟨U+202E⟩b failed" in shown.err
     assert (ending.value.code, shown.out.splitlines()[1].split()[:2]) == (EXIT_REJECTED, ["slow", "stopped"])
 
 

@@ -65,6 +65,6 @@ def test_jobs_land_over_redis_and_through_the_api(stack, tmp_path):
         assert (half.result(120).reason, whole.result(120).status) == ("checks_failed", "committed")
     shop.assert_renamed("agent/rename")
 
-    (make_token,), (curl,) = blocks("docs/images.md", "sh"), blocks("docs/http.md", "sh")
+    make_token, (curl,) = blocks("docs/images.md", "sh")[-1], blocks("docs/http.md", "sh")
     result = json.loads(shell(f"{make_token.replace('docker compose', COMPOSE)}PATCHKILN_URL={url}\n{curl}"))
     assert (result["commit"], result["submitted_by"]) == (git(shop.path, "rev-parse", "agent/hello"), "ci")
