@@ -427,3 +427,20 @@ def test_an_ordinary_job_searches_no_branch(rig, anywhere, monkeypatch):
     assert finish(rig, rig.submit(ENTRY), "first").status == "committed"
     rig.redis.hset(key("server"), "time", 1)  # Redis started long ago
     assert finish(rig, rig.submit(ENTRY, key="k"), "first").status == "committed"
+
+
+def test_a_search_of_a_branch_reads_only_what_is_new_and_forgets_what_was_dropped(rig, monkeypatch):
+    jobs = [finish(rig, rig.submit(create(f"file-{number}")), "first") for number in range(4)]
+    with rig.pipelines["first"].repositories.open(rig.config.repo("shop")) as repository:
+        search, read, commits = receipts.Receipts(repository.objects, None), repository.objects.read, set()
+        monkeypatch.setattr(repository.objects, "read", lambda kind, oid: commits.add(oid) or read(kind, oid))
+
+        def found(job, at):
+            receipt = search.find_on_branch(job.job_id, 0, "main", at.commit)
+            return receipt and receipt.commit
+
+        assert (found(jobs[0], at=jobs[2]), found(jobs[3], at=jobs[2])) == (jobs[0].commit, None)
+        commits.clear()
+        assert [found(job, at=jobs[3]) for job in jobs] == [job.commit for job in jobs]
+        assert commits == {jobs[3].commit}
+        assert [found(job, at=jobs[1]) for job in jobs] == [jobs[0].commit, jobs[1].commit, None, None]

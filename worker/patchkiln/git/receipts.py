@@ -9,6 +9,7 @@ the one ref `refs/patchkiln/receipts`, where they stay for good.
 
 import json
 import math
+import re
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -26,12 +27,23 @@ PACKED = f"{RECEIPTS}receipts"
 PACK_AT = 64  # loose receipts
 LATE_PUSH = 24 * 3600  # seconds for which a frozen worker may yet send its push, which only a loose receipt stops
 MISDATED = 20  # a search of a branch goes past this many commits in a row that are too old, as a clock may be wrong
+SEARCHES = 8  # branches whose last search is remembered
+SEARCH_LIFE = 3600  # seconds for which it is, and by which it goes further back to serve jobs that have waited
+
+_JOB_TRAILER = re.compile(rf"\n{TRAILER}: (\S+)\n\Z")
 
 
 class Receipt(NamedTuple):
     commit: str
     time: float  # of the landing, in seconds since the epoch
     expires: float = math.inf  # a job that is submitted after this is another one
+
+
+class _Search(NamedTuple):
+    tip: str | None
+    since: float
+    expires: float  # by the monotonic clock
+    landings: dict[str, Receipt]  # by job id
 
 
 def refs_for(job_id: str) -> tuple[str, str]:
@@ -44,6 +56,7 @@ class Receipts:
 
     def __init__(self, objects: Objects, refs: Refs) -> None:
         self._objects, self._refs = objects, refs
+        self._searches: dict[str, _Search] = {}  # by branch, least recently used first
 
     def exist(self) -> bool:
         """Whether the repository is known to take receipts. The first one is packed at once, to show that."""
@@ -65,19 +78,38 @@ class Receipts:
         fields = json.loads(text)
         return Receipt(fields["commit"], fields["time"], fields["expires"])
 
-    def find_on_branch(self, job_id: str, since: float, tip: str) -> Receipt | None:
-        """Look for the job's trailer instead, in the commits that were made since then."""
+    def find_on_branch(self, job_id: str, since: float, branch: str, tip: str) -> Receipt | None:
+        """Look for the job's trailer instead, in the commits that were made since then.
+
+        Every job on a branch may have to look, so each reads only the commits that came after the last one's search.
+        """
+        known = self._searches.pop(branch, None)
+        if not known or since < known.since or time.monotonic() > known.expires:
+            known = _Search(None, since - SEARCH_LIFE, time.monotonic() + SEARCH_LIFE, {})
+        search = self._searches[branch] = self._search(tip, known)
+        if len(self._searches) > SEARCHES:
+            del self._searches[next(iter(self._searches))]
+        receipt = search.landings.get(job_id)
+        return receipt if receipt and receipt.time >= int(since) else None
+
+    def _search(self, tip: str, known: _Search) -> _Search:
+        landings: dict[str, Receipt] = {}
         waiting, seen = [(tip, 0)], {tip}
         for commit, too_old in waiting:
+            if commit == known.tip:
+                continue
             data = self._objects.read("commit", commit)
             made = parse_identity(data, "committer").time
-            if made >= int(since) and parse_message(data).endswith(f"\n{TRAILER}: {job_id}\n"):
-                return Receipt(commit, made)
-            too_old = too_old + 1 if made < int(since) else 0
+            if trailer := _JOB_TRAILER.search(parse_message(data)):
+                landings.setdefault(trailer[1], Receipt(commit, made))
+            too_old = too_old + 1 if made < int(known.since) else 0
             parents = set(self._objects.parents(commit)) - seen if too_old < MISDATED else set()
             waiting += [(parent, too_old) for parent in parents]
             seen |= parents
-        return None
+        if known.tip not in seen:  # the branch was rewritten, so it has been searched anew
+            known.landings.clear()
+        known.landings.update(landings)
+        return known._replace(tip=tip)
 
     def write(self, job_id: str, submitted_at: float, receipt: Receipt, *, has_rival: bool) -> RefUpdate:
         """The update that goes with a landing. It fails if another attempt has landed the job.

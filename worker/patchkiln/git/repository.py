@@ -323,7 +323,7 @@ class Repository:
         if receipt or (self.receipts.exist() and not (may_lack_receipt or self._origin.refuses_receipts)):
             return receipt
         tip = self.tip(branch)
-        found = self.receipts.find_on_branch(job_id, since, tip) if tip else None
+        found = self.receipts.find_on_branch(job_id, since, branch, tip) if tip else None
         expired = self.receipts.latest(job_id)
         return None if found and expired and found.commit == expired.commit else found
 
