@@ -107,7 +107,8 @@ class _Search:
         policy, old = self.installed.policy, self.installed.baseline.failing_linters
         for name, check in policy.checks.items():
             if check.report and not holds_tests(check.report):
-                done = self.container.run(self.installed.shell(*policy.build, with_report(self.installed.step(check))))
+                step = with_report(self.installed.step(check, changed=texts))
+                done = self.container.run(self.installed.shell(*policy.build, step))
                 if done.output.count("\n") != old[name] if name in old else done.status:
                     return False
         return True

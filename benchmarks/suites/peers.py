@@ -25,7 +25,7 @@ from benchmarks.peers import LABEL, RUN_ID, used_once_pool
 from benchmarks.suites.projects import Project, digest
 from benchmarks.work import expect
 from patchkiln import helpers
-from patchkiln.config.paths import matcher
+from patchkiln.checks.plan import changed_list
 from patchkiln.config.policy import Check, holds_tests
 from patchkiln_sandbox.docker.images import host_arguments, host_files
 
@@ -101,24 +101,26 @@ class Installed:
     def checks(self, changed: Iterable[str] = ()) -> list[str]:
         """The command for a whole job."""
         steps = [
-            _timing(name) + self.step(check) + (" || true" if name in self.baseline.failing_linters else "")
+            _timing(name)
+            + self.step(check, changed=changed)
+            + (" || true" if name in self.baseline.failing_linters else "")
             for name, check in self.policy.checks.items()
         ]
         return self.shell(*self.fix(changed), *self.policy.build, *steps)
 
     def fix(self, changed: Iterable[str]) -> list[str]:
         """The steps that format the changed files."""
-        files = shlex.join(filter(matcher(self.policy.fix_when or ["*"]), changed))
-        listing = f"printf '%s\\n' {files} > /tmp/changed; export PATCHKILN_CHANGED=/tmp/changed; "
-        return [_timing("fix") + listing + step for step in self.policy.fix if files]
+        listing = _listing(changed, self.policy.fix_when)
+        return [_timing("fix") + listing + step for step in self.policy.fix if listing]
 
-    def step(self, check: Check, *test_files: str, timeout: float | None = None) -> str:
+    def step(self, check: Check, *test_files: str, changed: Iterable[str] = (), timeout: float | None = None) -> str:
         """A check that stops at its first failure."""
         options = [f"--deselect={test}" if "::" in test else f"--ignore={test}" for test in self.baseline.failing_tests]
         variables = check.env | {"PYTEST_ADDOPTS": shlex.join(["-x", *options, *test_files])}
         script = f'export GOFLAGS="$GOFLAGS -failfast"; {check.run.replace("--no-fail-fast", "--fail-fast")}'
         limit = f"timeout --kill-after=1 {timeout:.0f} " if timeout else ""
-        return f"cd {shlex.quote(check.cwd)} && {_assign(variables)} {limit}sh -c {shlex.quote(script)}"
+        start = f"{_listing(changed, check.paths, check.cwd)}cd {shlex.quote(check.cwd)}"
+        return f"{start} && {_assign(variables)} {limit}sh -c {shlex.quote(script)}"
 
     def _install(self) -> None:
         warm = self.folder / "warm"
@@ -256,6 +258,12 @@ def _timing(name: str) -> str:
     """Shell that prints when its subshell began and ended. It starts no program, so it costs the peer nothing."""
     at_exit = f"read ended _ < /proc/uptime; echo {TIMED} {shlex.quote(name)} $began $ended"
     return f"read began _ < /proc/uptime; trap {shlex.quote(at_exit)} EXIT; "
+
+
+def _listing(changed: Iterable[str], patterns: list[str], cwd: str = ".") -> str:
+    """Shell that lists the changed files in $PATCHKILN_CHANGED. It is empty if the patterns name none of them."""
+    text = changed_list(changed, patterns, cwd).file.data.decode()
+    return text and f"printf %s {shlex.quote(text)} > /tmp/changed; export PATCHKILN_CHANGED=/tmp/changed; "
 
 
 def _assign(variables: dict[str, str]) -> str:
