@@ -3,6 +3,7 @@
 Only the checks are scripted, so that a test can act at an exact point of a job's life.
 """
 
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -29,6 +30,9 @@ class ScriptedChecks:
 
     def __init__(self):
         self.seen, self.during = [], []
+
+    def one_job(self):
+        return nullcontext()
 
     def fix(self, request):
         return {}

@@ -193,6 +193,9 @@ class Backend(Protocol):
     def open(self, spec: Spec) -> Sandbox:
         """A fresh sandbox: one started ahead if there is one. Demand refills the pool, if the backend keeps one."""
 
+    def one_job(self) -> AbstractContextManager[None]:
+        """Put off replacing and removing used sandboxes, which would slow those that the job opens after them."""
+
     def start_ahead(self, spec: Spec) -> None:
         """Fill the pool for this spec, if the backend keeps one, and wait until its sandboxes have started."""
 

@@ -69,6 +69,18 @@ def test_the_pool_follows_demand_and_replaces_the_dead(docker_backend, engine, r
     until(lambda: not running("patchkiln=sandbox"))
 
 
+def test_no_sandbox_is_replaced_or_removed_between_those_of_one_job(docker_backend, running):
+    backend = docker_backend(pool_size=2)
+    spec = Spec(backend.pin(None))
+    backend.start_ahead(spec)
+    with backend.one_job():
+        used = use(backend, spec)
+        assert backend._pool._used == [used]
+        assert not backend._pool._spares[-1].wanted.is_set()
+    settle(backend)
+    until(lambda: used.container.id not in running() and len(running("patchkiln=sandbox")) == 2)
+
+
 def settle(backend):
     for spare in backend._pool._spares:
         spare.sandbox.result()

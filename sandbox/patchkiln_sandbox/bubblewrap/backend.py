@@ -7,7 +7,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from patchkiln_sandbox.api import ENV, BackendName, Command, Egress, Sandbox, SandboxError, SandboxUnavailable, Spec
@@ -84,6 +84,9 @@ class BubblewrapBackend:
 
     def cache_image(self, image: str) -> None:
         """The programs are the host's own."""
+
+    def one_job(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def start_ahead(self, spec: Spec) -> None:
         """There is no pool, since a sandbox starts in milliseconds."""

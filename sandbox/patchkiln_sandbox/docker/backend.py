@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -71,6 +71,9 @@ class DockerBackend:
     def open(self, spec: Spec) -> Sandbox:
         self._cache.require(_entry_names(spec, self._overlay), verify=False)  # a spare may hold a dropped layer
         return self._pool.take(spec)
+
+    def one_job(self) -> AbstractContextManager[None]:
+        return self._pool.one_job()
 
     def start_ahead(self, spec: Spec) -> None:
         self._pool.fill(spec)

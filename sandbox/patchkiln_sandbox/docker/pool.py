@@ -36,6 +36,7 @@ class Pool:
         self._spares: list[Spare] = []  # oldest first
         self._in_use: dict[SupervisedSandbox, Spec] = {}
         self._used: list[SupervisedSandbox] = []  # closed, and to be removed when the job's other sandboxes are
+        self._jobs = 0
         self._closed = threading.Event()
         self._starters = ThreadPoolExecutor(max(self.cap, 1), "sandbox-start")
         self._removers = ThreadPoolExecutor(8, "sandbox-remove")
@@ -55,6 +56,17 @@ class Pool:
         except SandboxError:
             self._start_refills()  # no sandbox will be taken back
             raise
+
+    @contextmanager
+    def one_job(self) -> Iterator[None]:
+        with self._lock:
+            self._jobs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._jobs -= 1
+                self._remove_used()
 
     def fill(self, spec: Spec) -> None:
         with self._lock:
@@ -93,6 +105,7 @@ class Pool:
             self.discard(lambda _: True)
             for sandbox in self._in_use.copy():
                 self._take_back(sandbox)
+            self._remove_used()
         self._starters.shutdown()
         self._removers.shutdown()
 
@@ -149,14 +162,18 @@ class Pool:
         return any(not spec.background for spec in self._in_use.values())
 
     def _take_back(self, sandbox: SupervisedSandbox) -> None:
+        with self._lock:
+            if self._in_use.pop(sandbox, None):
+                self._used.append(sandbox)
+            self._remove_used()
+
+    def _remove_used(self) -> None:
         def remove(used: SupervisedSandbox) -> None:
             if self._size:  # with no pool, the process is about to wait for this
                 self._closed.wait(REMOVAL_DELAY)
             self._start_refills()
             used.remove()
 
-        with self._lock:
-            if self._in_use.pop(sandbox, None):
-                self._used.append(sandbox)
-            while self._used and (not self._is_busy() or len(self._used) > self._size):
-                self._removers.submit(remove, self._used.pop(0))
+        can_wait = (self._jobs or self._is_busy()) and not self._closed.is_set()
+        while len(self._used) > (self._size if can_wait else 0):
+            self._removers.submit(remove, self._used.pop(0))

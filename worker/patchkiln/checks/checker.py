@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +46,10 @@ class Checker:
         self.mapper = Mapper(self._maps)
         self._lock = threading.Lock()
         self._started: Provisioner | None = None
+
+    def one_job(self) -> AbstractContextManager[None]:
+        """Around all the calls that one job makes. Until the backend has started, it has no sandboxes to replace."""
+        return self._started.backend.one_job() if self._started else nullcontext()
 
     def check(self, request: CheckRequest) -> CheckRuns:
         """Run the checks that are due on the candidate and, where the gate needs it, on its parent."""

@@ -61,7 +61,7 @@ class Pipeline:
         self, job: JobRecord, config: RepoConfig, store: JobStore, queue: MergeQueue, checks: Checks | None = None
     ) -> JobOutcome:
         """Raises Fault when the job should be tried again, and Released when it is no longer this attempt's."""
-        with traced(job):
+        with traced(job), self.checker.one_job():
             outcome = self._attempt(job, config, store, queue, checks or Checks(self.checker))
             describe_outcome(job, outcome)
             return outcome
