@@ -154,6 +154,20 @@ def test_a_script_that_reads_the_changed_list_is_compared_on_the_same_paths(red)
     assert (result.status, result.already_failing, result.vanished) == ("passed", ["red"], [])
 
 
+def test_a_linter_of_changed_files_runs_on_the_parent_only_if_it_finds_something(red):
+    lint = {"run": '! xargs grep -Hn ugly < "$PATCHKILN_CHANGED" | sed "s/ugly/ ugly/" | grep .', "report": "log"}
+    checks = {"lint": lint, "tests": {"run": "sh suite.sh cases/green", "report": "junit"}}
+    shop = red({"a.py": "", "b.py": "", "old.py": "ugly\n"})
+    shop.policy |= {"checks": checks, "parallel": True}
+    assert parent_runs(shop, {"a.py": "fine\n"}) == (True, 1)
+    assert parent_runs(shop, {"b.py": "fine\n"}) == (True, 0)
+    assert shop.run({"b.py": "good\n"}).summary == "Passed: lint, tests (1 test ran)."
+
+    assert parent_runs(shop, {"old.py": "ugly\nfine\n"}) == (True, 1)
+    assert {"name": "lint", "status": "failed"} not in [event.data for event in shop.events]
+    assert parent_runs(shop, {"b.py": "ugly\n"}) == (False, 1)
+
+
 def test_a_parent_that_cannot_be_built_excuses_nothing_but_can_be_mended(red):
     shop = red({"build.sh": "false"}, build=["sh build.sh"])
 

@@ -14,7 +14,7 @@ from patchkiln.checks.plan import VARIABLE, Planned, files_of, picking, plan_all
 from patchkiln.checks.pytest.maps import SuiteMaps
 from patchkiln.checks.records import Records, Remembered
 from patchkiln.checks.runner import CheckRunner
-from patchkiln.config.policy import POLICY_FILE, Check
+from patchkiln.config.policy import POLICY_FILE, Check, holds_tests
 from patchkiln.errors import Fault
 from patchkiln.gate.assessing import Assessment, CheckRun, needs_baseline
 from patchkiln.gate.comparing import tests_run
@@ -96,6 +96,7 @@ class Baseline:
         self._parent = request.of_parent()
         self._planned = plan_all(request, checks, request.altered)
         self._known: dict[str, _Known] = {}
+        self._put_off: list[Planned] = []  # linters, which run on the parent only if they fault the candidate
         self._failed_step: str | None = None  # the first line of what the parent's failed step said
         if wanted := [one for one in self._planned if needs_baseline(request.policy, one.check)]:
             self._records = Records(self._parent, self.environment.key)
@@ -111,6 +112,10 @@ class Baseline:
 
     def is_fresh(self, name: str) -> bool:
         return name in self._known and self._known[name].fresh
+
+    def will_compare(self, name: str) -> bool:
+        """Whether the check's run on the parent is known, or is still to be made if it is needed."""
+        return any(one.name == name for one in self._put_off) or name in self._known
 
     def note_passes(self, name: str, tests: set[str]) -> None:
         """The parent has just passed these tests, so it need not run again for their sake."""
@@ -136,6 +141,10 @@ class Baseline:
                     found[name] = known.in_doubt(assessment, can_pick=pick and bool(known.report.runner))
             return {name: tests for name, tests in found.items() if tests}
 
+        if needed := [one for one in self._put_off if one.name in candidate and candidate[one.name].has_faults]:
+            self._run_whole(needed)
+            self._remember(needed)
+            self._put_off = [one for one in self._put_off if one not in needed]
         if not (first := doubts(self._planned, pick=True)):
             return
         doubted = [one for one in self._planned if one.name in first]
@@ -154,6 +163,10 @@ class Baseline:
                 seen_twice = set(record.seen_twice)
                 self._known[one.name] = _Known(record.run, record.at, False, True, seen_twice)
         missing = [one for one in wanted if one.name not in self._known]
+        # A linter that is given the changed files would otherwise start with a run of the parent in nearly every job.
+        if self._known and not any(holds_tests(one.check.report) or one.check.retries for one in missing):
+            self._put_off = missing
+            return
         is_landed = self._parent.candidate == self._parent.tip and not self._parent.extra_args
         mapped = (one for one in missing if one.orders and is_landed and self._maps.is_due(self._parent, one))
         making = {one.name: self._maps.making(one, unhurried=False) for one in mapped}

@@ -171,7 +171,8 @@ class Watch(Listener):
         if len(check.shards) == 1:
             result = judged_result(self._gate.assess(run, parent))
             # What rests on the parent's run is announced only once that has been confirmed.
-            if not (parent and (result.failures or result.already_failing or result.vanished)):
+            rests_on_parent = result.vanished or (run.report and run.report.failures)
+            if not (rests_on_parent and self._baseline.will_compare(name)):
                 self.announce(name, result.status)
         self._tasks.post(self._finish, check, 0, run)
 

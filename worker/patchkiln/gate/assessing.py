@@ -23,6 +23,10 @@ class CheckRun(Model):
     result: CheckResult  # its status comes from the exit status alone
     report: Report | None = None
 
+    @property
+    def has_faults(self) -> bool:
+        return self.result.status == "failed" or bool(self.report and self.report.failures)
+
 
 @dataclass(frozen=True)
 class Assessment:
@@ -79,6 +83,8 @@ def assess(policy: Policy, diff: BatchDiff, run: CheckRun, baseline: CheckRun | 
         )
     if not (check and run.report and needs_baseline(policy, check)):
         return _on_its_own(uncompared)
+    if not (baseline or holds_tests(check.report) or run.has_faults):  # the parent could change nothing
+        return uncompared
 
     if not (baseline and baseline.report) or _unfinished(baseline):
         # Nothing is excused, but a test that the parent is known to have passed must still be there.
