@@ -57,6 +57,7 @@ def waiting(tmp_path, pooled):
             pooled.start_ahead(spec)
             return made[0].run(batch, **options)
 
+        run.project = made[0]
         return first, run
 
     yield make
@@ -121,6 +122,25 @@ def test_mypy_is_loaded_too(waiting):
     assert [(one.log, one.exit_code) for one in run({"README": ""}).checks] == [("True ['a b']\n", 3)]
 
 
+@pytest.mark.parametrize(("tool", "module"), [("black", "black"), ("flake8", "flake8.main.cli")])
+def test_a_tool_in_its_own_environment_is_loaded_for_a_check_and_for_fix(waiting, pooled, tool, module):
+    # The image has neither. This one prints whether it was imported early, and fails.
+    script = f"#!/kiln/env/tools/{tool}/bin/python\nimport sys, {module} as tool\n"
+    script += "sys.exit(f'{tool.early} {sys.argv[1:]}')\n"
+    source = "import os\nearly = 'PATCHKILN_CHANGED' not in os.environ\n"
+    own = f"$PATCHKILN_ENV/tools/{tool}"
+    install = f"python -I -m venv --without-pip {own} && cp -R site/* {own}/lib/*/site-packages"
+    files = {f"site/{module.replace('.', '/')}.py": source, "script": script}
+    command, prepare = f"patchkiln-on-changed {tool} -q", [install, f"install script $PATCHKILN_ENV/bin/{tool}"]
+    first, run = waiting(files, command, prepare=prepare, fix=[command])
+
+    assert first.checks[0].log == "False ['-q', 'README']\n"
+    assert run({"a b": ""}).checks[0].log == "True ['-q', 'a b']\n"
+    run.project.fix({"a b": ""})
+    pooled.start_ahead(run.project.backend.opened[-1])
+    assert run.project.fix({"a b": ""}).summary == f"fix exited with status 123: {command}\nTrue ['-q', 'a b']"
+
+
 def test_what_build_installs_is_seen(waiting):
     install = 'echo \'import os; os.environ["FROM_PTH"] = "1"\' > $(echo $PATCHKILN_ENV/lib/*/site-packages)/new.pth'
     _, run = waiting(prepare=["true"], build=[f"! test -e marker || {install}"])
@@ -132,12 +152,12 @@ def test_what_build_installs_is_seen(waiting):
     [
         ("python -m pytest -q --junitxml=$PATCHKILN_REPORT", ("", "python", True)),
         ("python3.12 -m pytest -k 'a or b; c' \\\n  -n $(nproc) 2>&1\n", ("", "python3.12", True)),
-        ("pytest", ("", "python", True)),
-        ("cd api && A='b c' .venv/bin/pytest -q", ("cd api && A='b c' ", None, True)),
-        ("uv run --no-sync python -W error -m pytest", ("", None, True)),
+        ("pytest", ("", None, True)),
+        ("cd api && A='b c' .venv/bin/pytest -q", ("cd api && A='b c' ", "no", True)),
+        ("uv run --no-sync python -W error -m pytest", ("", "no", True)),
         ("coverage run -p -m pytest", None),
         ("./bin/pytest", None),
-        ("pytest && coverage report", ("", "python", False)),
+        ("pytest && coverage report", ("", None, False)),
         *((command, None) for command in ("pytest || true", "pytest; true", "pytest | tee log", "pytest\ntrue")),
         *(
             (command, None)
@@ -149,4 +169,4 @@ def test_what_build_installs_is_seen(waiting):
 )
 def test_which_commands_plainly_run_pytest(command, expected):
     found = recognise(command)
-    assert (found and (found.before, (preloadable(command) or [None])[-1], found.can_split)) == expected
+    assert (found and (found.before, getattr(preloadable(command), "python", "no"), found.can_split)) == expected

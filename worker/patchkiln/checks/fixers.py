@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from patchkiln.checks.plan import changed_list
 from patchkiln.checks.projects import in_project
@@ -11,6 +12,7 @@ from patchkiln.config.projects import owner_finder
 from patchkiln.git.commit import COMMITTER, Candidate, Signature
 from patchkiln.text import encodable, some
 from patchkiln.tree import Changes
+from patchkiln.workspace.ahead import handing_over_fix
 from patchkiln.workspace.checkout import checked_in
 from patchkiln.workspace.credentials import Credentials
 from patchkiln.workspace.environment import initialise, is_installed, online, run_online, without_source
@@ -48,7 +50,7 @@ def run_fixers(provisioner: Provisioner, finder: Finder, request: CheckRequest) 
             fixing.append((one, changed_list(files, cwd=one.policy.folder), provisioner.environments.describe(locked)))
     for one, changed, environment in fixing:
         with _naming_project(one), provisioner.open(so_far(one), environment, [changed], for_fix=True) as workspace:
-            workspace.run("fix", one.policy.fix, "checks_failed", changed.env)
+            workspace.run("fix", one.policy.fix, "checks_failed", changed.env, partial(handing_over_fix, one.policy))
             changes |= _collect(workspace, "fix", one.policy.fix_paths)
     return changes
 

@@ -50,9 +50,9 @@ class Planned(NamedTuple):
 
     def script(self, policy: Policy) -> str:
         watch, run = watch_chain(self.check.run) if self.check.report else ("", self.check.run)
-        script = handing_over(self.name, policy) + run.lstrip()
+        script = handing_over(self.name, policy, run.lstrip())
         if self.orders and (command := recognise(run)):
-            script = command.before + self.orders.launcher + handing_over(self.name, policy) + command.rest
+            script = command.before + self.orders.launcher + handing_over(self.name, policy, command.rest)
         return self.prelude + watch + (f"{script.rstrip()} {shlex.join(self.args)}" if self.args else script)
 
 

@@ -1,4 +1,4 @@
-"""What a sandbox that waits for a job does meanwhile: it starts its shells, and imports pytest and mypy."""
+"""What a sandbox that waits for a job does meanwhile: it starts its shells, and imports its Python tools."""
 
 import functools
 import shlex
@@ -43,16 +43,34 @@ def ahead_of(request: CheckRequest) -> Ahead:
     return Ahead(min(len(policy.checks), _MOST_SHELLS) if policy.parallel else 1, commands)
 
 
-def handing_over(name: str, policy: Policy) -> str:
-    """The words to put before a check's command, so that a process that has imported its tool runs it."""
-    found = _preloaded(policy).get(name)
-    return f"/bin/sh -c {shlex.quote(_HAND_OVER)} {_FOLDER}-{found.tool} " if found else ""
+def ahead_of_fix(request: CheckRequest) -> Ahead:
+    policy = request.policy
+    if not (found := preloadable(policy.fix[0])):
+        return Ahead()
+    return Ahead(commands=(policy_command(request, _preload_script(found), env={}, cwd=policy.folder, timeout=None),))
+
+
+def handing_over(name: str, policy: Policy, script: str) -> str:
+    """A check's script, changed so that a process that has imported its tool runs it."""
+    return _handing_over(_preloaded(policy).get(name), script)
+
+
+def handing_over_fix(policy: Policy, script: str) -> str:
+    """The same for `fix`, of which only the first command is begun ahead."""
+    return _handing_over(preloadable(script), script) if script == policy.fix[0] else script
 
 
 def check_variables(name: str, policy: Policy) -> dict[str, str]:
     """Those of a check's variables that are the same for every job."""
     check = policy.checks[name]
     return cache_variables(name, check, policy) | check.env
+
+
+def _handing_over(found: Preloadable | None, script: str) -> str:
+    if not found:
+        return script
+    rest = script.lstrip().removeprefix(found.before)
+    return f"{found.before}/bin/sh -c {shlex.quote(_HAND_OVER)} {_FOLDER}-{found.tool} {rest}"
 
 
 def _preloaded(policy: Policy) -> dict[str, Preloadable]:
@@ -68,7 +86,9 @@ def _preloaded(policy: Policy) -> dict[str, Preloadable]:
 def _preload_script(command: Preloadable) -> str:
     """A trial with -S lets preload.py watch the interpreter's own start, where a .pth file can import anything."""
     source = shlex.quote((resources.files(__package__) / "preload.py").read_text())
-    folder, python = f"{_FOLDER}-{command.tool}", command.python
+    folder = f"{_FOLDER}-{command.tool}"
+    # `patchkiln-python setup` gives a linter or a formatter an environment of its own.
+    python = command.python or f'"$(command -v "$PATCHKILN_ENV/tools/{command.tool}/bin/python" || echo python)"'
     return (
         f"set -- -c {source} {command.tool} {folder} {ROOT}/{REPO}\n"
         f"mkdir {folder} && mkfifo {folder}/request {folder}/new || exit\n"

@@ -6,6 +6,7 @@ import shlex
 from typing import NamedTuple
 
 from patchkiln.gate.assessing import CHAIN_BROKE
+from patchkiln.helpers import ON_CHANGED
 
 # Only `&&` may join commands. After `||` or `;`, or behind `make`, a failed test need not be the last word.
 _WORD = r"""(?:2>&1|\$\([^()]*+\)|[^\s;&|<>()`'"\\#]|'[^']*+'|"(?:[^"\\]|\\.)*+")++"""
@@ -22,7 +23,11 @@ _PYTEST = re.compile(
     (?:{_GAP}{_WORD})*+(?P<after>(?:{_AND}{_COMMAND})*+)""",
     re.VERBOSE,
 )
-_PRELOADABLE = re.compile(rf"(?:(python[\d.]*) -m )?(pytest|mypy)(?:{_GAP}{_WORD})*+(?:{_AND}{_COMMAND})*+")
+_PRELOADABLE = re.compile(
+    rf"""(?P<before>(?:{ON_CHANGED}\ )?)(?:(?P<python>python[\d.]*)\ -m\ )?(?P<tool>pytest|mypy|black|flake8)
+    (?:{_GAP}{_WORD})*+(?:{_AND}{_COMMAND})*+""",
+    re.VERBOSE,
+)
 _PIPELINE = rf"(?:{_WORD}|{_GAP}|[<>]++&?|\|(?!\|)\s*+(?!#))++"
 _SEPARATOR = r"(?:&&|;|(?:#[^\n]*+)?\n)\s*+"
 _CHAIN = re.compile(rf"((?:(?:{_PIPELINE})?+{_SEPARATOR})++)({_PIPELINE})")
@@ -62,11 +67,12 @@ def watch_chain(script: str) -> tuple[str, str]:
 
 class Preloadable(NamedTuple):
     tool: str  # its module
-    python: str
+    python: str | None  # None: the command starts the tool's own script
+    before: str  # the words that give it the changed files
 
 
 @functools.lru_cache(maxsize=256)
 def preloadable(script: str) -> Preloadable | None:
     """A command that starts with a tool which takes long to import, and with nothing that could change the import."""
     found = _PRELOADABLE.fullmatch(script.strip())
-    return Preloadable(found[2], found[1] or "python") if found else None
+    return Preloadable(found["tool"], found["python"], found["before"]) if found else None

@@ -107,7 +107,7 @@ def main() -> None:
         for plugin in sys.modules["_pytest.config"].default_plugins:
             __import__(f"_pytest.{plugin}")
     else:
-        __import__(f"{TOOL}.main")
+        __import__({"mypy": "mypy.main", "black": "black", "flake8": "flake8.main.cli"}[TOOL])
     sys.meta_path.remove(Guard)
     freeze()
     before, cwd = folders_present(), os.getcwd()

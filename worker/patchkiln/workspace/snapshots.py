@@ -16,7 +16,7 @@ import structlog
 
 from patchkiln.git.repository import Repository
 from patchkiln.interrupt import Interrupted
-from patchkiln.workspace.ahead import ahead_of
+from patchkiln.workspace.ahead import ahead_of, ahead_of_fix
 from patchkiln.workspace.basis import Basis
 from patchkiln.workspace.environment import Environment
 from patchkiln.workspace.layers import Snapshot, SnapshotBuilder, SnapshotIndex, family_of, stacked
@@ -253,7 +253,7 @@ def best_effort(what: str, request: CheckRequest) -> Iterator[None]:
 
 def _spec(request: CheckRequest, environment: Environment, snapshot: Snapshot, for_fix: bool) -> Spec:
     # `fix` has spares of its own. One that it took from the checks would be replaced, imports and all, while they run.
-    return replace(stacked(environment, snapshot.layers), ahead=Ahead() if for_fix else ahead_of(request))
+    return replace(stacked(environment, snapshot.layers), ahead=ahead_of_fix(request) if for_fix else ahead_of(request))
 
 
 def _user(request: CheckRequest) -> tuple[str, str | None]:

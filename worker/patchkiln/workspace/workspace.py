@@ -57,13 +57,20 @@ class Workspace:
         )
         return replace(command, on_output=self._live_log(name) if name else None)
 
-    def run(self, name: str, scripts: list[str], reason: Reason, env: Mapping[str, str] | None = None) -> None:
-        """Run the scripts in order, and raise StepFailed at the first that fails."""
+    def run(
+        self,
+        name: str,
+        scripts: list[str],
+        reason: Reason,
+        env: Mapping[str, str] | None = None,
+        rewrite: Callable[[str], str] = str,
+    ) -> None:
+        """Run the scripts in order, and raise StepFailed at the first that fails. It is named as it was written."""
         if scripts:
             self.request.emit(Event(type="stage", data={"stage": name}))
         for script in scripts:
             with tracing.span(name, commit=self.request.candidate):
-                [outcome] = self.sandbox.run([self.command(name, script, env=env)])
+                [outcome] = self.sandbox.run([self.command(name, rewrite(script), env=env)])
             if not outcome.ok:
                 result = result_of(name, outcome, describe_limit(outcome, self.request.policy.limits))
                 result.log = self.credentials.mask(result.log)
