@@ -130,7 +130,7 @@ def test_a_tool_in_its_own_environment_is_loaded_for_a_check_and_for_fix(waiting
     source = "import os\nearly = 'PATCHKILN_CHANGED' not in os.environ\n"
     own = f"$PATCHKILN_ENV/tools/{tool}"
     install = f"python -I -m venv --without-pip {own} && cp -R site/* {own}/lib/*/site-packages"
-    files = {f"site/{module.replace('.', '/')}.py": source, "script": script}
+    files = {f"site/{module.replace('.', '/')}/__init__.py": source, "script": script}
     command, prepare = f"patchkiln-on-changed {tool} -q", [install, f"install script $PATCHKILN_ENV/bin/{tool}"]
     first, run = waiting(files, command, prepare=prepare, fix=[command])
 
