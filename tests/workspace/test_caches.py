@@ -1,9 +1,12 @@
 """What the checks cache on a landed commit serves later jobs, and never changes what they find."""
 
+import time
+from unittest.mock import Mock
+
 import pytest
 
 from patchkiln.tree import LINK, File
-from patchkiln.workspace import renewal
+from patchkiln.workspace import layers, renewal
 from tests.checked_projects import Project
 
 SHOP = {
@@ -86,7 +89,10 @@ def test_a_link_that_leads_to_a_file_of_the_same_size_and_date_is_seen(project):
 MARKING = "cat $MYPY_CACHE_DIR/mark 2> /dev/null; mkdir -p $MYPY_CACHE_DIR; cp mark $MYPY_CACHE_DIR"
 
 
-def test_the_next_job_finds_the_caches_of_what_has_landed_and_of_nothing_else(project):
+def test_the_next_job_finds_the_caches_of_what_has_landed_and_of_nothing_else(project, monkeypatch):
+    # As on a fast machine, all the snapshots are built within a second, so their files' dates run ahead of the clock.
+    start = time.time()
+    monkeypatch.setattr(layers, "time", Mock(wraps=time, time=lambda: start + (time.time() - start) / 1000))
     shop = project({"mark": "0"}, background=True, warm=None, checks={"check": {"run": MARKING}})
     shop.run({"mark": "rejected"})
     shop.settle()

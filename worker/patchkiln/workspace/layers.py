@@ -36,7 +36,8 @@ class Snapshot(Model):
     commit: str
     landed: str  # the same, unless `commit` is this one with a batch's setup files
     layers: tuple[str, ...]  # the source; then perhaps what `prepare` made, what `warm` made, and updates
-    finished: float  # nothing in it is newer than this time
+    built: float  # when
+    dated: float  # no file in it has a later date, which may be a few seconds after `built`
     trusted: bool = True  # it ran no code, or only the default branch's, so it may serve any branch
     prepared: Inputs | None = None  # what `prepare` read, if it has run
     prepare_seconds: float = 0
@@ -64,7 +65,7 @@ class SnapshotIndex:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     noted.append(_read(entry.path, entry.stat().st_mtime_ns))
-        for snapshot in sorted(filter(None, noted), key=lambda one: (one.layers[-1] not in first, -one.finished)):
+        for snapshot in sorted(filter(None, noted), key=lambda one: (one.layers[-1] not in first, -one.built)):
             if bool(snapshot.prepared) == prepared and all(map(self._backend.has_layer, snapshot.layers)):
                 yield snapshot
 
@@ -103,7 +104,7 @@ def _read(path: str, _version: int) -> Snapshot | None:
     return Snapshot.model_validate(note) if note else None
 
 
-_NOTE_FORMAT = 6  # part of each key, so that no note or snapshot of another shape is ever read
+_NOTE_FORMAT = 7  # part of each key, so that no note or snapshot of another shape is ever read
 _GENERATIONS = 8
 _NOTES_KEPT = 24 * 3600  # seconds, for layers that are not there
 
@@ -139,7 +140,8 @@ class SnapshotBuilder:
             sandbox.write(archive({ENV: EMPTY_FOLDER}))
             if request.policy.setup:
                 replace_stand_ins(request, sandbox)
-            return Snapshot(family=family, commit=request.candidate, landed=landed, layers=(key,), finished=time.time())
+            now = time.time()
+            return Snapshot(family=family, commit=request.candidate, landed=landed, layers=(key,), built=now, dated=now)
 
         return self._build(request, family, environment.spec, "source", build)
 
@@ -222,14 +224,15 @@ class SnapshotBuilder:
             sent.update(send(request, sandbox, below, {}).branch_tips)
             record_sent(request.repository, request.candidate, sent)  # or every job would send them again
             fields = run(Workspace(request, sandbox, TrackedFiles(request, request.since(below.commit))))
+            fields["built"] = time.time()
             # The files that were just sent may be dated up to a second after `below`.
-            fields["finished"] = max(time.time(), below.finished + 1)
+            fields["dated"] = max(fields["built"], below.dated + 1)
             return below.model_copy(
                 update={"commit": request.candidate, "landed": basis.landed, "layers": (*below.layers, key), **fields}
             )
 
         spec = replace(stacked(basis.environment, below.layers), background=background)
-        return self._build(request, below.family, spec, (kind, below.layers, below.finished), build)
+        return self._build(request, below.family, spec, (kind, below.layers, below.built), build)
 
     def _build(
         self, request: CheckRequest, family: str, spec: Spec, name: object, build: Callable[[Sandbox, str], Snapshot]
@@ -266,7 +269,7 @@ def _after_running(basis: Basis, below: Snapshot, written: Iterable[str]) -> dic
 def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Mapping[str, File]) -> Delta:
     """Turn the sandbox's copy of the snapshot into a copy of the candidate, and write the `extra` files beside it."""
     commits = snapshot.commit, request.parent, request.candidate
-    change = delta(request.repository, *commits, newer_than=snapshot.finished, branch=request.branch)
+    change = delta(request.repository, *commits, newer_than=snapshot.dated, branch=request.branch)
     emptied, removed = _stale_bytecode(request, snapshot)
     differences = request.since(snapshot.commit)
     if snapshot.caches:
@@ -274,7 +277,7 @@ def send(request: CheckRequest, sandbox: Sandbox, snapshot: Snapshot, extra: Map
     sandbox.write(archive({**extra, **emptied}, then=change.tar), [*change.delete, *removed])
     # On a snapshot less than a second old, the files are dated ahead. Each cargo command would then build again.
     if any(path.endswith(".rs") for path in differences):
-        time.sleep(min(max(int(snapshot.finished) + 1 - time.time(), 0), 2))
+        time.sleep(min(max(int(snapshot.dated) + 1 - time.time(), 0), 2))
     return change
 
 

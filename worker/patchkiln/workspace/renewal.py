@@ -137,7 +137,7 @@ class Renewer:
         if watch.seen != version:
             watch.seen = version
             old, best = watch.snapshot, snapshots.best(basis, prepared=watch.prepared)
-            if best and best.finished > old.finished:
+            if best and best.built > old.built:
                 snapshots.switch(basis, old, best)
                 watch.snapshot = best
         if watch.drop_at and (at_once or time.monotonic() > watch.drop_at):
@@ -149,7 +149,7 @@ class Renewer:
         snapshot = self._snapshots.renew(basis, prepared=watch.prepared)
         watch.prepared, watch.seen = bool(snapshot.prepared), 0
         watch.renewed, watch.wanted = basis.commit, 0
-        if snapshot.finished > started:
+        if snapshot.built > started:
             watch.cost, watch.drop_at = time.time() - started, time.monotonic() + SWITCHING
 
     def _current_basis(self, watch: _Watch) -> Basis:
@@ -170,7 +170,7 @@ class Renewer:
         snapshot = watch.snapshot
         if self._snapshots.is_cold(basis.request, snapshot):
             return True
-        is_fresh = time.time() - snapshot.finished < FRESH and bool(snapshot.prepared) == watch.prepared
+        is_fresh = time.time() - snapshot.built < FRESH and bool(snapshot.prepared) == watch.prepared
         if not is_fresh and (waited > PATIENCE * watch.cost or self._is_idle()):
             return True
         return waited > min(REST * watch.cost, LONGEST_REST) and has_drifted(basis.request, watch.snapshot)

@@ -142,7 +142,7 @@ class Snapshots:
         repository, prepared = request.repository, bool(newest.prepared)
         kept, other_sort = [newest], list(self.index.list(newest.family, prepared=not prepared))
         for old in list(self.index.list(newest.family, prepared=prepared)):
-            if old.finished > newest.finished or newest.layers[-1] in old.layers:
+            if old.built > newest.built or newest.layers[-1] in old.layers:
                 other_sort.append(old)
             elif not any(old.layers[-1] in one.layers for one in (*kept, *other_sort)):
                 superseded = not repository.has(old.commit) or (
