@@ -108,7 +108,8 @@ def test_a_command_that_waits_says_that_there_is_no_worker(patchkiln, rig):
         assert "worker" in waiting.stderr.readline()
         assert "queued (waits for worker)" in patchkiln("jobs", url=rig.store.url).stdout
         rig.drain()
-    assert waiting.returncode == 0
+        assert "committed" in waiting.stdout.read()
+        assert waiting.wait() == 0, waiting.stderr.read()
 
 
 def test_a_wait_for_a_result_says_so_too(rig, caplog):
