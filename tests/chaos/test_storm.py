@@ -57,8 +57,8 @@ def test_a_long_storm(tmp_path, capsys):
     with capsys.disabled():
         print(f"\nseed {SEED}: {len(storm.jobs)} jobs, {storm.done.total()} disturbances, {dict(outcomes)}")
         print(f"the survivor in each quarter: {memory} MiB, and {handles} files and threads")
-    # The first half is left out, since a worker loads code and fills its caches as it meets each kind of job.
-    assert memory[3] < 1.1 * memory[2] and handles[3] < 1.25 * handles[2]
+    # The start is left out, since a worker loads code and fills its caches as it meets each kind of job.
+    assert memory[3] < 1.05 * memory[2] and handles[3] < 1.25 * handles[2]
 
 
 def _by_quarter(samples):

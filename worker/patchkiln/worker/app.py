@@ -5,6 +5,7 @@ messages are acknowledged early. The task that callers send is in celery_task.py
 """
 
 import functools
+import gc
 import os
 import socket
 import subprocess
@@ -88,6 +89,7 @@ def run_worker(config_path: Path) -> int:
     @app.task(name=WAKE_TASK, ignore_result=True)
     def work() -> None:
         runner().run_one("checks")
+        runner().collector.collect()
 
     signals.worker_shutting_down.connect(lambda **_: log.info("worker stopping"), weak=False)
     signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)
@@ -122,6 +124,7 @@ def run_worker(config_path: Path) -> int:
         without_mingle=True,
         without_heartbeat=True,
     )
+    gc.freeze()  # the slots' collectors then skip what is loaded by now, and its pages stay shared
     try:
         worker.start()
     finally:

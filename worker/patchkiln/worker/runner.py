@@ -1,7 +1,5 @@
 """Claim one job, run the pipeline on it, and store the result. A slot that finds no job takes an idle task."""
 
-import ctypes
-import gc
 import threading
 from contextlib import suppress
 
@@ -22,6 +20,7 @@ from patchkiln.queue.idle_tasks import Messages, wake_for_tasks
 from patchkiln.queue.lease import CHECK_AHEAD_AFTER, Lease, RedisJobStore, RedisMergeQueue, write_result
 from patchkiln.queue.store import Lane, Store
 from patchkiln.worker.idle_tasks import run_idle_task
+from patchkiln.worker.memory import Collector
 from patchkiln.worker.probes import probe_disk, probe_engine
 from patchkiln.worker.settings import Settings
 from patchkiln.workspace.backends import make_backend
@@ -29,7 +28,6 @@ from patchkiln_sandbox.api import EngineDown, SandboxError
 
 REDIS_RETRIES = 30  # about half a minute, which outlasts a restart
 OUTAGE_PAUSE = 1.0  # seconds
-M_ARENA_MAX = -8  # of mallopt(3)
 
 log = structlog.get_logger()
 
@@ -39,11 +37,7 @@ class JobRunner:
 
     def __init__(self, settings: Settings, start: OperatorConfig, checker: Checker | None = None) -> None:
         """`start` has the settings that only a restart changes."""
-        # A large test report makes a million objects and no cycles. The collector would add a third to its time.
-        gc.set_threshold(50_000)
-        # glibc would give a job's threads a heap each, and every heap keeps the most that it has ever held.
-        with suppress(AttributeError):  # other C libraries have no mallopt
-            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+        self.collector = Collector()
         self._settings, self._start = settings, start
         self.store = Store(start.redis_url, REDIS_RETRIES)
         self.stop = threading.Event()  # once it is set, a job that waits for another slot's run is handed back
@@ -60,8 +54,6 @@ class JobRunner:
             lease = Lease.claim(self.store, lane, list(config.repos), config.lease)
             if lease:
                 self.run_job(lease, config)
-                if lane == "checks":  # at the threshold above, a slot would keep many jobs' cycles
-                    gc.collect(1)
             elif lane == "checks":
                 run_idle_task(self.store, config, self._pipeline)
         except Unavailable:  # nothing could be claimed, and while this slot pauses, wake-ups go to other workers

@@ -295,7 +295,8 @@ def _old_files(repository: Repository, held: list[str], new: list[str]) -> Itera
 
 
 def _size(objects: list[GitObject]) -> int:
-    return sum(200 + len(item.data) for item in objects) + 200
+    """Never under a 256th of the cache, which small commits would otherwise take ten thousand jobs to fill."""
+    return max(sum(200 + len(item.data) for item in objects), CACHED_BYTES // 256)
 
 
 # Every job sends the same few commits, until the snapshot is renewed.
