@@ -15,6 +15,7 @@ def build_image(image, *files):
     with tempfile.TemporaryDirectory() as scratch:
         project, name = Path(scratch), image.removeprefix(PREFIX)
         shutil.copytree(PROJECT / "images", project / "images")
+        (project / "worker").symlink_to(PROJECT / "worker")  # some of our recipes copy from it
         (project / "images" / name).mkdir()
         for file in files:
             shutil.copy(file, project / "images" / name)

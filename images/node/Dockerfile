@@ -1,9 +1,9 @@
 # The build host's settings stay behind in this stage.
 FROM patchkiln/python AS conda
 COPY host /host
-COPY images/conda_install.py /
+COPY worker/patchkiln/helpers/conda/install.py /
 RUN . /host/env && pip install --target /rattler py-rattler \
-    && PYTHONPATH=/rattler python /conda_install.py /opt/node 'nodejs=26'
+    && PYTHONPATH=/rattler python /install.py /opt/node 'nodejs=26'
 
 # The Python image has what node-gyp needs.
 FROM patchkiln/python

@@ -1,9 +1,9 @@
 # The build host's settings stay behind in this stage.
 FROM patchkiln/python AS conda
 COPY host /host
-COPY images/conda_install.py /
+COPY worker/patchkiln/helpers/conda/install.py /
 RUN . /host/env && pip install --target /rattler py-rattler \
-    && PYTHONPATH=/rattler python /conda_install.py /opt/nextest cargo-nextest
+    && PYTHONPATH=/rattler python /install.py /opt/nextest cargo-nextest
 
 # The Python image has the C toolchain that linking and build scripts need.
 FROM patchkiln/python

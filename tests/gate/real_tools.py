@@ -116,7 +116,7 @@ RUNS = {
 
 @functools.cache
 def _build_tools_image() -> None:
-    build_image(TOOLS_IMAGE, SAMPLES / "Dockerfile", PROJECT / "images/conda_install.py")
+    build_image(TOOLS_IMAGE, SAMPLES / "Dockerfile", PROJECT / "worker/patchkiln/helpers/conda/install.py")
 
 
 @functools.cache

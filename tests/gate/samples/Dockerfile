@@ -2,9 +2,9 @@
 FROM patchkiln/python AS python
 COPY host /host
 RUN . /host/env && pip install --target /opt/python pytest pytest-rerunfailures pytest-xdist unittest-xml-reporting mypy
-COPY conda_install.py /
+COPY install.py /
 RUN . /host/env && pip install --target /rattler py-rattler \
-    && PYTHONPATH=/rattler python /conda_install.py /opt/golangci golangci-lint
+    && PYTHONPATH=/rattler python /install.py /opt/golangci golangci-lint
 
 FROM patchkiln/go
 # Java's packages do not install without the folder for manual pages.

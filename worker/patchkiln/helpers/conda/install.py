@@ -1,4 +1,4 @@
-"""Install from conda-forge what Debian lacks: install.py PREFIX SPEC..."""
+"""Install from conda-forge what Debian lacks, in a sandbox or in an image's build: install.py PREFIX SPEC..."""
 
 import asyncio
 import os
