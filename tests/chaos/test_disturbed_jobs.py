@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from patchkiln import Client
+from patchkiln.queue.store import celery_queue
 from tests.cluster import Worker, create, sandbox_kind, send
 from tests.support import RedisServer, git, make_repo, until
 
@@ -154,6 +155,19 @@ def test_sigterm_lets_the_running_job_finish_and_takes_no_other(shop):
     waiting.cancel()
     if sandbox_kind() == "docker":
         assert shop.worker.things() == ([], [])
+
+
+def test_sigterm_just_after_a_slot_was_woken_ends_the_worker(shop):
+    leader = shop.worker.family()[0]
+    slots = until(shop.worker.pool)
+    send(signal.SIGSTOP, slots)
+    job, threads = shop.client.submit("shop", [create("x")]), leader.num_threads()
+    until(lambda: not shop.redis.client.llen(celery_queue("shop")))
+    leader.terminate()
+    until(lambda: leader.num_threads() > threads)  # Celery starts one when it waits for the pool
+    send(signal.SIGCONT, slots)
+    assert shop.worker.process.wait(25) == 0  # billiard would wait for 30 s
+    job.cancel()
 
 
 def test_sigterm_to_the_whole_group_hands_the_job_back(shop):

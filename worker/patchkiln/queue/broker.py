@@ -51,8 +51,10 @@ def sending_once(name: str, ttl: float) -> Iterator[None]:
 
 class Channel(kombu_redis.Channel):
     def _put(self, queue: str, message: dict[str, Any], **kwargs: Any) -> None:
-        """A worker sends tasks only in reply to one, within `sending_once`."""
-        reply, base = _REPLY.get(), cast(Any, self)
+        reply, base = _REPLY.get(None), cast(Any, self)
+        if reply is None:  # a worker that stops puts back a message that it has not begun
+            super()._put(queue, message, **kwargs)
+            return
         name = base._q_for_pri(queue, base._get_message_priority(message, reverse=False))
         with base.conn_or_acquire() as client:
             client.eval(_PUT_ONCE, 2, reply.key, name, reply.sent + 1, dumps(message), reply.ttl)

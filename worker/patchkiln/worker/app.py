@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import billiard
+import billiard.pool
 import structlog
 from celery import Celery, bootsteps, signals
 from celery.exceptions import CeleryWarning, CPendingDeprecationWarning
@@ -31,6 +31,7 @@ from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 
 SUPERVISE_EVERY = 1.0
+RESULT_POLLS = 20  # of 0.1 s each, for which a slot that is ending waits until its wake-ups' results have been read
 
 log = structlog.get_logger()
 
@@ -83,6 +84,8 @@ def run_worker(config_path: Path) -> int:
     _check_redis(start)
     _take_over_logging()
 
+    # Celery never reads the result of a wake-up that came just before the signal, and the slot would wait 30 s.
+    billiard.pool.GUARANTEE_MESSAGE_CONSUMPTION_RETRY_LIMIT = RESULT_POLLS
     app = _make_app(start)
     runner = functools.cache(lambda: JobRunner(settings, start))  # first called in a pool child, after the fork
 
@@ -110,6 +113,15 @@ def run_worker(config_path: Path) -> int:
                         parent.add_task_queue(queue)
 
             parent.timer.call_repeatedly(SUPERVISE_EVERY, supervise)
+
+        def stop(self, parent: Any) -> None:
+            """While the slots finish, Celery fires its timers on a second thread, for heartbeats that we do not send.
+
+            They would listen to the queues again, and use the pipes and connections that the main thread is closing.
+            This is also called when Celery connects again, and the timers are then still needed.
+            """
+            if parent.blueprint.state != bootsteps.RUN:  # type: ignore[attr-defined]
+                parent.timer.clear()
 
     app.steps["consumer"].add(Supervisor)
     maintenance.keep_alive()
