@@ -7,6 +7,7 @@ from pathlib import Path
 from celery import Celery
 
 from patchkiln.queue import store
+from patchkiln.queue.broker import CeleryOnRedis
 from tests.cluster import create
 
 QUEUE = Path(store.__file__).parent
@@ -45,6 +46,15 @@ def test_our_wake_up_is_what_the_installed_celery_would_send(rig):
     # Ours leaves out what is optional: most headers, the body's base64 encoding, and the empty callbacks.
     assert ours["headers"].items() <= theirs["headers"].items()
     assert ours["properties"].keys() <= theirs["properties"].keys()
-    assert ours["properties"]["delivery_info"].keys() == theirs["properties"]["delivery_info"].keys()
+    assert ours["properties"]["delivery_info"] == theirs["properties"]["delivery_info"]
     args, kwargs, callbacks = json.loads(b64decode(theirs["body"]))
     assert json.loads(ours["body"]) == [args, kwargs, {name: value for name, value in callbacks.items() if value}]
+
+
+def test_a_wake_up_that_was_taken_and_not_begun_is_put_back(rig):
+    queue, app = store.celery_queue("shop"), CeleryOnRedis("worker", rig.store.url)
+    rig.submit(create("x"))
+    with app.connection_for_read(transport_options={"ack_emulation": False}) as connection:
+        connection.SimpleQueue(queue).get(timeout=10)
+        assert rig.redis.llen(queue) == 0
+    assert rig.redis.llen(queue) == 1

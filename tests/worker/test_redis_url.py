@@ -136,16 +136,6 @@ def test_the_broker_and_the_backend_use_the_stores_database(tls):
         assert Store(tls.url()).redis.get("seen") == url.encode()
 
 
-def test_a_message_that_was_taken_and_not_begun_is_put_back(tls):
-    store, app = Store(tls.url()), CeleryOnRedis("worker", tls.url())
-    with app.connection_for_read(transport_options={"ack_emulation": False}) as connection:
-        queue = connection.SimpleQueue("unbegun")
-        queue.put({"n": 1})
-        queue.get(timeout=10)
-        assert store.redis.llen("unbegun") == 0
-    assert store.redis.llen("unbegun") == 1
-
-
 @pytest.mark.parametrize(
     ("url", "cause"),
     [

@@ -145,7 +145,7 @@ _WAKE_MESSAGE = {
     "content-type": "application/json",
     "content-encoding": "utf-8",
     "headers": {"lang": "py", "task": WAKE_TASK, "id": "wake-<id>"},
-    "properties": {"delivery_tag": "wake-<id>", "delivery_info": {"exchange": "", "routing_key": ""}},
+    "properties": {"delivery_tag": "wake-<id>", "delivery_info": {"exchange": "", "routing_key": "<queue>"}},
 }
 # The files of lua/ are joined in this order into one script. Each uses the local functions of those before it.
 _LUA_FILES = (

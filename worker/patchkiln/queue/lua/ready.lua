@@ -13,8 +13,8 @@ local function wake_worker(lane, entry)
   if lane == 'checks' then woken[entry] = true end
   local queue = key('wake', lane, entry)
   if redis.call('LLEN', queue) > 0 then return end
-  local id = tostring(redis.call('INCR', key('clock')))
-  redis.call('LPUSH', queue, (string.gsub(WAKE_MESSAGE, '<id>', id)))
+  local fields = { id = tostring(redis.call('INCR', key('clock'))), queue = cjson.encode(queue):sub(2, -2) }
+  redis.call('LPUSH', queue, (string.gsub(WAKE_MESSAGE, '<(%a+)>', fields)))
 end
 
 local function wake_workers(lane)
