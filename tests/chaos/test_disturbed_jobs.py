@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from patchkiln import Client
-from patchkiln.queue.store import celery_queue
+from patchkiln.queue import registry
+from patchkiln.queue.store import Store, celery_queue
 from tests.cluster import Worker, create, sandbox_kind, send
 from tests.support import RedisServer, git, make_repo, until
 
@@ -155,6 +156,25 @@ def test_sigterm_lets_the_running_job_finish_and_takes_no_other(shop):
     waiting.cancel()
     if sandbox_kind() == "docker":
         assert shop.worker.things() == ([], [])
+
+
+def test_a_worker_that_is_stopping_does_not_begin_to_listen_to_a_new_entry(shop):
+    job, store, heartbeats = shop.hold(), Store(shop.redis.url), set()
+
+    def has_published_it_three_times():  # which takes longer than a worker needs to notice a new entry
+        heartbeats.update(one.seen for one in registry.workers(store) if "late" in one.entries)
+        return len(heartbeats) >= 3
+
+    shop.worker.process.terminate()
+    until(lambda: "worker stopping" in shop.worker.log.read_text())
+    shop.worker.configure({"shop": {"url": shop.repo}, "late": {"url": shop.repo}})
+    until(has_published_it_three_times)
+    listened_to = [name.decode() for name in shop.redis.client.keys("_kombu.binding.*")]
+    shop.worker.configure({"shop": {"url": shop.repo}})
+    shop.release()
+    shop.assert_landed_once(job, attempts=1)
+    assert shop.worker.process.wait(60) == 0
+    assert listened_to == [f"_kombu.binding.{celery_queue('shop')}"]
 
 
 def test_sigterm_just_after_a_slot_was_woken_ends_the_worker(shop):

@@ -27,6 +27,7 @@ from patchkiln.logs import configure_logging
 from patchkiln.queue import durability
 from patchkiln.queue.broker import CeleryOnRedis
 from patchkiln.queue.store import WAKE_TASK, RedisFault, Store, celery_queue
+from patchkiln.worker.memory import Collector
 from patchkiln.worker.runner import JobRunner
 from patchkiln.worker.settings import Settings
 
@@ -88,11 +89,12 @@ def run_worker(config_path: Path) -> int:
     billiard.pool.GUARANTEE_MESSAGE_CONSUMPTION_RETRY_LIMIT = RESULT_POLLS
     app = _make_app(start)
     runner = functools.cache(lambda: JobRunner(settings, start))  # first called in a pool child, after the fork
+    collector = Collector()  # each slot inherits its settings
 
     @app.task(name=WAKE_TASK, ignore_result=True)
     def work() -> None:
         runner().run_one("checks")
-        runner().collector.collect()
+        collector.collect()
 
     signals.worker_shutting_down.connect(lambda **_: log.info("worker stopping"), weak=False)
     signals.worker_process_shutdown.connect(lambda **_: runner().close(), weak=False)

@@ -29,7 +29,7 @@ from patchkiln.queue.store import Lane, RedisFull
 from patchkiln.queue.transport import RedisTransport
 from patchkiln.results import OPEN
 from patchkiln.worker.expiry import expire_branches
-from patchkiln.worker.memory import FULL_EVERY
+from patchkiln.worker.memory import FULL_EVERY, Collector
 from patchkiln.worker.probes import Probes
 from patchkiln.worker.receipts import pack_receipts, resume_landed_approvals
 from patchkiln.worker.runner import JobRunner
@@ -83,7 +83,7 @@ class Maintenance:
             (self._expire_branches, sweep_every),
             (self._pack_receipts, sweep_every),
             (self._resume_landed_approvals, self._start.lease),
-            (self._runner.collector.collect, FULL_EVERY),
+            (Collector().collect, FULL_EVERY),
             *[(self._answer_short_step, 0)] * SHORT_THREADS,
         ]
         for duty in duties:

@@ -1,4 +1,4 @@
-"""Keep a long-lived process as small after its ten thousandth job as after its hundredth."""
+"""Give back the memory that a long-lived process no longer uses."""
 
 import ctypes
 import gc
@@ -10,7 +10,7 @@ M_ARENA_MAX = -8  # of mallopt(3)
 
 
 class Collector:
-    """Frees cyclic garbage between jobs, where nobody waits for it."""
+    """Frees cyclic garbage when its owner chooses, so that a slot can do it between jobs, where nobody waits."""
 
     def __init__(self) -> None:
         self._libc, self._next_full = ctypes.CDLL(None), 0.0
@@ -21,9 +21,9 @@ class Collector:
             self._libc.mallopt(M_ARENA_MAX, 1)
 
     def collect(self) -> None:
-        """Mostly the young objects alone.
+        """Look at the young objects, and now and then at all.
 
-        What outlives a job, such as a waiting sandbox, is then old, and Python would never look at it again.
+        What outlives a job, such as a waiting sandbox, counts as old, and Python would never look at it again.
         """
         if time.monotonic() < self._next_full:
             gc.collect(1)

@@ -20,7 +20,6 @@ from patchkiln.queue.idle_tasks import Messages, wake_for_tasks
 from patchkiln.queue.lease import CHECK_AHEAD_AFTER, Lease, RedisJobStore, RedisMergeQueue, write_result
 from patchkiln.queue.store import Lane, Store
 from patchkiln.worker.idle_tasks import run_idle_task
-from patchkiln.worker.memory import Collector
 from patchkiln.worker.probes import probe_disk, probe_engine
 from patchkiln.worker.settings import Settings
 from patchkiln.workspace.backends import make_backend
@@ -37,7 +36,6 @@ class JobRunner:
 
     def __init__(self, settings: Settings, start: OperatorConfig, checker: Checker | None = None) -> None:
         """`start` has the settings that only a restart changes."""
-        self.collector = Collector()
         self._settings, self._start = settings, start
         self.store = Store(start.redis_url, REDIS_RETRIES)
         self.stop = threading.Event()  # once it is set, a job that waits for another slot's run is handed back
