@@ -9,7 +9,7 @@ export PYTHON
 activated = PATH="$(abspath $(1))/bin:$$PATH"
 RUN = $(call activated,$(VENV))
 
-.PHONY: help demo test test-branches test-forges test-git test-podman test-gvisor test-reports test-projects test-install test-upgrade chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
+.PHONY: help demo test test-extended test-branches test-forges test-git test-podman test-gvisor test-reports test-projects test-install test-upgrade chaos verdicts bench bench-overhead lint format venv gitea constraints images all-images up down engine-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -19,7 +19,10 @@ demo: system-demo venv engine-images ## Land one batch and roll back another, th
 	@$(RUN) python examples/demo.py
 
 test: system-test venv gitea engine-images ## Run the tests; PYTEST_ARGS adds options
-	$(RUN) pytest -n 2 -m "not slow" $(PYTEST_ARGS)
+	$(RUN) pytest -n 2 -m "not slow and not extended" $(PYTEST_ARGS)
+
+test-extended: system-test venv gitea engine-images ## Run the tests that take several seconds each
+	$(RUN) pytest -n 2 -m extended $(PYTEST_ARGS)
 
 chaos: system-test venv engine-images ## Run the slow tests that kill workers and Redis
 	$(RUN) pytest -m slow tests/chaos tests/checks $(PYTEST_ARGS)

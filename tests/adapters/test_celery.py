@@ -124,6 +124,7 @@ assert "patchkiln" not in sys.modules
     ]
 
 
+@pytest.mark.extended
 def test_a_task_outlives_the_worker_that_took_it(lone_backend, redis_server, tmp_path):
     shop = Shop("shop", tmp_path / "shop.git")
     repos = {"shop": {"url": shop.path, "branches": ["main"]}}

@@ -90,6 +90,7 @@ def test_a_path_that_does_not_exist_is_an_error(draft):
     assert "read_dependency" in ask(draft, "read", False, path="/kiln/env/lib/python3/site-packages/six.py")
 
 
+@pytest.mark.extended
 def test_one_test_is_run_and_its_output_is_paged_and_searched(kiln, draft):
     (declared,) = (tool for tool in draft.tools_for("anthropic") if tool["name"] == "check")
     assert declared["description"].endswith("- lint: python3 -B lint.py\n- tests: python3 -B -m unittest")
@@ -105,11 +106,13 @@ def test_one_test_is_run_and_its_output_is_paged_and_searched(kiln, draft):
     assert "only from lint, tests" in ask(resumed, "log", False, check="types")
 
 
+@pytest.mark.extended
 def test_a_test_may_be_named_by_a_path_below_the_root(kiln, shop):
     commit_files(shop.path, FILES | {"patchkiln.toml": '[checks.tests]\nrun = "python3 -B -m pytest"\n'})
     assert "Passed: tests" in ask(kiln.draft(shop.name, root=ROOT), "check", test=f"{ROOT}/test_report.py")
 
 
+@pytest.mark.extended
 def test_dependencies_are_read_where_no_command_may_run(kiln, worker):
     shop = Shop("shop", worker.config.parent / "shop.git")
     install = "mkdir -p node_modules/left && printf 'one\\\\ntwo\\\\n' > node_modules/left/index.js"

@@ -153,6 +153,7 @@ def test_the_models_mistakes_are_outputs(draft):
         assert text.startswith("Failed: ") and cause in text
 
 
+@pytest.mark.extended
 def test_a_red_check_and_a_failed_command_say_why(draft):
     draft.offer_exec()
     _, check, command = texts(draft, DEFINITION, function("check"), function("exec", command="cat maths.py; exit 3"))
@@ -291,6 +292,7 @@ def test_mcp_goes_on_after_another_writer(kiln, draft):
 @pytest.mark.parametrize(
     ("args", "cause"), [(["shop", "--branch", "a..b"], "not a valid branch"), (["nowhere"], "no worker serves")]
 )
+@pytest.mark.extended
 def test_mcp_refuses_a_bad_start_on_standard_error(kiln, args, cause):
     done = subprocess.run([*PATCHKILN, "mcp", *args], capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True)

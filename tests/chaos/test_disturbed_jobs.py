@@ -158,6 +158,7 @@ def test_sigterm_lets_the_running_job_finish_and_takes_no_other(shop):
         assert shop.worker.things() == ([], [])
 
 
+@pytest.mark.extended
 def test_a_worker_that_is_stopping_does_not_begin_to_listen_to_a_new_entry(shop):
     job, store, heartbeats = shop.hold(), Store(shop.redis.url), set()
 
@@ -177,6 +178,7 @@ def test_a_worker_that_is_stopping_does_not_begin_to_listen_to_a_new_entry(shop)
     assert listened_to == [f"_kombu.binding.{celery_queue('shop')}"]
 
 
+@pytest.mark.extended
 def test_sigterm_just_after_a_slot_was_woken_ends_the_worker(shop):
     leader = shop.worker.family()[0]
     slots = until(shop.worker.pool)
@@ -190,6 +192,7 @@ def test_sigterm_just_after_a_slot_was_woken_ends_the_worker(shop):
     job.cancel()
 
 
+@pytest.mark.extended
 def test_sigterm_to_the_whole_group_hands_the_job_back(shop):
     job = shop.hold()
     os.killpg(shop.worker.process.pid, signal.SIGTERM)

@@ -23,11 +23,8 @@ LONG = [name for name in DISTURBANCES if re.search(os.environ.get("CHAOS_ONLY", 
 SHORT = [
     "kill worker before the ref moves",
     "kill pool after the ref moves",
-    "freeze before a push, and cancel",
     "kill Redis",
-    "remove containers",
     "kill pool in a shard",
-    "kill pool in checks that run ahead",
 ]
 
 

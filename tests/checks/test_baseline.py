@@ -114,6 +114,7 @@ def green(red, monkeypatch):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_only_the_failing_tests_run_on_the_parent_before_a_batch_is_blamed(green):
     shop, runs = green
 
@@ -131,6 +132,7 @@ def test_a_batch_is_not_blamed_for_what_the_parent_fails_by_now(green):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_test_that_fails_without_its_neighbours_excuses_nothing(green):
     shop, runs = green
 
@@ -139,6 +141,7 @@ def test_a_test_that_fails_without_its_neighbours_excuses_nothing(green):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_the_parent_is_run_in_its_own_environment(red):
     files = {"deps": "v1", "cases/pinned": "v1"}
     shop = red(files, setup_files=["deps"], setup=["cp deps $PATCHKILN_ENV/installed"])
@@ -154,6 +157,7 @@ def test_a_script_that_reads_the_changed_list_is_compared_on_the_same_paths(red)
     assert (result.status, result.already_failing, result.vanished) == ("passed", ["red"], [])
 
 
+@pytest.mark.extended
 def test_a_linter_of_changed_files_runs_on_the_parent_only_if_it_finds_something(red):
     lint = {"run": '! xargs grep -Hn ugly < "$PATCHKILN_CHANGED" | sed "s/ugly/ ugly/" | grep .', "report": "log"}
     checks = {"lint": lint, "tests": {"run": "sh suite.sh cases/green", "report": "junit"}}
@@ -198,6 +202,7 @@ def test_findings_in_a_log_are_compared_with_the_parents(red):
     assert ([failure.message for failure in result.failures], len(result.already_failing)) == (["new"], 1)
 
 
+@pytest.mark.extended
 def test_passes_are_reused_only_on_the_same_tree_and_policy(plain):
     report = "echo \"<testsuite><testcase name='t'/></testsuite>\" > $PATCHKILN_REPORT"
     checks = {"lint": {"run": "true"}, "tests": {"run": report, "report": "junit"}}

@@ -29,6 +29,7 @@ def test_a_failed_fix_rejects_the_batch_with_its_log(plain):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_lock_runs_without_the_source_and_before_a_setup_that_needs_it(project):
     shop = project(
         {"deps.in": "1\n", "deps.lock": "1\n", "source.txt": ""},

@@ -55,6 +55,7 @@ def test_a_watched_command_does_the_same_and_says_if_it_ended_halfway(script, br
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_an_old_failure_does_not_excuse_the_command_that_it_kept_from_running(project):
     shop = project({"test_a.py": TESTS}, gate="no_new_failures")
 

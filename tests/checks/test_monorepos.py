@@ -57,6 +57,7 @@ def test_a_change_runs_its_project_and_those_that_depend_on_it_each_in_its_own_e
     assert (verdict.checks[0].log, "project api" in verdict.summary) == ("/kiln/repo/api\n1\n", True)
 
 
+@pytest.mark.extended
 def test_a_file_that_a_setup_file_includes_affects_its_project(project):
     projects = {"api": table("api", setup_files=["/api/requirements.txt"]), "web": table("web")}
     shop = project(FILES | {"api/requirements.txt": "-r ../web/pins.txt\n"}, checks=None, projects=projects)
@@ -83,6 +84,7 @@ def test_a_batch_cannot_cut_the_link_by_which_it_is_checked(project):
     assert statuses(shop.run({"lib/go.mod": "module renamed\n"}))["api:tests"] == "failed"
 
 
+@pytest.mark.extended
 def test_an_old_failure_excuses_only_itself_in_its_own_project(project):
     checks = {"tests": {"run": REPORTING, "report": "junit"}}
     projects = {name: {"folder": name, "checks": checks} for name in ("lib", "api")}
@@ -98,6 +100,7 @@ def test_projects_run_side_by_side_and_a_rejection_stops_the_others(project):
     assert (verdict.reason, statuses(verdict)) == ("checks_failed", {"lib:tests": "stopped", "api:tests": "failed"})
 
 
+@pytest.mark.extended
 def test_a_cancelled_job_stops_every_project(project):
     projects = {name: table(name, "echo begun; sleep 1000") for name in ("lib", "api")}
     shop = project(FILES, checks=None, projects=projects)
@@ -111,6 +114,7 @@ def test_a_cancelled_job_stops_every_project(project):
         shop.decide(replace(request, emit=cancel))
 
 
+@pytest.mark.extended
 def test_a_broken_environment_names_its_project_and_blocks_no_other(project):
     projects = {
         "lib": table("lib", prepare=["false"]),
@@ -123,6 +127,7 @@ def test_a_broken_environment_names_its_project_and_blocks_no_other(project):
         shop.run({"lib/more": ""})
 
 
+@pytest.mark.extended
 def test_a_formatter_gets_only_its_own_projects_files_and_no_sandbox_without_any(project):
     fixer = {"fix": ["patchkiln-on-changed sed -i s/old/new/"], "fix_when": ["*.py"]}
     projects = {"root": table(".", **fixer), "api": table("api", **fixer), "web": table("web")}
@@ -133,6 +138,7 @@ def test_a_formatter_gets_only_its_own_projects_files_and_no_sandbox_without_any
     assert {path: file.data for path, file in fixed.items()} == {"a.py": b"new old\n", "api/b.py": b"new old\n"}
 
 
+@pytest.mark.extended
 def test_what_one_formatter_writes_is_not_installed_for_the_next(project):
     # A person may have approved the setup file as the batch has it, and `setup` is given the operator's secrets.
     projects = {

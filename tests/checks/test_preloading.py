@@ -82,6 +82,7 @@ def test_a_preloaded_run_is_like_a_fresh_one(waiting, command):
     assert not {"PYTEST_PLUGINS", "PATCHKILN_PYTEST"} & fresh["env"].keys()
 
 
+@pytest.mark.extended
 def test_its_failures_crashes_and_time_outs_are_told_as_usual(waiting):
     _, run = waiting()
     crash = "import os\ndef test_it():\n    os.kill(os.getpid(), 9)\n"
@@ -110,6 +111,7 @@ def test_no_code_of_the_repository_runs_while_it_waits(waiting, module):
     assert (found["ran"], is_preloaded) == (False, False)
 
 
+@pytest.mark.extended
 def test_mypy_is_loaded_too(waiting):
     # The image has no mypy. This one tells whether it was imported before the job's variables were set.
     main = "import os\nearly = 'PATCHKILN_REPORT' not in os.environ\n"
@@ -123,6 +125,7 @@ def test_mypy_is_loaded_too(waiting):
 
 
 @pytest.mark.parametrize(("tool", "module"), [("black", "black"), ("flake8", "flake8.main.cli")])
+@pytest.mark.extended
 def test_a_tool_in_its_own_environment_is_loaded_for_a_check_and_for_fix(waiting, pooled, tool, module):
     # The image has neither. This one prints whether it was imported early, and fails.
     script = f"#!/kiln/env/tools/{tool}/bin/python\nimport sys, {module} as tool\n"
@@ -141,6 +144,7 @@ def test_a_tool_in_its_own_environment_is_loaded_for_a_check_and_for_fix(waiting
     assert run.project.fix({"a b": ""}).summary == f"fix exited with status 123: {command}\nTrue ['-q', 'a b']"
 
 
+@pytest.mark.extended
 def test_what_build_installs_is_seen(waiting):
     install = 'echo \'import os; os.environ["FROM_PTH"] = "1"\' > $(echo $PATCHKILN_ENV/lib/*/site-packages)/new.pth'
     _, run = waiting(prepare=["true"], build=[f"! test -e marker || {install}"])

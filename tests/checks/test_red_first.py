@@ -51,6 +51,7 @@ def test_the_affected_tests_reject_a_batch_while_the_suite_is_still_at_its_first
     assert "\x1e" not in verdict.checks[0].log + "".join(event.data.get("text", "") for event in mapped.events)
 
 
+@pytest.mark.extended
 def test_the_check_is_told_to_pause_for_the_linters_once_the_scout_has_a_failure(mapped):
     lint = {"run": f"until [ -e {PAUSE_FILE} ]; do sleep 0.02; done", "timeout": 120}
     verdict = mapped.run(BREAK_TAX | HANG, checks=TESTS | {"lint": lint}, parallel=True, grace_period=600)
@@ -58,6 +59,7 @@ def test_the_check_is_told_to_pause_for_the_linters_once_the_scout_has_a_failure
     assert statuses(verdict) == {"tests": "failed", "lint": "passed"}
 
 
+@pytest.mark.extended
 def test_a_pause_is_outside_every_test_and_comes_to_an_end(mapped):
     conftest = f"""\
 import os, sys, pytest
@@ -82,6 +84,7 @@ def pytest_terminal_summary(terminalreporter):
     assert "waits: True 1" in verdict.checks[0].log  # the one is test_slow's own
 
 
+@pytest.mark.extended
 def test_a_run_of_very_many_tests_stops_looking_for_a_pause(mapped):
     many = """\
 import pytest
@@ -116,6 +119,7 @@ def test_nor_does_one_that_the_batch_makes_need_it(mapped, name):
     assert verdict.passed, verdict.summary
 
 
+@pytest.mark.extended
 def test_a_quick_neighbour_runs_in_the_scout_too(project):
     files = FILES | {"tests/test_b_log_in.py": "import shop\ndef test_log_in():\n    shop.log_in()\n"}
     made = project(files, checks=TESTS, gate="no_new_failures")
@@ -154,6 +158,7 @@ def test_a_break_that_the_map_cannot_see_is_still_found(mapped):
     assert failed(verdict) == {"tests/test_prices.py::test_discount"}
 
 
+@pytest.mark.extended
 def test_the_tests_that_failed_last_time_run_first(project):
     rates = "import pathlib\ndef test_rate():\n    assert pathlib.Path('vat').read_text() == '20'\n"
     made = project(FILES | {"vat": "20", "tests/test_rates.py": rates}, checks=TESTS, gate="no_new_failures")
@@ -170,6 +175,7 @@ def test_an_old_failure_stops_nothing(project):
     assert verdict.checks[0].already_failing == ["tests/test_0_old.py::test_old"]
 
 
+@pytest.mark.extended
 def test_a_test_that_has_come_to_fail_on_the_parent_too_stops_nothing(project):
     dated = "import pathlib\ndef test_date():\n    assert pathlib.Path('/kiln/weather').read_text() == 'dry'\n"
     files = FILES | {"tests/test_0_date.py": dated}
@@ -223,6 +229,7 @@ def test_an_old_finding_stops_nothing_and_an_endless_grace_period_stops_nothing(
     assert statuses(plain.run({"a.txt": "b\n"}, checks=checks, grace_period=float("inf")))["slow"] == "passed"
 
 
+@pytest.mark.extended
 def test_a_worker_makes_the_map_in_the_background_from_the_tip_alone(project):
     made = project(FILES, background=True, checks=TESTS)
     assert made.run({"tests/test_unlanded.py": "def test_unlanded(): pass\n"}).passed

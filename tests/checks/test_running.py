@@ -69,6 +69,7 @@ def test_extra_arguments_stay_text_and_are_never_remembered(plain):
     assert not plain.cache
 
 
+@pytest.mark.extended
 def test_the_changed_list_holds_ten_thousand_paths_and_odd_names(plain):
     odd = ["-rf", "@args", "it's $HOME *.txt", "naïve ☃.txt"]
     files = dict.fromkeys(odd + [f"many/{'n' * 20}{n}" for n in range(10_000)], "") | {"a.txt": None}

@@ -69,6 +69,7 @@ def test_every_test_runs_once_also_those_that_are_new(project, gate):
     assert "[shard 3 of 3]" in verdict.checks[0].log
 
 
+@pytest.mark.extended
 def test_a_lost_shard_runs_again_and_with_no_idle_slot_the_suite_runs_whole(project):
     made = project(INDEPENDENT)
     for options, elsewhere in ({"lose": 1}, 1), ({"lose": 2}, 0), ({"idle": 0}, 0):
@@ -77,6 +78,7 @@ def test_a_lost_shard_runs_again_and_with_no_idle_slot_the_suite_runs_whole(proj
         assert ("[shard 2 of 2]" in verdict.checks[0].log) == ("lose" in options)
 
 
+@pytest.mark.extended
 def test_a_failure_a_removed_test_or_an_early_exit_in_any_shard_rejects(project):
     made = project(INDEPENDENT, gate="no_new_failures", grace_period=float("inf"))
     assert failed(run(made, shop("// 10", "// 9"))[0]) == {"tests/test_prices.py::test_discount"}
@@ -100,6 +102,7 @@ def with_pytest_cov(project):
     return project(INDEPENDENT | plugin, gate="no_new_failures", env=env)
 
 
+@pytest.mark.extended
 def test_a_required_level_of_coverage_is_judged_over_all_the_shards(project):
     made = with_pytest_cov(project)
     slow_last = "import time\ndef test_last(): time.sleep(0.5)\n"

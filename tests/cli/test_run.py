@@ -146,6 +146,7 @@ def test_a_signal_at_the_question_cancels(repo, tmp_path, number):
     terminal.expect("was cancelled")
 
 
+@pytest.mark.extended
 def test_progress_is_shown_and_ctrl_c_cancels(repo, tmp_path):
     terminal = Terminal(tmp_path, [create("x")], "--check", "echo working; sleep 600", repo)
     terminal.expect("check-1: working")
@@ -159,6 +160,7 @@ def test_progress_is_shown_and_ctrl_c_cancels(repo, tmp_path):
         assert docker.from_env().api.containers(all=True, filters={"label": label}) == []
 
 
+@pytest.mark.extended
 def test_doctor_notices_checks_that_would_not_load_the_copy(tmp_path):
     files = {"src/shop/__init__.py": "", "patchkiln.toml": '[checks.tests]\nrun = "true"\n'}
     astray = patchkiln("doctor", make_repo(tmp_path / "astray", files))
@@ -167,6 +169,7 @@ def test_doctor_notices_checks_that_would_not_load_the_copy(tmp_path):
     assert "checks load shop from the copy" in patchkiln("doctor", make_repo(tmp_path / "mended", files)).stdout
 
 
+@pytest.mark.extended
 def test_doctor_notices_checks_that_would_reject_every_batch(tmp_path):
     files = {"patchkiln.toml": '[checks.tests]\nrun = "echo no runner; false"\n'}
     examined = patchkiln("doctor", make_repo(tmp_path / "red", files))
@@ -209,6 +212,7 @@ def new_policy(text):
 
 
 @pytest.mark.parametrize("broken", ["not toml", f'prepare = ["false"]\n{GREEN}', '[checks.tests]\nrun = "pytets"'])
+@pytest.mark.extended
 def test_a_batch_can_repair_a_broken_policy_with_approval(tmp_path, broken):
     repo, repair = make_repo(tmp_path / "shop", {"a.txt": "one\n", "patchkiln.toml": broken}), new_policy(GREEN)
 

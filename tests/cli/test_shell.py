@@ -98,6 +98,7 @@ def shell(rig, slots):
 
 
 @pytest.mark.parametrize("sandbox", [pytest.param("docker", marks=pytest.mark.docker), "bubblewrap"])
+@pytest.mark.extended
 def test_a_session(rig, shell, sandbox):
     clone = rig.folder / "clone"
     before = git(clone, "for-each-ref"), (clone / "a.txt").read_text()
@@ -124,6 +125,7 @@ def test_a_session(rig, shell, sandbox):
 
 
 @pytest.mark.parametrize(("name", "step"), [("unprepared", "prepare"), ("unbuilt", "build")])
+@pytest.mark.extended
 def test_a_step_that_the_candidate_breaks_is_shown_and_the_shell_opens(shell, name, step):
     person = shell(create(name))
     assert f"{step} exited with status 1" in person.sees(PROMPT)
@@ -152,6 +154,7 @@ def test_an_entry_stands_in_for_the_clone(rig, shell):
     assert contents(rig.repo) == before
 
 
+@pytest.mark.extended
 def test_a_token_that_may_only_read_gets_a_shell_without_the_operators_variables(shell):
     person = shell(rights=["read"], defaults={"env": {"LAPTOPS": "mine"}})
     assert "lacks the right to submit" in person.sees(PROMPT)

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from patchkiln import AsyncJob
 from tests.patch.support import create
 from tests.shops import kiln, shop, worker
@@ -7,6 +9,7 @@ from tests.shops import kiln, shop, worker
 __all__ = ["kiln", "shop", "worker"]
 
 
+@pytest.mark.extended
 def test_events_after_the_final_one_end_without_waiting(kiln, shop):
     job = kiln.submit(shop.name, create("../outside"))
     final = list(job.events(timeout=60))[-1]

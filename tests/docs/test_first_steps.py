@@ -37,6 +37,7 @@ def test_init_and_run(tmp_path):
     assert git(shop, "show", "agent/hello:HELLO.md") == "Hello"
 
 
+@pytest.mark.extended
 def test_up_with_python_and_with_curl(tmp_path, model, monkeypatch):
     shop, openai, tools = Shop("shop", tmp_path / "shop"), OpenAI(), [{"type": "apply_patch"}]
     model.answers += [[DEFINITION, USE], []]

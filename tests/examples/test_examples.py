@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.scripted_model import DEFINITION, USE, patch
 from tests.shops import Shop
 from tests.support import git
@@ -25,6 +27,7 @@ def test_agent_loop(shop, model):
     shop.assert_renamed("agent/rename")
 
 
+@pytest.mark.extended
 def test_a_background_run_is_resumed_after_a_crash(shop, model, monkeypatch):
     monkeypatch.setenv("POLL_EVERY", "0")
     model.refuse_turn = 2  # just after the first edit was applied
@@ -34,6 +37,7 @@ def test_a_background_run_is_resumed_after_a_crash(shop, model, monkeypatch):
     shop.assert_renamed()
 
 
+@pytest.mark.extended
 def test_best_of_n(shop, model):
     model.answers += [[DEFINITION], [DEFINITION, USE, patch("notes", "+more\n", "create_file")], [DEFINITION, USE]]
     printed = run("best_of_n.py", shop.name, "main", "Rename fib to fibonacci", "maths.py", "report.py")
@@ -56,6 +60,7 @@ def test_the_manuals_code(worker, kiln, model):
     assert [len(shop.commits(branch)) for branch in ("agent/ci", "bot/notes", "main")] == [1, 1, 0]
 
 
+@pytest.mark.extended
 def test_the_demo_leaves_nothing_behind(tmp_path_factory, monkeypatch):
     scratch = tmp_path_factory.mktemp("d")  # a short name, since a socket's path is limited
     monkeypatch.setenv("TMPDIR", str(scratch))

@@ -119,6 +119,7 @@ def land_from_threads(source, data_dir, names):
 
 
 @pytest.mark.parametrize(("served", "each"), [("local", 20), ("https", 2)], indirect=["served"])
+@pytest.mark.extended
 def test_racing_processes_lose_and_repeat_nothing(served, each, tmp_path):
     repo, source = served
     data_dirs = [tmp_path / "shared", tmp_path / "shared", tmp_path / "other"]

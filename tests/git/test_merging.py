@@ -146,6 +146,7 @@ def random_change(files, chance):
 
 
 @pytest.mark.parametrize("rounds", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.extended
 def test_random_changes_merge_as_git_merges_them(tmp_path, open_repository, rounds):
     names = ["a/one", "a/two", "b/three", "top"]
     files = {name: (REGULAR, POEM.replace("line", name * 3)) for name in names}

@@ -208,6 +208,7 @@ def test_an_extension_that_stops_compiling_fails_the_build_even_if_it_is_optiona
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_in_the_image_an_ordinary_edit_is_not_prepared_again_and_a_new_package_is(project):  # noqa: F811
     # The project's own `packaging` must not be the one that the helper imports.
     files = {"src/shop/__init__.py": "", "src/shop/price.py": "", "packaging.py": "raise SystemExit(9)"}

@@ -44,6 +44,7 @@ def run(cache, repo, *options, edit=("one", "uno")):
 
 
 @pytest.mark.parametrize("kind", ["blob:none", "tree:0"])
+@pytest.mark.extended
 def test_a_job_lands_on_what_is_checked_out(cache, origin, kind):
     repo = clone(origin, f"--filter={kind}")
     result = run(cache, repo, "--branch", "main")
@@ -58,6 +59,7 @@ def test_a_job_lands_on_what_is_checked_out(cache, origin, kind):
         (["--filter=tree:0"], "main~", "zero"),
     ],
 )
+@pytest.mark.extended
 def test_files_that_were_never_fetched_are_explained_and_the_advice_works(cache, origin, cloning, base, old):
     repo = clone(origin, *cloning)
     result = run(cache, repo, "--base", base, edit=(old, "uno"))

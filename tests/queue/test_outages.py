@@ -331,6 +331,7 @@ def test_a_cancelled_job_stops_waiting_for_a_remote_that_hangs(rig, host, is_mir
 
 
 @pytest.mark.parametrize("hangs_in", ["fetch", "push"])
+@pytest.mark.extended
 def test_a_job_whose_remote_hangs_gives_its_slot_to_another_repository(rig, host, hangs_in):
     host.finish(rig.submit(create("first")))
     if hangs_in == "fetch":

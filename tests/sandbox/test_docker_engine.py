@@ -176,6 +176,7 @@ def relay(engine, monkeypatch):
         relay.shutdown()
 
 
+@pytest.mark.extended
 def test_a_cut_stream_or_a_frozen_engine_is_a_fault(relay, docker_backend, monkeypatch):
     backend = docker_backend(copy_on_write=False)
     cut, frozen = (backend.open(Spec(backend.pin(None))) for _ in range(2))

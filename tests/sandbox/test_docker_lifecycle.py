@@ -52,6 +52,7 @@ def use(backend, spec):
     return sandbox
 
 
+@pytest.mark.extended
 def test_the_pool_follows_demand_and_replaces_the_dead(docker_backend, engine, running):
     backend = docker_backend(pool_size=1, copy_on_write=True)
     spec = Spec(backend.pin(None))
@@ -86,6 +87,7 @@ def settle(backend):
         spare.sandbox.result()
 
 
+@pytest.mark.extended
 def test_spares_are_capped_and_expire(docker_backend, running, monkeypatch):
     monkeypatch.setattr(pool, "SPECS", 1)
     backend = docker_backend(pool_size=1, copy_on_write=False)
@@ -124,6 +126,7 @@ def test_a_killed_owners_things_are_swept(
     assert [sh(sandbox, "echo well") for sandbox in live] == ["well", "well"]
 
 
+@pytest.mark.extended
 def test_layers_are_evicted_by_use_and_missed_when_removed(docker_backend, engine, data_dir):
     backend = docker_backend(copy_on_write=True)
     image = backend.pin(None)
@@ -163,6 +166,7 @@ def test_volumes_that_an_earlier_release_left_are_swept(docker_backend, engine, 
     assert made(engine, data_dir) == []
 
 
+@pytest.mark.extended
 def test_spares_start_one_at_a_time_unless_a_job_waits_for_one(docker_backend, monkeypatch):
     backend = docker_backend(pool_size=2)
     first, second = Spec(backend.pin(None)), Spec(backend.pin(None), limits=Limits(processes=500))

@@ -74,6 +74,7 @@ def builds(caplog):
     return [message.removeprefix("Built patchkiln/") for message in caplog.messages if message.startswith("Built")]
 
 
+@pytest.mark.extended
 def test_a_missing_image_is_built_once_for_all_who_need_it(project, caplog):
     builder, upper = project.release("RUN echo lower >/lower", "RUN test -e /lower"), f"{project.name}-upper"
     with ThreadPoolExecutor(3) as threads:
@@ -83,6 +84,7 @@ def test_a_missing_image_is_built_once_for_all_who_need_it(project, caplog):
     assert any(message.endswith(": test -e /lower") for message in caplog.messages)
 
 
+@pytest.mark.extended
 def test_an_upgrade_builds_anew_and_the_old_release_keeps_its_image(project, engine, caplog):
     upper = f"{project.name}-upper"
     old, new = (project.release(f"ENV RELEASE={number}", "USER 1") for number in (1, 2))
@@ -108,6 +110,7 @@ def test_a_job_builds_the_image_that_it_names(project, docker_backend, engine, m
     assert "MADE=here" in engine.inspect_image(image)["Config"]["Env"]
 
 
+@pytest.mark.extended
 def test_no_credential_stays_in_the_build_cache_or_an_image(project, engine, credentials):
     # The patterns show that the step has the secrets, without spelling them in the Dockerfile.
     sees = 'case "$PIP_INDEX_URL $https_proxy" in *:p?ss-word@*/p?th-token/*:pr?xy-word@*) ;; *) exit 1 ;; esac'

@@ -66,6 +66,7 @@ def images(own_engine, tmp_path):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_callers_share_one_build_which_keeps_the_images_settings_and_expires(client, registry, image, images, tmp_path):
     add = functools.partial(images.ensure, image.id, egress=LOOPBACK)
     with ThreadPoolExecutor() as threads:

@@ -178,6 +178,7 @@ def test_a_submission_whose_answer_was_lost_is_one_job(service, token):
     assert answers == [f"/v1/jobs/{job.id}"] * 2
 
 
+@pytest.mark.extended
 def test_a_wait_outlasts_the_server_and_readiness_follows_redis(lone_server, redis_server):
     job, results = lone_server.client().submit("shop", batch()), []
     waiter = threading.Thread(target=lambda: results.append(job.result(60)))
@@ -222,6 +223,7 @@ def test_metrics_count_what_happened(service, token):
     assert after[("patchkiln_workers",)] == 1
 
 
+@pytest.mark.extended
 def test_schemathesis_finds_no_fault(service, token, tmp_path):
     job, _ = service.waiting_job()
     known = {"job_id": job.id, "draft_id": service.direct.draft("shop").id, "wait": 0}

@@ -164,6 +164,7 @@ def test_filtering_the_queue_and_unfolding_a_draft(service, page, reviewer):
     page.look("steps")
 
 
+@pytest.mark.extended
 def test_open_pages_learn_that_there_is_no_worker(lone_server, page):
     server = lone_server
     server.token("ann")

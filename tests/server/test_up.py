@@ -20,6 +20,7 @@ from tests.server.support import batch, homes, patchkiln, reach, up
 from tests.support import RedisServer, make_repo
 
 
+@pytest.mark.extended
 def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
     folder = make_repo(tmp_path / "shop", {"a.txt": "a\n"}, bare=False)
     repos = {"shop": {"url": ".", "allow_no_checks": True}}
@@ -44,6 +45,7 @@ def test_up_serves_a_file_keeps_its_jobs_and_leaves_nothing_running(tmp_path):
         assert httpx.get(another).status_code == 303
 
 
+@pytest.mark.extended
 def test_up_serves_the_current_folder_and_takes_over_what_the_cache_held(tmp_path):
     def in_cache(path):
         return tmp_path / "cache/patchkiln/up" / hashlib.sha256(os.fsencode(path)).hexdigest()[:12]

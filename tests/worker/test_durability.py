@@ -46,6 +46,7 @@ def test_a_worker_does_not_start_on_a_default_redis(redis_server, tmp_path):
     assert "set `appendonly yes`" in refused.stderr and "`redis_durable = true`" in refused.stderr
 
 
+@pytest.mark.extended
 def test_jobs_are_accepted_only_while_redis_or_the_operator_says_that_it_is_durable(redis_server, tmp_path):
     repos = {"shop": {"url": make_repo(tmp_path / "shop.git", {"a": "a\n"}), "allow_no_checks": True}}
     worker = Worker(tmp_path / "worker", redis_server.url, repos, concurrency=1, pool_size=0, redis_durable=True)

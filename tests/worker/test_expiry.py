@@ -52,6 +52,7 @@ def repo(rig, gitea, tmp_path):
     return repo
 
 
+@pytest.mark.extended
 def test_only_our_own_unused_branches_go(rig, repo):
     for name in ("old", "proposed", "target", "touched", "protected"):
         land(rig, f"patchkiln/{name}")

@@ -93,6 +93,7 @@ def test_a_draft_is_checked_once_and_lands(shop):
     assert git(repo, "rev-list", "--count", "main..agent/draft") == "1"
 
 
+@pytest.mark.extended
 def test_twenty_jobs_at_once_land_in_a_straight_line(shop):
     kiln, repo, _ = shop
     jobs = [kiln.submit("shop", [create(f"busy/{n}.txt")], branch="agent/busy") for n in range(20)]
@@ -102,6 +103,7 @@ def test_twenty_jobs_at_once_land_in_a_straight_line(shop):
     assert 20 <= runs <= 25
 
 
+@pytest.mark.extended
 def test_a_changed_operators_file_is_picked_up_and_a_remotes_password_is_kept_secret(shop, tmp_path):
     kiln, repo, worker = shop
     git(tmp_path, "clone", "-q", "--bare", repo, "far.git")

@@ -24,6 +24,7 @@ NO_CHECK_IS_DUE = {"patchkiln.toml": '[checks.tests]\nrun = "true"\npaths = ["*.
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_jobs_wait_for_an_engine_that_starts_late_and_for_one_that_goes_away(tmp_path, redis_server, monkeypatch):
     api = docker.from_env().api
     if api.base_url != "http+docker://localhost":
@@ -54,6 +55,7 @@ def test_jobs_wait_for_an_engine_that_starts_late_and_for_one_that_goes_away(tmp
         relay.shutdown()
 
 
+@pytest.mark.extended
 def test_a_forge_that_hangs_delays_no_delivery_to_another(tmp_path, redis_server):
     client, answering = Client(redis_server.url), threading.Event()
     repos = {name: make_repo(tmp_path / f"{name}.git", NO_CHECK_IS_DUE) for name in ("sick", "well")}

@@ -107,6 +107,7 @@ def test_an_endpoint_hears_only_of_its_repositories(rig):
     assert rig.shop_only.paths == {"/secret-path", "shop"}
 
 
+@pytest.mark.extended
 def test_a_message_is_retried_across_restarts_and_follows_no_redirect(rig):
     rig.every.status = 307
     job = rig.kiln.submit("shop", batch())
@@ -145,6 +146,7 @@ def test_retry_after_holds_every_message_to_that_endpoint(rig, as_date):
     until(lambda: not redis.keys(key("webhook*")))
 
 
+@pytest.mark.extended
 def test_waiting_messages_outlast_a_change_of_repos(rig):
     rig.shop_only.status = 500
     job = rig.kiln.submit("shop", batch())

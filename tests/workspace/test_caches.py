@@ -47,6 +47,7 @@ def edited(path, old, new):
     return {path: SHOP[path].replace(old, new)}
 
 
+@pytest.mark.extended
 def test_only_caches_are_kept_and_none_of_a_module_that_warns(shop):
     names = log(shop, edited("shop/price.py", "111", "112"), "look").split()
 
@@ -106,6 +107,7 @@ def test_the_next_job_finds_the_caches_of_what_has_landed_and_of_nothing_else(pr
     assert depths == [2, 3, 4, 5, 3]
 
 
+@pytest.mark.extended
 def test_an_idle_slot_renews_by_itself_and_another_starts_spares_for_the_result(project, monkeypatch):
     monkeypatch.setattr(renewal, "IDLE", 0)
     monkeypatch.setattr(renewal, "FRESH", -1)
@@ -152,6 +154,7 @@ def test_caches_made_of_files_that_a_check_changed_are_not_kept(project):
     assert shop.shows({"notes": ""}, None) == ""
 
 
+@pytest.mark.extended
 def test_what_a_side_branch_cached_does_not_serve_the_default_branch(project):
     shop = project({"mark": "main"}, warm=None, checks={"check": {"run": MARKING}})
     shop.land({"mark": "side"}, "side")
@@ -161,6 +164,7 @@ def test_what_a_side_branch_cached_does_not_serve_the_default_branch(project):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_draft_that_changed_a_dependency_is_warm_from_its_second_check(project):
     files = {"deps": "1", "mark": "landed", "notes": ""}
     policy = {"setup_files": ["deps"], "setup": ["true"], "prepare": ["cp deps made"], "warm": None}
@@ -175,6 +179,7 @@ def test_a_draft_that_changed_a_dependency_is_warm_from_its_second_check(project
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_file_that_a_batch_takes_out_of_the_setup_files_is_as_the_tip_has_it_for_other_batches(project):
     files = {"main.txt": "-r more.txt\n", "more.txt": "landed"}
     shop = project(files, setup_files=["main.txt"], setup=["true"], prepare=["cp more.txt made"])

@@ -76,6 +76,7 @@ def test_a_password_is_masked_in_a_basic_login_whose_user_is_in_another_variable
 
 @pytest.mark.docker
 @pytest.mark.parametrize("pack", ["gzip state", "python -m zipfile -c state.zip other state; rm state"])
+@pytest.mark.extended
 def test_a_secret_in_a_compressed_file_keeps_the_environment_from_being_used(project, pack):
     # The secret lies across the end of the first piece that is unpacked.
     write = "cd $PATCHKILN_ENV; touch other; (head -c 262140 /dev/zero; echo %s) > state"

@@ -28,6 +28,7 @@ def test_setup_sees_its_files_alone_and_jobs_share_one_build(project):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_bump_gets_its_own_environment_and_its_prepare_serves_no_other_job(project):
     shop = project(FILES, setup_files=["deps.txt"], setup=[INSTALL], prepare=["cp source.txt mark"])
     look = "cat $PATCHKILN_ENV/installed mark; git diff --name-only HEAD"
@@ -43,6 +44,7 @@ def test_a_bump_gets_its_own_environment_and_its_prepare_serves_no_other_job(pro
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_candidate_on_its_parents_environment_leaves_nothing_in_that_ones_layers(project):
     shop = project(FILES, setup_files=["deps.txt"], setup=[INSTALL], warm=["cp deps.txt warmed"])
     provisioner = Provisioner(shop.backend, Finder(shop.data_dir), shop.data_dir, background=False)
@@ -54,6 +56,7 @@ def test_a_candidate_on_its_parents_environment_leaves_nothing_in_that_ones_laye
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_setup_is_blamed_on_the_batch_only_if_it_worked_before(project):
     shop = project({"deps.sh": "true\n"} | FILES, setup_files=["deps.sh"], setup=["sh deps.sh"])
 
@@ -70,6 +73,7 @@ def test_setup_is_blamed_on_the_batch_only_if_it_worked_before(project):
     assert broken.value.lasting
 
 
+@pytest.mark.extended
 def test_a_broken_prepare_does_not_block_the_batch_that_mends_it(project):
     shop = project({"prepare.sh": "echo typo; false\n"} | FILES, prepare=["sh prepare.sh"])
 
@@ -78,6 +82,7 @@ def test_a_broken_prepare_does_not_block_the_batch_that_mends_it(project):
     assert shop.run({"prepare.sh": "true\n"}).passed
 
 
+@pytest.mark.extended
 def test_a_prepare_that_the_batch_broke_is_its_fault(project):
     shop = project({"prepare.sh": "true\n"} | FILES, setup_files=["prepare.sh"], prepare=["sh prepare.sh"])
     verdict = shop.run({"prepare.sh": "rm source.txt\n"})
@@ -108,6 +113,7 @@ def test_credentials_reach_setup_alone(project):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_stand_in_that_setup_compiled_is_older_than_the_real_source(project):
     shop = project({"src/main": "source\n"}, setup=["mkdir src; echo dummy > src/main; cp src/main product"])
 
@@ -115,6 +121,7 @@ def test_a_stand_in_that_setup_compiled_is_older_than_the_real_source(project):
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_setup_sees_what_a_requirements_file_includes(project):
     files = {"requirements.txt": "", "source.txt": ""}
     shop = project(files, setup_files=["/requirements.txt"], setup=["find . -type f | sort > $PATCHKILN_ENV/seen"])
@@ -148,6 +155,7 @@ def test_a_retry_that_got_an_answer_does_not_excuse_a_misspelt_package(log, unan
 
 
 @pytest.mark.docker
+@pytest.mark.extended
 def test_a_setup_that_has_stopped_working_for_everyone_is_not_blamed_on_the_batch(project):
     shop = project({"deps.txt": "1"}, setup_files=["deps.txt"], setup=['test "$RELEASE" = still-published'])
     assert shop.run({"a": ""}, setup_secrets={"RELEASE": "still-published"}).passed

@@ -1,5 +1,7 @@
 """Patchkiln's helpers are in the sandbox of every policy that can call them."""
 
+import pytest
+
 from patchkiln import helpers
 
 LIST = "patchkiln-on-changed printf '[%s]'"
@@ -9,6 +11,7 @@ def test_a_check_alone_can_call_a_helper(project):
     assert project().shows({"a b.txt": "", "-c": ""}, LIST) == "[./-c][a b.txt]"
 
 
+@pytest.mark.extended
 def test_setup_can_call_one_and_runs_again_when_they_change(project, monkeypatch):
     shop = project(setup=["command -v patchkiln-on-changed"])
     shop.shows({"b": ""}, "true")

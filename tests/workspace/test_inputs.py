@@ -61,6 +61,7 @@ def test_it_does_not_for_any_other_change(traced, batch):
     assert prepares(traced, batch) == (False, traced.made)
 
 
+@pytest.mark.extended
 def test_a_prepare_that_reads_the_history_sees_new_tags_and_commits(project):
     shop = project(prepare=["git describe --tags --abbrev=0 > made; git rev-list --count HEAD >> made"])
     git(shop.path, "tag", "v1", "main")
@@ -90,6 +91,7 @@ def test_a_process_that_prepare_leaves_behind_is_not_waited_for(project):
 
 
 @pytest.mark.parametrize("background", [True, False])
+@pytest.mark.extended
 def test_what_prepare_made_is_kept_again_after_its_input_has_landed(project, monkeypatch, background):
     monkeypatch.setattr(snapshots, "SLOW_PREPARE", 0)
     shop = project({"in": "1\n"}, prepare=["cp in made"], background=background)
@@ -101,6 +103,7 @@ def test_what_prepare_made_is_kept_again_after_its_input_has_landed(project, mon
     assert prepares(shop, {"c": ""}) == (False, "2\n")
 
 
+@pytest.mark.extended
 def test_warm_caches_do_not_outlive_a_file_that_they_were_made_from(project):
     shop = project({"old.ts": "", "notes": "", "a": ""}, warm=["cp old.ts old.js"])
 
@@ -108,6 +111,7 @@ def test_warm_caches_do_not_outlive_a_file_that_they_were_made_from(project):
     assert shop.shows({"old.ts": None}, "echo *.js") == "*.js\n"
 
 
+@pytest.mark.extended
 def test_a_job_that_runs_prepare_itself_keeps_only_what_a_snapshot_would(project):
     shop = project({"in": "1"}, prepare=["cp in made; touch ~/.left /tmp/left; sleep 612 & true"])
     look = "exec 2> /dev/null; ls -d ~/.left /tmp/left; grep -lx sleep /proc/*/comm; cat made"
@@ -115,6 +119,7 @@ def test_a_job_that_runs_prepare_itself_keeps_only_what_a_snapshot_would(project
     assert shop.shows({"in": "2"}, look) == "2"
 
 
+@pytest.mark.extended
 def test_of_a_module_that_was_only_examined_no_more_than_the_existence_and_the_mode_matter(project):
     script = "for f in *.py; do test -f $f -a ! -x $f && echo $f; done > made; cat read.py >> made"
     script += '; python3 -c \'import glob; glob.glob("**/*.py", recursive=True); glob.glob("seen.py/*")\''
@@ -126,6 +131,7 @@ def test_of_a_module_that_was_only_examined_no_more_than_the_existence_and_the_m
     assert prepares(shop, {"read.py": "2\n"}) == (True, "read.py\nseen.py\n2\n")
 
 
+@pytest.mark.extended
 def test_a_version_from_the_latest_tag_lets_prepare_be_kept_until_the_next_tag(project):
     shop = project(prepare=["echo $PATCHKILN_VERSION > made"])
     assert prepares(shop, {"b": ""})[1] == "0.1.dev0\n"
@@ -145,6 +151,7 @@ INSTALL = (
 )
 
 
+@pytest.mark.extended
 def test_of_a_module_that_an_installer_searched_for_its_version_only_the_declarations_matter(project):
     shop = project({"shop/__init__.py": VERSIONED}, prepare=[INSTALL.format(source="grep ^__v shop/*.py")])
     shop.run({"other": ""})
@@ -175,6 +182,7 @@ PRINTING = f"{NUMBERED}\n\nprint(number())\n"
         pytest.param({"bin/till.py": PRINTING}, "cp -r bin $PATCHKILN_ENV; python3 ../env/bin/*.py", id="copied"),
     ],
 )
+@pytest.mark.extended
 def test_the_functions_of_a_module_that_an_installer_may_have_run_or_copied_matter(project, files, source):
     shop = project(files, prepare=[INSTALL.format(source=source)])
     shop.run({"other": ""})

@@ -14,6 +14,7 @@ PIP = "pip install --retries 0 --no-cache-dir --proxy '' --no-deps -r requiremen
 OURS, MISSPELT = "http://127.0.0.1:9", "http://localhost:9"
 
 
+@pytest.mark.extended
 def test_a_registry_that_does_not_answer_is_an_outage_unless_the_batch_brought_its_host(project):
     files = {"requirements.txt": f"# wheels are at {OURS}\n"}
     shop = project(files, setup_files=["requirements.txt"], setup=[f"NO_PROXY='*' no_proxy='*' {PIP}"])

@@ -17,6 +17,7 @@ def test_a_snapshot_serves_later_commits_and_other_processes(project):
     assert len(shop.backend.built) == 1
 
 
+@pytest.mark.extended
 def test_an_evicted_layer_or_a_deleted_data_dir_is_rebuilt(project):
     shop = project()
     shop.run(EDIT)
@@ -27,6 +28,7 @@ def test_an_evicted_layer_or_a_deleted_data_dir_is_rebuilt(project):
     assert shop.shows(EDIT, "cat a.txt") == "b\n"
 
 
+@pytest.mark.extended
 def test_a_drifted_snapshot_catches_up_in_the_background_and_is_replaced_when_far(project, monkeypatch):
     for name, value in {"NEAR": 1, "FAR": 7}.items():
         monkeypatch.setattr(snapshots, name, value)
@@ -87,6 +89,7 @@ def test_a_changed_image_retires_the_warm_sandboxes(plain):
     assert before in plain.backend.retired
 
 
+@pytest.mark.extended
 def test_what_a_side_branch_prepared_does_not_serve_the_default_branch(project):
     shop = project({"run.sh": "echo main > mark\n"}, prepare=["sh run.sh"])
     shop.land({"run.sh": "echo side > mark\n"}, "side")

@@ -55,6 +55,7 @@ C_PROJECT = {
 @pytest.mark.parametrize(
     "batch", [{"value.h": "#define VALUE 11\n"}, {"main.c": C_PROJECT["main.c"].replace("1", "2")}]
 )
+@pytest.mark.extended
 def test_a_patched_c_file_never_meets_the_old_library(project, batch):
     shop = project(C_PROJECT, prepare=["cc -c main.c -o program.o && cc program.o -o program"])
 
@@ -96,6 +97,7 @@ def test_cargo_sees_a_same_size_edit(project):
     assert shop.shows(batch, "test -e Cargo.lock && cargo run -q --offline") == "new"
 
 
+@pytest.mark.extended
 def test_built_in_warming_leaves_no_trace_that_a_test_could_trip_over(project):
     files = {"pkg/__init__.py": "", "pkg/warns.py": "1 is 1\n", "pkg/data/a.py": "", "examples/a.py": ""}
     shop = project(files, warm=None)
