@@ -282,6 +282,25 @@ def test_a_suite_that_uses_xdist_is_split(proposed, needs, shards):
     assert proposed(PACKAGE | {"requirements-test.txt": needs}).checks["tests"].shards == shards
 
 
+MANIFEST = 'STATICFILES_STORAGE = "whitenoise.storage.CompressedManifestStaticFilesStorage"'
+COLLECT = ["python manage.py collectstatic --noinput --settings=site_.settings || true"]
+
+
+@pytest.mark.parametrize(
+    ("files", "build"),
+    [
+        ({}, COLLECT),
+        ({"requirements-dev.txt": "pytest-django"}, COLLECT),
+        ({"site_/settings.py": "from .base import *", "site_/base.py": MANIFEST}, COLLECT),
+        ({"site_/settings.py": f"# {MANIFEST}"}, []),
+        ({"static/staticfiles.json": "{}"}, []),
+        ({"static/admin/css/base.css": ""}, []),
+    ],
+)
+def test_static_files_are_collected_where_pages_need_their_manifest(proposed, files, build):
+    assert proposed(SITE | {"site_/settings.py": MANIFEST} | files).build == build
+
+
 def test_postgres_as_the_settings_have_it(proposed):
     settings = """\
 from .base import *

@@ -23,7 +23,7 @@ from patchkiln.init.python.habits import Habits
 from patchkiln.init.python.linters import Linters
 from patchkiln.init.python.requirements import Offers, choose, offers, usual_lists
 from patchkiln.init.python.runners import DJANGO, Suite, find_suite
-from patchkiln.init.python.services import add_libraries, add_services
+from patchkiln.init.python.services import add_libraries, add_services, add_static_files
 from patchkiln.text import some
 from patchkiln.workspace.version import VARIABLE as VERSION
 
@@ -93,6 +93,8 @@ class _Proposer:
         add_libraries(policy, needs.lines, needs.names | ({pin.name for pin in read_pins(manifest.lock)} - declared))
         if suites[0]:
             policy.checks["tests"] = suites[0].check
+            if suites[0].settings:
+                add_static_files(policy, project, suites[0].settings)
         if tested := [(part, suite) for (part, _), suite in zip(parts, suites, strict=True) if suite]:
             part, suite = max(tested, key=lambda one: bool(one[1].settings))
             add_services(policy, part, self._habits, suite.settings, needs.names)

@@ -49,8 +49,7 @@ class Suite(NamedTuple):
 def find_suite(project: Project, manifest: Manifest, habits: Habits, declared: set[str]) -> Suite | None:
     settings = _pytest_settings(project, manifest)
     plugins = [name for pattern, name in _PLUGINS.items() if re.search(pattern, settings)]
-    managers = [path for path in project.find("/manage.py", "/*/manage.py") if "django" in project.text(path)]
-    managers = sorted((path for path in managers if not _NOT_THE_SUITE.match(path)), key=len)
+    managers = find_managers(project)
     named = _NAMES_SETTINGS.search(settings) or _NAMES_SETTINGS.search(
         "\n".join([*(job.text for job in habits.test_jobs), *re.findall(rf".*(?:test|{SETTINGS}).*", habits.commands)])
     )
@@ -79,6 +78,12 @@ def find_suite(project: Project, manifest: Manifest, habits: Habits, declared: s
     wanted = [{"django" if DJANGO in check.run else "pytest"}, *({name} for name in plugins)]
     imports = sorted(imported(project, files))
     return Suite(check, wanted + list(map(packages_for, imports)), plugins, module, imports)
+
+
+def find_managers(project: Project) -> list[str]:
+    """Django's manage.py scripts, the likeliest first."""
+    managers = [path for path in project.find("/manage.py", "/*/manage.py") if "django" in project.text(path)]
+    return sorted((path for path in managers if not _NOT_THE_SUITE.match(path)), key=len)
 
 
 def _pytest_settings(project: Project, manifest: Manifest) -> str:

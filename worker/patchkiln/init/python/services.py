@@ -12,6 +12,7 @@ from patchkiln.helpers.python.files import table
 from patchkiln.init.project import Project
 from patchkiln.init.proposal import Proposal
 from patchkiln.init.python.habits import Habits, Job
+from patchkiln.init.python.runners import find_managers
 
 # Packages that are compiled against a library, or that load one.
 _LIBRARIES = {
@@ -50,6 +51,17 @@ def add_libraries(policy: Proposal, lines: list[str], names: set[str]) -> None:
     if "psycopg-binary" in names or any(re.match(r"psycopg *\[[^\]]*binary", line) for line in lines):
         names = names - {"psycopg"}
     policy.system_packages += sorted({package for name in names for package in _LIBRARIES.get(name, ())})
+
+
+def add_static_files(policy: Proposal, project: Project, django_settings: str) -> None:
+    """Without the manifest, every test that renders a page would fail on the parent too, and so be excused."""
+    settings = "\n".join(map(project.text, _settings_files(project, django_settings)))
+    has_manifest = re.search(r"(?m)^[^#\n]*Manifest\w*Storage", settings)
+    # Collecting over files that are committed would change them, which no step may do.
+    is_committed = project.find("staticfiles.json", "**/admin/css/base.css")
+    if has_manifest and not is_committed and (managers := find_managers(project)):
+        command = shlex.join(["python", managers[0], "collectstatic", "--noinput", f"--settings={django_settings}"])
+        policy.build.append(f"{command} || true")  # the settings may want that storage only in production
 
 
 def add_services(policy: Proposal, project: Project, habits: Habits, django_settings: str, names: set[str]) -> None:
